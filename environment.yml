@@ -1,0 +1,25 @@
+name: analysis-utils
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - click>=8.2
+  - ipykernel>=6.29
+  - ipywidgets>=8.1
+  - jupyterlab>=4.2
+  - matplotlib-base>=3.9
+  - nbconvert>=7.16
+  - nbformat>=5.10
+  - nbval>=0.11
+  - numpy>=2.0
+  - pandas>=2.2
+  - papermill>=2.6
+  - pyarrow>=16
+  - scipy>=1.13
+  - seaborn>=0.13.2
+  - statsmodels>=0.14.4
+  - tqdm>=4.66
+  - pip
+  - pip:
+      - --editable .

@@ -1,0 +1,11 @@
+"""Give it a raw GPU benchmark log, get a report that says why.
+
+>>> import analysis_utils as au
+>>> au.analyse(au.load("cutlass-sweep")).summary["findings"]  # doctest: +SKIP
+"""
+
+from analysis_utils.analysis import Analysis, analyse
+from analysis_utils.errors import InputError
+from analysis_utils.runs import Run, load
+
+__all__ = ["Analysis", "InputError", "Run", "analyse", "load"]

@@ -1,0 +1,142 @@
+"""The `analysis-utils` command."""
+
+import json
+import sys
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from analysis_utils import InputError, analyse, load, wording
+from analysis_utils.locations import NOTEBOOKS
+from analysis_utils.outputs import check_output, replacing, to_csv
+
+Command = Callable[..., None]
+
+_READING = {
+    "order": click.option(
+        "--order",
+        type=click.Choice(["pytorch", "cutlass"], case_sensitive=False),
+        help="GEMM logs: whether AxBxC is m, k, n (pytorch) or m, n, k (cutlass). "
+        "Detected by default.",
+    ),
+}
+_ANALYSING = {
+    "tile": click.option("--tile", metavar="MxN", help="GEMM: pin the tile, as in 256x128."),
+    "sms": click.option("--sms", type=int, help="GEMM: pin the number of SMs."),
+}
+
+
+def _with(*option_groups: dict[str, Callable[[Command], Command]]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed([option for group in option_groups for option in group.values()]):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _only(group: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in group}
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            click.echo(wording.printable(f"Error: {error}"), err=True)
+            ctx.exit(2)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="analysis-utils")
+def main() -> None:
+    """Explain a GPU benchmark log.
+
+    RUN is a file, a folder, a glob or a bundled run such as cutlass-sweep.
+    """
+
+
+@main.command()
+@click.argument("run")
+@click.option("-o", "--output", type=Path, default="report.html", show_default=True)
+@_with(_READING, _ANALYSING)
+def report(run: str, output: Path, **options: Any) -> None:
+    """Write the report on RUN as one self-contained HTML file."""
+    from analysis_utils.report.export import export
+
+    # Loading here refuses bad input at once, before a kernel has started.
+    check_output(output, load(run, **_only(_READING, options)).files)
+    export("report.ipynb", {"run": run} | options, output)
+    click.echo(f"Wrote {output}", err=True)
+
+
+@main.command()
+@click.argument("run")
+@click.option("--json", "as_json", is_flag=True, help="Print every number, as JSON.")
+@click.option("--check", is_flag=True, help="Exit with status 1 if the run shows a fault.")
+@_with(_READING, _ANALYSING)
+def summary(run: str, as_json: bool, check: bool, **options: Any) -> None:
+    """Print the findings on RUN, without starting a kernel."""
+    analysis = analyse(load(run, **_only(_READING, options)), **_only(_ANALYSING, options))
+    if as_json:
+        click.echo(json.dumps(analysis.summary, indent=2, allow_nan=False))
+    else:
+        _print_wrapped(f"{analysis.run.name}: {analysis.description}")
+        for title, items in (("Findings", analysis.findings), ("Notes", analysis.run.notes)):
+            if items:
+                click.secho(f"\n{title}", bold=True)
+            for item in items:
+                _print_wrapped(f"- {item}", subsequent_indent="  ")
+    if check and analysis.has_fault:
+        sys.exit(1)
+
+
+def _print_wrapped(text: str, subsequent_indent: str = "") -> None:
+    wrapper = textwrap.TextWrapper(
+        100, subsequent_indent=subsequent_indent, break_long_words=False, break_on_hyphens=False
+    )
+    click.echo(wrapper.fill(wording.printable(text)))
+
+
+@main.command()
+@click.argument("run")
+@click.option("-o", "--output", type=Path, help="A .csv or .parquet file. [default: CSV on stdout]")
+@_with(_READING)
+def table(run: str, output: Path | None, **options: Any) -> None:
+    """Write the tidy table of RUN, one row per measurement."""
+    from analysis_utils import processed
+
+    if output and output.suffix.lower() not in (".csv", ".parquet"):
+        raise InputError(f"{output}: the name must end in .csv or .parquet.")
+    loaded = load(run, **options)
+    if output is None:
+        click.echo(to_csv(loaded.table), nl=False)
+    else:
+        check_output(output, loaded.files)
+        if output.suffix.lower() == ".parquet":
+            processed.save(loaded, output)
+        else:
+            with replacing(output) as scratch:
+                scratch.write_text(to_csv(loaded.table), encoding="utf-8")
+    for note in loaded.notes:
+        click.echo(wording.printable(f"Note: {note}"), err=True)
+
+
+@main.command()
+@click.argument("folder", type=Path)
+def init(folder: Path) -> None:
+    """Copy the notebooks into FOLDER, to edit them. Existing files are kept."""
+    for notebook in sorted(NOTEBOOKS.glob("*.ipynb")):
+        copy = folder / notebook.name
+        if copy.exists():
+            click.echo(f"Kept {copy}, which exists already")
+            continue
+        with replacing(copy) as scratch:
+            scratch.write_bytes(notebook.read_bytes())
+        click.echo(f"Wrote {copy}")
+    with replacing(folder / "data" / "processed" / ".gitkeep") as scratch:
+        scratch.touch()

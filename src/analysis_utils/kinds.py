@@ -1,0 +1,34 @@
+"""The table of kinds. A kind is a subpackage with a `read` and an `analysis` module.
+
+`read` has `recognises(source)`, `read(sources, **options)` and `OPTIONS`, the names of those
+options. `analysis` has `analyse(run, **options)` and its own `OPTIONS`. They are imported on
+first use, so that starting the program costs nothing.
+"""
+
+from collections.abc import Mapping
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from analysis_utils import wording
+from analysis_utils.errors import InputError
+
+KINDS = {
+    "gemm": "a GEMM sweep (a log with TFLOP/s lines, or a table with m, n, k and a time)",
+}
+
+
+def reader(kind: str) -> ModuleType:
+    return import_module(f"analysis_utils.{kind}.read")
+
+
+def analyser(kind: str) -> ModuleType:
+    return import_module(f"analysis_utils.{kind}.analysis")
+
+
+def given(options: Mapping[str, Any], module: ModuleType, kind: str) -> dict[str, Any]:
+    """The options that were set. One that this kind has no use for is refused, not ignored."""
+    chosen = {name: value for name, value in options.items() if value not in (None, "")}
+    if unknown := sorted(chosen.keys() - set(module.OPTIONS)):
+        raise InputError(f"A {kind} run has no option {wording.listing(unknown, 'or')}.")
+    return chosen

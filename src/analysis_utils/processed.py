@@ -1,0 +1,94 @@
+"""Tidy tables as Parquet: those that users save, and the cache in data/processed."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from analysis_utils.errors import InputError
+from analysis_utils.kinds import KINDS
+from analysis_utils.locations import processed_folder
+from analysis_utils.outputs import replacing
+from analysis_utils.runs import Run
+from analysis_utils.sources import Source, read_source
+
+FORMAT_VERSION = 1
+_KEY = b"analysis_utils"
+
+
+def save(run: Run, path: Path) -> None:
+    about = {
+        "format_version": FORMAT_VERSION,
+        "kind": run.kind,
+        "notes": run.notes,
+        "fingerprint": _fingerprint(run.files, run.options),
+    }
+    table = pa.Table.from_pandas(run.table, preserve_index=False)
+    table = table.replace_schema_metadata(table.schema.metadata | {_KEY: json.dumps(about)})
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        pq.write_table(table, file)
+
+
+def open_saved(source: Source, fingerprint: str | None = None) -> Run | None:
+    """The run in a file that `save` wrote; None for any other file or fingerprint."""
+    if not source.data.startswith(b"PAR1"):
+        return None
+    try:
+        parquet = pq.ParquetFile(pa.BufferReader(source.data))
+        metadata = parquet.schema_arrow.metadata or {}
+        if _KEY not in metadata:
+            return None
+        about = json.loads(metadata[_KEY])
+        if fingerprint not in (None, about["fingerprint"]):
+            return None
+        is_newer = about["format_version"] > FORMAT_VERSION or about["kind"] not in KINDS
+        run = Run(about["kind"], parquet.read().to_pandas(), about["notes"])
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
+        raise source.error("is a damaged or truncated Parquet file.") from None
+    if is_newer:
+        raise source.error("was saved by a newer analysis-utils. Upgrade to open it.")
+    return run
+
+
+def recall(name: str, files: dict[Path, str], options: dict[str, Any]) -> Run | None:
+    """The cached table, if these very bytes, options and readers made it."""
+    with suppress(InputError):  # a missing or damaged cache is rebuilt
+        path = _cache_path(name, files)
+        if path and (run := open_saved(read_source(path), _fingerprint(files, options))):
+            return replace(run, name=name, files=files, options=options)
+    return None
+
+
+def remember(run: Run) -> None:
+    with suppress(InputError):  # a read-only folder is no obstacle to loading
+        if path := _cache_path(run.name, run.files):
+            save(run, path)
+
+
+def _cache_path(name: str, files: dict[Path, str]) -> Path | None:
+    folder = processed_folder()
+    where = _digest([str(path.resolve()) for path in files])[:8]
+    safe_name = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:80]
+    return folder / f"{safe_name}-{where}.parquet" if folder else None
+
+
+def _fingerprint(files: dict[Path, str], options: dict[str, Any]) -> str:
+    return _digest([list(files.values()), options, _code_digest()])
+
+
+@cache
+def _code_digest() -> str:
+    """A mended reader must not be served the table that the faulty one made."""
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(code).hexdigest()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()

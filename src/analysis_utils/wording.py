@@ -1,0 +1,65 @@
+"""Numbers and lists, as a sentence needs them."""
+
+import re
+from collections.abc import Iterable
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def percent(fraction: float, signed: bool = False) -> str:
+    """Whole percents from 10% up, and one decimal below that or just short of 100%."""
+    value = 100 * fraction
+    if 0 < abs(value) < 0.05 and not signed:
+        return "under 0.1%"
+    digits = 0 if 9.95 <= abs(value) < 99 or abs(value) >= 100 else 1
+    return f"{value:{'+' if signed else ''}z,.{digits}f}%".replace("-", "−")
+
+
+def number(value: float) -> str:
+    """Three significant digits, with no exponent for large values."""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}".replace("-", "−")
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
+        if abs(seconds) >= 0.9995 * scale:
+            return f"{number(seconds / scale)} {unit}"
+    return f"{number(seconds * 1e9)} ns" if seconds else "0 s"
+
+
+def listing(items: Iterable[object], last: str = "and", limit: int = 8) -> str:
+    words = [str(item) for item in items]
+    if len(words) > limit:
+        words = [*words[: limit - 1], f"{len(words) - limit + 1:,} more"]
+    return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def ranges(numbers: Iterable[int], limit: int = 12) -> str:
+    """0, 1, 2, 3, 8 becomes "0-3, 8"."""
+    spans: list[list[int]] = []
+    for value in sorted(set(numbers)):
+        if spans and value == spans[-1][1] + 1:
+            spans[-1][1] = value
+        else:
+            spans.append([value, value])
+    text = ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in spans[:limit])
+    hidden = sum(b - a + 1 for a, b in spans[limit:])
+    return f"{text} and {hidden:,} more" if hidden else text
+
+
+def lines(numbers: Iterable[int]) -> str:
+    distinct = set(numbers)
+    return f"{'line' if len(distinct) == 1 else 'lines'} {ranges(distinct, limit=6)}"
+
+
+def shorten(text: str, width: int = 60) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def printable(text: str) -> str:
+    """Text from a file must not be able to drive the terminal that shows it."""
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
