@@ -1,0 +1,115 @@
+"""A table's structure: its distinct shapes, and the sweeps that they lie on.
+
+A *series* is one operation in one setup (data type, layout, device). A *sweep* is a line through
+a series: one size varies, or several in proportion, and the others stay fixed. Shapes on no such
+line make up the series' scattered sweep, which has no axis.
+"""
+
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from analysis_utils import wording
+from analysis_utils.errors import InputError
+from analysis_utils.gemm.shapes import DIMENSIONS, LARGEST_SIZE, SIZES, alignment, flops
+
+SHAPE = ["series", *SIZES]
+SETUP = ["dtype", "layout", "device"]
+SHORTEST_SWEEP = 6
+_DIRECTIONS = [list(c) for size in (1, 2, 3) for c in combinations("nkm", size)] + [["batch"]]
+# A repeat this much slower than the others was disturbed, and says nothing about the shape.
+_DISTURBED = 1.15
+
+
+def checked_sizes(table: pd.DataFrame) -> pd.DataFrame:
+    """The four sizes as integers and their alignments, on a fresh index."""
+    if missing := [name for name in DIMENSIONS if name not in table]:
+        raise InputError(f"The table has no column {wording.listing(missing, 'or')}.")
+    sizes = table.reindex(columns=SIZES, fill_value=1).reset_index(drop=True)
+    sizes = sizes.apply(pd.to_numeric, errors="coerce").astype(float)
+    valid = ((sizes >= 1) & (sizes <= LARGEST_SIZE) & (sizes % 1 == 0)).all(axis=1).to_numpy()
+    if not valid.all():
+        raise InputError(f"Row {table.index[~valid][0]}: sizes must be positive whole numbers.")
+    sizes = sizes.astype("int64")
+    return sizes.assign(**{f"align_{name}": alignment(sizes[name]) for name in DIMENSIONS})
+
+
+def labels(table: pd.DataFrame, column: str, default: str = "") -> list[str]:
+    if column not in table:
+        return [default] * len(table)
+    return [default if pd.isna(label) else str(label) for label in table[column].tolist()]
+
+
+def checked_seconds(table: pd.DataFrame, sizes: pd.DataFrame) -> np.ndarray:
+    if "tflops" in table:
+        seconds = (flops(sizes) / table.tflops.to_numpy(float) / 1e12).to_numpy()
+    elif "seconds" in table:
+        seconds = table.seconds.to_numpy(float)
+    else:
+        raise InputError("The table has neither a tflops nor a seconds column.")
+    valid = np.isfinite(seconds) & (seconds > 0)
+    if not valid.all():
+        raise InputError(f"Row {table.index[~valid][0]}: the timing must be positive and finite.")
+    return seconds
+
+
+def measurements(table: pd.DataFrame) -> pd.DataFrame:
+    """The table's rows, checked, with the series that each belongs to."""
+    if table.empty:
+        raise InputError("The table has no rows.")
+    rows = checked_sizes(table)
+    rows["seconds"] = checked_seconds(table, rows)
+    rows["op"] = labels(table, "op", "gemm")
+    for name in (*SETUP, "kernel", "grid"):
+        rows[name] = labels(table, name)
+    rows["setup"] = ""
+    for name in SETUP:
+        if rows[name].nunique() > 1:
+            rows["setup"] = (rows.setup + " " + rows[name]).str.strip()
+    rows["series"] = rows.op.where(rows.setup == "", rows.op + " (" + rows.setup + ")")
+    return rows
+
+
+def distinct_shapes(table: pd.DataFrame) -> pd.DataFrame:
+    """One row per shape, with its typical time, in order along each sweep.
+
+    `sweep` numbers the sweeps, `moving` names the sizes that vary along one, `axis` is the
+    smallest of them and `size` its value. For scattered shapes `size` is the FLOP count.
+    """
+    rows = measurements(table)
+    repeats = rows.groupby(SHAPE, sort=False).seconds
+    rows["repeats"] = repeats.transform("size")
+    fast_quartile = repeats.transform("quantile", 0.25, interpolation="lower")
+    rows = rows[rows.seconds <= _DISTURBED * fast_quartile]
+    typical = rows.groupby(SHAPE, sort=False).seconds.transform("median")
+    shapes = rows.assign(seconds=typical).drop_duplicates(SHAPE).reset_index(drop=True)
+    shapes["tflops"] = flops(shapes) / shapes.seconds / 1e12
+    return _along_sweeps(shapes)
+
+
+def _along_sweeps(shapes: pd.DataFrame) -> pd.DataFrame:
+    lines = np.stack([_line_ids(shapes, moving) for moving in _DIRECTIONS])
+    longest = np.stack([np.bincount(ids)[ids] for ids in lines]).argmax(axis=0)
+    line = pd.Series(lines[longest, np.arange(len(shapes))] * len(_DIRECTIONS) + longest)
+    on_a_line = line.map(line.value_counts()) >= SHORTEST_SWEEP
+
+    shapes = shapes.assign(moving="", axis="", size=flops(shapes))
+    for direction in np.unique(longest[on_a_line]):
+        moving = _DIRECTIONS[direction]
+        own = on_a_line & (longest == direction)
+        shapes.loc[own, "moving"] = " ".join(name for name in SIZES if name in moving)
+        shapes.loc[own, "axis"] = shapes.loc[own, moving].idxmin(axis=1)
+        shapes.loc[own, "size"] = shapes.loc[own, moving].min(axis=1).astype(float)
+
+    # Numbered by content, so that the order of the rows in the file changes nothing.
+    shapes = shapes.assign(line=line.where(on_a_line, -1)).sort_values(SHAPE)
+    shapes["sweep"] = shapes.groupby(["series", "line"], sort=False).ngroup()
+    ordered = shapes.sort_values(["sweep", "size"], kind="stable")
+    return ordered.drop(columns="line").reset_index(drop=True)
+
+
+def _line_ids(shapes: pd.DataFrame, moving: list[str]) -> np.ndarray:
+    fixed = [shapes[name] for name in SHAPE if name not in moving]
+    ratios = [shapes[name] / shapes[moving[0]] for name in moving[1:]]
+    return shapes.groupby(fixed + ratios, sort=False).ngroup().to_numpy()
