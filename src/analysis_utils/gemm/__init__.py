@@ -1,0 +1,22 @@
+"""GEMM sweeps: `fit` a model to a table of timings, then `predict` and `explain` with it."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from analysis_utils.gemm.fitting import fit
+    from analysis_utils.gemm.model import Model
+
+__all__ = ["Model", "fit"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that merely reading a log does not load the statistics stack.
+    if name in __all__:
+        from analysis_utils.gemm import fitting
+
+        return getattr(fitting, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -71,15 +71,14 @@ def measurements(table: pd.DataFrame) -> pd.DataFrame:
     return rows
 
 
-def distinct_shapes(table: pd.DataFrame) -> pd.DataFrame:
-    """One row per shape, with its typical time, in order along each sweep.
+def distinct_shapes(rows: pd.DataFrame) -> pd.DataFrame:
+    """From `measurements`, one row per shape, with its typical time, in order along each sweep.
 
     `sweep` numbers the sweeps, `moving` names the sizes that vary along one, `axis` is the
     smallest of them and `size` its value. For scattered shapes `size` is the FLOP count.
     """
-    rows = measurements(table)
     repeats = rows.groupby(SHAPE, sort=False).seconds
-    rows["repeats"] = repeats.transform("size")
+    rows = rows.assign(repeats=repeats.transform("size"))
     fast_quartile = repeats.transform("quantile", 0.25, interpolation="lower")
     rows = rows[rows.seconds <= _DISTURBED * fast_quartile]
     typical = rows.groupby(SHAPE, sort=False).seconds.transform("median")

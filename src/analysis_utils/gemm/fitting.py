@@ -1,0 +1,77 @@
+"""`fit`: from a table of timings to a `Model`, one stage after another (docs/method.md)."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from analysis_utils.errors import InputError
+from analysis_utils.gemm import alignment, baselines, families, geometry, hardware, noise, physics
+from analysis_utils.gemm.kernel_names import persistent_blocks
+from analysis_utils.gemm.model import Model
+from analysis_utils.gemm.pairs import neighbours
+from analysis_utils.gemm.physics import Kernel, Physics
+from analysis_utils.gemm.sweeps import distinct_shapes, measurements
+
+_REFINEMENTS = 3
+
+
+def fit(
+    table: pd.DataFrame, *, tile: tuple[int, int] | str | None = None, sms: int | None = None
+) -> Model:
+    """Fit the model to any rows of a GEMM table.
+
+    The tile (along m, along n) and the SM count are inferred from the timings, unless pinned.
+    """
+    pinned = Kernel(_checked_tile(tile), _checked_sms(sms))
+    rows = measurements(table)
+    shapes = distinct_shapes(rows)
+    effects = alignment.estimate(shapes)
+    penalties = families.penalties(shapes, effects.effects)
+    shapes = families.classify(shapes, penalties)
+
+    # What a model without steps leaves over is the evidence for steps.
+    model = Physics(list(shapes.setup.unique()), penalties).fitted(shapes)
+    pairs = neighbours(shapes, model.residual(shapes))
+    grid_sms = persistent_blocks(shapes)
+    evidence = geometry.weigh(pairs, pinned.tile, pinned.sms or grid_sms)
+    kernels = geometry.choose(evidence, pairs, force_waves=bool(pinned.sms))
+    if pinned.tile:
+        kernels = dict.fromkeys(shapes.groupby(["series", "tier"]).indices, pinned) | kernels
+
+    has_steps = any(kernel.tile or kernel.tile_k for kernel in kernels.values())
+    for refinement in range(_REFINEMENTS + 1 if has_steps else 0):
+        if refinement:
+            pairs = neighbours(shapes, model.residual(shapes))
+            kernels = geometry.refine_shares(kernels, pairs, model.elasticity(shapes))
+        model = replace(model, kernels=kernels).fitted(shapes)
+
+    shapes["residual"] = model.residual(shapes)
+    shapes["padding"] = model.stages(shapes)[["tile", "wave"]].sum(axis=1)
+    floor = noise.estimate(rows, shapes)
+    levels, switches = baselines.trace(shapes, floor)
+
+    misfit = float(np.median(np.abs(shapes.residual)))
+    one_kernel_fits = misfit <= max(0.01, 1.5 * (floor.sigma or 0))
+    found = hardware.conclude(shapes, evidence, kernels, one_kernel_fits, pinned, grid_sms)
+    if interval := physics.overhead_interval(model, shapes):
+        found = replace(found, overhead_seconds=float(model.costs[0]), overhead_interval=interval)
+    return Model(rows, shapes.join(levels), effects, model, evidence, found, floor, switches)
+
+
+def _checked_tile(tile: object) -> tuple[int, int] | None:
+    if tile is None:
+        return None
+    text = "x".join(map(str, tile)) if isinstance(tile, tuple | list) else str(tile)
+    if sides := re.fullmatch(r" *([1-9]\d{0,3}) *[x×,] *([1-9]\d{0,3}) *", text.lower()):
+        return int(sides[1]), int(sides[2])
+    raise InputError(f"A tile is two positive sizes, such as 256x128, not {tile!r}.")
+
+
+def _checked_sms(sms: object) -> int | None:
+    if sms is None:
+        return None
+    if re.fullmatch(r"[1-9]\d{0,4}", str(sms)):
+        return int(str(sms))
+    raise InputError(f"The SM count is a positive whole number, such as 108, not {sms!r}.")

@@ -1,0 +1,211 @@
+"""Score every tile and SM count against the pairs, and pick a kernel for each family."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+
+import numpy as np
+
+from analysis_utils.gemm.kernel_names import named_tiles
+from analysis_utils.gemm.pairs import Family, Pairs
+from analysis_utils.gemm.physics import Kernel, Kernels
+from analysis_utils.gemm.shapes import Floats, padding
+
+Tile = tuple[int, int]
+
+TILE_EVIDENCE = 10.0
+"""Scores are log-likelihood ratios against a model with no steps, in nats."""
+_WAVE_EVIDENCE = 10.0
+_OVERWHELMING = 50.0
+_OWN_TILE_COST = 4.0
+_RULED_OUT = -1000.0
+_SIDES = (256, 128, 64, 192, 160, 96, 32)
+_K_TILES = (64, 32, 16)
+_SM_COUNTS = np.arange(16, 321)
+_SHARES = (0.9, 0.45)
+_FEW_TILE_STEPS = 12
+
+# A sweep at one m fixes only tile height × SM count. These priors choose among such equals;
+# they are too small to overrule the data, and `Hardware.assumed` tells when they were needed.
+_NVIDIA_SMS = (40, 56, 58, 72, 78, 80, 82, 84, 108, 114, 128, 132, 142, 148, 170, 188)
+_AMD_UNITS = (104, 110, 120, 228, 304)
+_BUILT_PRIOR = 6.0
+_ODD_SIDE_PRIOR = -4.0
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The score of every candidate in every family."""
+
+    families: list[Family]
+    tiles: list[Tile]
+    sm_counts: np.ndarray
+    tile_only: Floats
+    """By family and tile."""
+    with_waves: Floats
+    """By family, tile and SM count."""
+
+    @cached_property
+    def tile_prior(self) -> Floats:
+        odd = [sum(side not in (64, 128, 256) for side in tile) for tile in self.tiles]
+        return _ODD_SIDE_PRIOR * (np.array(odd) - min(odd))
+
+    @cached_property
+    def sms_prior(self) -> Floats:
+        return _BUILT_PRIOR * np.isin(self.sm_counts, _NVIDIA_SMS + _AMD_UNITS)
+
+    def _pooled(self, scores: Floats) -> Floats:
+        """Summed over the families, each of which may opt out of the common tile at a cost."""
+        own = (scores + self.tile_prior[:, None]).max(axis=1, keepdims=True) - _OWN_TILE_COST
+        fallback = np.maximum(self.tile_only.max(axis=1) - _OWN_TILE_COST, 0)[:, None, None]
+        return np.maximum(np.maximum(scores, own), fallback - 1).sum(axis=0)
+
+    @cached_property
+    def without_waves(self) -> Floats:
+        """By tile."""
+        return self._pooled(self.tile_only[:, :, None])[:, 0]
+
+    @cached_property
+    def waves(self) -> Floats:
+        """By tile and SM count: what waves add to the best explanation by tiles alone."""
+        return self._pooled(self.with_waves) - self.without_waves.max()
+
+    @cached_property
+    def ranking(self) -> Floats:
+        return self.waves + self.tile_prior[:, None] + self.sms_prior
+
+
+def weigh(pairs: dict[Family, Pairs], pinned_tile: Tile | None, sms: int | None) -> Evidence:
+    tiles = [pinned_tile] if pinned_tile else _candidate_tiles(pairs)
+    sm_counts = np.array([sms]) if sms else _SM_COUNTS
+    tile_only = np.full((len(pairs), len(tiles)), _RULED_OUT)
+    with_waves = np.full((*tile_only.shape, len(sm_counts)), _RULED_OUT)
+    for f, family in enumerate(pairs.values()):
+        sizes = family.shapes[["batch", "m", "n"]].to_numpy(float).T
+        named = named_tiles(family.shapes)
+        for t, tile in enumerate(tiles):
+            if len(tiles) == 1 or len(named) != 1 or (max(tile), min(tile)) in named:
+                tile_only[f, t], with_waves[f, t] = _score(family, sizes, tile, sm_counts)
+    return Evidence(list(pairs), tiles, sm_counts, tile_only, with_waves)
+
+
+def _candidate_tiles(pairs: dict[Family, Pairs]) -> list[Tile]:
+    tiles = [(a, b) for a, b in product(_SIDES, _SIDES) if a * b >= 64 * 64]
+    for family in pairs.values():
+        if len(named := named_tiles(family.shapes)) == 1:
+            tiles += [named[0], named[0][::-1]]
+    return list(dict.fromkeys(tiles))
+
+
+def _score(pairs: Pairs, sizes: Floats, tile: Tile, sms: np.ndarray) -> tuple[float, Floats]:
+    batch, m, n = sizes
+    step = pairs.across(padding(m, tile[0]) + padding(n, tile[1]))
+    count = batch * np.ceil(m / tile[0]) * np.ceil(n / tile[1])
+    moves = pairs.across(count) != 0  # elsewhere every SM count predicts the same
+    if not (moves.any() or step.any()):
+        return 0.0, np.zeros(len(sms))
+    # Single precision is twice as fast, and exact up to 16 million tiles.
+    before, after = (count[end[moves]].astype(np.float32) for end in (pairs.before, pairs.after))
+    slots = sms.astype(np.float32)[:, None]
+    new_waves = np.ceil(after / slots) / np.ceil(before / slots)
+    wave = np.log(new_waves * (before / after))
+
+    alone, together = [], []
+    for paid in _SHARES:
+        misfit, predicted = pairs.misfit(paid * step), paid * step
+        rest = pairs.surprise_without_steps - pairs.surprise(misfit[~moves], predicted[~moves])
+        misfit, predicted = misfit[moves].astype(np.float32), predicted[moves].astype(np.float32)
+        alone.append(rest - pairs.surprise(misfit, predicted))
+        for extra in (share * wave for share in _SHARES if share <= paid):
+            together.append(rest - pairs.surprise(misfit - extra, predicted + extra))
+    # If a few tile steps each start a wave, an SM count could only be tuning their heights.
+    shows_waves = (new_waves == 1).any(axis=1) | (len(np.unique(count)) > _FEW_TILE_STEPS)
+    return float(max(alone)), np.where(shows_waves, np.max(together, axis=0), max(alone))
+
+
+def choose(evidence: Evidence, pairs: dict[Family, Pairs], force_waves: bool) -> Kernels:
+    """The best kernel for each family: with waves if they hold up, and otherwise without."""
+    if not pairs:
+        return {}
+    tile, sms = np.unravel_index(evidence.ranking.argmax(), evidence.ranking.shape)
+    score = evidence.waves[tile, sms]
+    # An SM count that is known was not picked from hundreds, so it needs less evidence.
+    if force_waves or score >= _WAVE_EVIDENCE / (2 if len(evidence.sm_counts) == 1 else 1):
+        scores = evidence.with_waves[:, :, sms]
+        kernels = _assign(evidence, pairs, scores, int(tile), int(evidence.sm_counts[sms]))
+        if force_waves or score >= _OVERWHELMING or _explains_the_steps(kernels, pairs):
+            return kernels
+    tile = (evidence.without_waves + evidence.tile_prior).argmax()
+    return _assign(evidence, pairs, evidence.tile_only, int(tile), None)
+
+
+def _assign(
+    evidence: Evidence, pairs: dict[Family, Pairs], scores: Floats, common: int, sms: int | None
+) -> Kernels:
+    is_pinned = len(evidence.tiles) == 1
+    is_shown = is_pinned or np.maximum(scores[:, common], 0).sum() >= TILE_EVIDENCE
+    kernels = {}
+    for f, family in enumerate(evidence.families):
+        own = (scores[f] + evidence.tile_prior).argmax()
+        alone = (evidence.tile_only[f] + evidence.tile_prior).argmax()
+        options = [(0.0, Kernel())]
+        if is_shown:
+            # A family that says nothing either way takes the kernel that the others show.
+            benefit = np.inf if is_pinned else 1.0
+            options.append((scores[f, common] + benefit, Kernel(evidence.tiles[common], sms)))
+        if scores[f, own] >= TILE_EVIDENCE / (2 if sms else 1):
+            options.append((scores[f, own] - _OWN_TILE_COST, Kernel(evidence.tiles[own], sms)))
+        if evidence.tile_only[f, alone] >= TILE_EVIDENCE:
+            score = evidence.tile_only[f, alone] - _OWN_TILE_COST
+            options.append((score, Kernel(evidence.tiles[alone])))
+        kernels[family] = _with_shares(max(options, key=lambda o: o[0])[1], pairs[family])
+    return kernels
+
+
+def _explains_the_steps(kernels: Kernels, pairs: dict[Family, Pairs]) -> bool:
+    """Some SM count matches any two or three steps. Real waves account for most of them."""
+    explained = steps = 0
+    for family, own in pairs.items():
+        kernel = kernels[family]
+        seen = own.misfit()
+        left = own.misfit(own.across(kernel.paddings(own.shapes)) @ kernel.paid)
+        is_step = (np.abs(seen) > max(0.03, 6 * own.scale)) & ~own.is_spike
+        explained += (is_step & (np.abs(left) < 0.6 * np.abs(seen))).sum()
+        steps += is_step.sum()
+    return bool(explained > 0.6 * steps)
+
+
+def _with_shares(kernel: Kernel, pairs: Pairs) -> Kernel:
+    """The kernel with rough shares to start from, and a tile for k if the pairs show one."""
+    steps = pairs.across(kernel.paddings(pairs.shapes))
+    grid = [(tile, wave, 1.0) for tile, wave in product(_SHARES, _SHARES) if wave <= tile]
+    paid = max(grid, key=lambda shares: pairs.gain(steps @ shares))
+    k = pairs.shapes.k.to_numpy()
+    gains = {
+        (tile_k, share): pairs.gain(steps @ paid + share * pairs.across(padding(k, tile_k)))
+        for tile_k, share in product(_K_TILES, _SHARES)
+    }
+    tile_k, share = max(gains, key=lambda option: gains[option])
+    if gains[tile_k, share] - pairs.gain(steps @ paid) < TILE_EVIDENCE / 2:
+        return replace(kernel, paid=paid)
+    return replace(kernel, tile_k=tile_k, paid=(*paid[:2], share))
+
+
+def refine_shares(kernels: Kernels, pairs: dict[Family, Pairs], elasticity: Floats) -> Kernels:
+    """One robust Gauss-Newton step on the paid shares, from what the fit left in the pairs.
+
+    `elasticity` is the share of each shape's time that grows with each kind of padding.
+    """
+    refined = dict(kernels)
+    for family, own in pairs.items():
+        kernel = kernels[family]
+        steps = own.across(kernel.paddings(own.shapes)) * elasticity[own.shapes.index][own.after]
+        shift = np.zeros(len(kernel.paid))
+        for _ in range(5):
+            left = own.misfit(steps @ shift)
+            weighted = steps.T / (own.scale**2 + (left / 3) ** 2)
+            # The ridge holds a share that these pairs say little about where it is.
+            precision = weighted @ steps + 10 * np.eye(len(shift))
+            shift = np.linalg.solve(precision, weighted @ (left + steps @ shift))
+        refined[family] = replace(kernel, paid=tuple(np.clip(kernel.paid + shift, 0, 1).tolist()))
+    return refined

@@ -1,0 +1,172 @@
+"""The fitted model: `predict` for any shape, `explain` for any measurement."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy.spatial import KDTree
+
+from analysis_utils import wording
+from analysis_utils.errors import InputError
+from analysis_utils.gemm import families
+from analysis_utils.gemm.alignment import Alignment
+from analysis_utils.gemm.geometry import Evidence
+from analysis_utils.gemm.hardware import Hardware
+from analysis_utils.gemm.noise import Noise
+from analysis_utils.gemm.physics import Physics
+from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, Floats, flops
+from analysis_utils.gemm.smoother import Smoother
+from analysis_utils.gemm.sweeps import SETUP, SHAPE, checked_seconds, checked_sizes, labels
+
+CAUSES = ["alignment", "tile", "wave", "kernel_switch", "not_reproducible", "unexplained"]
+_NEARBY = 0.2  # in log size
+_ERRATIC = 0.08
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Model:
+    """What `gemm.fit` returns. Its public face is `predict`, `explain` and `hardware`."""
+
+    _rows: pd.DataFrame
+    _shapes: pd.DataFrame
+    _alignment: Alignment
+    _physics: Physics
+    _evidence: Evidence
+    hardware: Hardware
+    _noise: Noise
+    _switches: pd.DataFrame
+
+    def predict(self, shapes: pd.DataFrame) -> pd.DataFrame:
+        """For columns m, n, k and optionally batch and op, on the same index:
+
+        `tflops`, with `low` and `high`, a 90% interval for one new measurement; `seconds`; and
+        `outside`, true for a shape unlike any measured, where the interval is only a guess.
+        """
+        query = self._locate(shapes)
+        residual, bounds = self._smoother.predict(query)
+        seconds = self._physics.seconds(query) * np.exp(residual)
+        outside, doubt = self._extrapolation(query)
+        bounds = np.sign(bounds) * np.hypot(bounds, doubt[:, None])
+        tflops = flops(query).to_numpy() / seconds / 1e12
+        low, high = tflops * np.exp(-bounds[:, 1]), tflops * np.exp(-bounds[:, 0])
+        columns = {"tflops": tflops, "low": low, "high": high, "seconds": seconds}
+        return pd.DataFrame(columns | {"outside": outside}, index=shapes.index)
+
+    def explain(self, table: pd.DataFrame) -> pd.DataFrame:
+        """For each measurement, on the same index, where its throughput went:
+
+        `loss` is the fraction of `attainable` TFLOP/s that it missed, and the six columns of
+        `CAUSES` add up to it. `cause` is set for a dip, a loss that stands out from the noise.
+        """
+        query = self._locate(table)
+        seconds = checked_seconds(table, query)
+        near = self._shapes.iloc[query.nearest].reset_index(drop=True)
+        stages = self._physics.stages(query)
+        attainable = stages.ideal * np.exp(near.baseline)
+        total = np.maximum(np.log(seconds / attainable), 0)
+
+        local = near.local_alignment.where(near.penalty == query.penalty, 0)
+        parts = stages[["alignment", "tile", "wave"]].assign(kernel_switch=near.switch)
+        parts["alignment"] = np.maximum(parts.alignment + local, 0)
+        modelled = parts.sum(axis=1)
+        parts = parts.mul(np.minimum(total / np.maximum(modelled, 1e-12), 1), axis=0)
+        rest = np.maximum(total - modelled, 0)
+        disagreement = self._disagreement(query, seconds)
+        varies = disagreement >= np.minimum(rest / 2, max(_ERRATIC, self._noise.threshold(4)))
+        parts["not_reproducible"] = rest.where(varies & (disagreement > 0), 0)
+        parts["unexplained"] = rest - parts.not_reproducible
+
+        # Noise alone fills the last two, so they must stand out further.
+        thresholds = [self._noise.threshold(3)] * 4 + [self._noise.threshold(4)] * 2
+        stands_out = parts.where(parts >= thresholds, 0)
+        cause = stands_out.idxmax(axis=1).where(stands_out.any(axis=1))
+        loss = -np.expm1(-total)
+        split = parts.mul(loss / np.maximum(total, 1e-300), axis=0)
+        about = {"attainable": flops(query) / attainable / 1e12, "loss": loss}
+        return pd.DataFrame(about).join(split).assign(cause=cause).set_axis(table.index)
+
+    def __repr__(self) -> str:
+        found = self.hardware
+        facts = [
+            wording.count(len(self._shapes), "shape"),
+            found.tile and f"tile {found.tile[0]}x{found.tile[1]}",
+            found.sms and f"{found.sms} SMs",
+            found.overhead_seconds and f"{wording.duration(found.overhead_seconds)} overhead",
+            self._noise.sigma and f"noise {wording.percent(self._noise.sigma)}",
+        ]
+        return f"<GEMM model: {', '.join(str(fact) for fact in facts if fact)}>"
+
+    def _locate(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The sizes, each placed in a fitted series and beside the fitted shape most like it."""
+        query = checked_sizes(table)
+        names = ["op", *SETUP]
+        asked = pd.DataFrame({name: labels(table, name) for name in names}, dtype=str)
+        nearest = np.zeros(len(query), dtype=int)
+        for key, rows in asked.groupby(names).indices.items():
+            options = self._options(dict(zip(names, key, strict=True)))
+            nearest[rows] = options.index[_nearest(options, query.iloc[rows])[1]]
+        query = query.join(self._shapes[["series", "setup"]].iloc[nearest].reset_index(drop=True))
+        query = families.classify(query, self._physics.penalties)
+
+        distance = np.zeros(len(query))
+        for (series, penalty), rows in query.groupby(["series", "penalty"]).indices.items():
+            own = self._shapes[self._shapes.series == series]
+            distance[rows] = _nearest(own, query.iloc[rows])[0]
+            alike = own[own.penalty == penalty] if (own.penalty == penalty).any() else own
+            nearest[rows] = alike.index[_nearest(alike, query.iloc[rows])[1]]
+        return query.assign(nearest=nearest, distance=distance, waves=self._physics.waves(query))
+
+    def _options(self, asked: dict[str, str]) -> pd.DataFrame:
+        options = self._shapes
+        for name in SETUP:
+            measured = sorted(set(options[name].unique()) - {""})
+            if asked[name] in measured or (not asked[name] and (options[name] == "").any()):
+                options = options[options[name] == asked[name]]
+            elif len(measured) > 1 or (measured and asked[name]):
+                raise InputError(
+                    f"Give the shapes a {name} column with one that was measured: "
+                    f"{wording.listing(measured, 'or')}."
+                )
+        same_op = options[options.op == asked["op"]]
+        return same_op if len(same_op) else options
+
+    @cached_property
+    def _smoother(self) -> Smoother:
+        shapes = self._shapes.assign(waves=self._physics.waves(self._shapes))
+        position = pd.MultiIndex.from_frame(shapes[SHAPE]).get_indexer(
+            pd.MultiIndex.from_frame(self._rows[SHAPE])
+        )
+        slower = np.log(self._rows.seconds.to_numpy() / shapes.seconds.to_numpy()[position])
+        return Smoother(shapes, position, shapes.residual.to_numpy()[position] + slower)
+
+    def _extrapolation(self, query: pd.DataFrame) -> tuple[np.ndarray, Floats]:
+        """Which shapes lie outside the measured ones, and the log error to allow for that."""
+        by_series = self._shapes.groupby("series")
+        sizes = query[SIZES].to_numpy()
+        smallest, largest = (by_series[SIZES].agg(f).loc[query.series] for f in ("min", "max"))
+        is_beyond = ((sizes < smallest.to_numpy()) | (sizes > largest.to_numpy())).any(axis=1)
+        aligns = [f"align_{name}" for name in DIMENSIONS]
+        worst = by_series[aligns].min().loc[query.series].to_numpy()
+        is_less_aligned = (query[aligns].to_numpy() < np.minimum(worst, 16)).any(axis=1)
+        distance = query.distance.to_numpy()
+        outside = is_beyond | is_less_aligned | (distance > self._widest_gap)
+        misfit = np.quantile(np.abs(self._shapes.residual), 0.75)
+        doubt = np.minimum(distance / _NEARBY, 1) * misfit + 0.1 * distance + 0.7 * is_less_aligned
+        return outside, np.where(outside, doubt, 0)
+
+    @cached_property
+    def _widest_gap(self) -> float:
+        place = np.log(self._shapes[SIZES].drop_duplicates().to_numpy(float))
+        if len(place) < 10:
+            return _NEARBY
+        return max(_NEARBY, float(np.quantile(KDTree(place).query(place, k=[2])[0], 0.98)))
+
+    def _disagreement(self, query: pd.DataFrame, seconds: Floats) -> Floats:
+        """The log ratio of the slowest to the fastest measurement of each shape; 0 if alone."""
+        seen = query.join(self._rows.groupby(SHAPE).seconds.agg(["min", "max"]), on=SHAPE)
+        return np.log(np.fmax(seen["max"], seconds) / np.fmin(seen["min"], seconds)).to_numpy()
+
+
+def _nearest(among: pd.DataFrame, shapes: pd.DataFrame) -> tuple[Floats, np.ndarray]:
+    return KDTree(np.log(among[SIZES].to_numpy(float))).query(np.log(shapes[SIZES].to_numpy(float)))

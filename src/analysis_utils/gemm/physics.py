@@ -1,0 +1,180 @@
+"""The physical regression:
+
+    time = overhead + waves × (cost per tile + k-iterations × cost per class) + memory traffic
+
+Waves × tile area is the padded output, and times k-iterations the padded work, so the terms are
+kept in those units. That lets kernels with different tiles share one fit.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import nnls
+from statsmodels.robust.norms import HuberT, TukeyBiweight
+from statsmodels.stats.sandwich_covariance import S_hac_simple
+
+from analysis_utils.gemm.families import Penalty
+from analysis_utils.gemm.shapes import SIZES, Floats, padding
+
+_FEWEST_SHAPES = 10
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How the shapes of one family are cut up. None means that the timings show no such steps."""
+
+    tile: tuple[int, int] | None = None
+    sms: int | None = None
+    tile_k: int | None = None
+    paid: tuple[float, ...] = (1.0, 1.0, 1.0)
+    """The share of each of `paddings` that costs time: a part-filled last wave runs faster."""
+
+    def tiles(self, shapes: pd.DataFrame) -> Floats:
+        height, width = self.tile or (1, 1)
+        batch, m, n = (shapes[name].to_numpy() for name in ("batch", "m", "n"))
+        return batch * np.ceil(m / height) * np.ceil(n / width)
+
+    def paddings(self, shapes: pd.DataFrame) -> Floats:
+        """Per shape, the log factors by which whole tiles, waves and k-iterations add work."""
+        height, width = self.tile or (1, 1)
+        tile = padding(shapes.m.to_numpy(), height) + padding(shapes.n.to_numpy(), width)
+        wave = padding(self.tiles(shapes), self.sms or 1)
+        return np.column_stack([tile, wave, padding(shapes.k.to_numpy(), self.tile_k or 1)])
+
+
+Kernels = dict[tuple[str, int], Kernel]
+"""The kernel of each family, by series and tier."""
+
+
+@dataclass(frozen=True)
+class Physics:
+    """The columns are: overhead; traffic, tile and loop per setup; tile and loop per penalty."""
+
+    setups: list[str]
+    penalties: list[Penalty]
+    kernels: Kernels = field(default_factory=dict)
+    costs: Floats = field(default_factory=lambda: np.empty(0))
+    weight: Floats = field(default_factory=lambda: np.empty(0))
+    """The robust weight that each fitted shape got."""
+
+    def kernel(self, series: str, tier: int) -> Kernel:
+        return self.kernels.get((series, tier)) or self.kernels.get((series, 0), Kernel())
+
+    def fitted(self, shapes: pd.DataFrame) -> Physics:
+        seconds = shapes.seconds.to_numpy()
+        # A narrow range of sizes cannot tell fixed costs from work, so there only work is fitted.
+        spans = np.log(shapes.seconds).groupby([shapes.setup, shapes.tier]).quantile([0.03, 0.97])
+        is_wide = len(shapes) >= _FEWEST_SHAPES and spans.unstack().diff(axis=1).max().max() > 0.4
+        usable = (self._roles == "loop") | is_wide
+        costs, weight = _robust_nnls(self.terms(shapes) * usable, seconds)
+        return replace(self, costs=costs, weight=weight)
+
+    def seconds(self, shapes: pd.DataFrame) -> Floats:
+        return self.terms(shapes) @ self.costs
+
+    def residual(self, shapes: pd.DataFrame) -> Floats:
+        return np.log(shapes.seconds.to_numpy() / self.seconds(shapes))
+
+    def stages(self, shapes: pd.DataFrame) -> pd.DataFrame:
+        """The `ideal` time, and the log factor that tiles, waves and alignment then add in turn."""
+        plain, paid = self._unpadded(shapes), self._paid(shapes)
+        aligned = self.costs * (np.arange(len(self.costs)) <= 3 * len(self.setups))
+        padded = self._padded(plain, paid)
+        times = [plain @ aligned, self._padded(plain, paid * [1, 0, 1]) @ aligned]
+        times += [padded @ aligned, padded @ self.costs]
+        added = dict(zip(["tile", "wave", "alignment"], np.diff(np.log(times), axis=0), strict=True))
+        return pd.DataFrame({"ideal": times[0]} | added, index=shapes.index)
+
+    def elasticity(self, shapes: pd.DataFrame) -> Floats:
+        """Per shape, the share of its time that grows with each of `Kernel.paddings`."""
+        time = self.terms(shapes) * self.costs
+        return time @ self._grows_with.T / time.sum(axis=1, keepdims=True)
+
+    def waves(self, shapes: pd.DataFrame) -> Floats:
+        """0 where the family shows no waves."""
+        waves = np.zeros(len(shapes))
+        for family, rows in shapes.groupby(["series", "tier"]).indices.items():
+            if (kernel := self.kernel(*family)).sms:
+                waves[rows] = np.ceil(kernel.tiles(shapes.iloc[rows]) / kernel.sms)
+        return waves
+
+    def terms(self, shapes: pd.DataFrame) -> Floats:
+        return self._padded(self._unpadded(shapes), self._paid(shapes))
+
+    @cached_property
+    def _roles(self) -> np.ndarray:
+        per_setup = ["traffic", "tile", "loop"] * len(self.setups)
+        return np.array(["overhead", *per_setup, *["tile", "loop"] * len(self.penalties)])
+
+    @cached_property
+    def _grows_with(self) -> Floats:
+        in_waves = np.isin(self._roles, ["tile", "loop"])
+        return np.array([in_waves, in_waves, self._roles == "loop"], dtype=float)
+
+    def _unpadded(self, shapes: pd.DataFrame) -> Floats:
+        batch, m, n, k = (shapes[name].to_numpy(float) for name in SIZES)
+        output, work = batch * m * n, 2 * batch * m * n * k
+        columns = [np.ones(len(shapes))]
+        for setup in self.setups:
+            own = (shapes.setup == setup).to_numpy()
+            columns += [own * (output + batch * k * (m + n)), own * output, own * work]
+        for penalty in self.penalties:
+            own = penalty.applies(shapes)
+            columns += [own * output, own * work]
+        return np.column_stack(columns)
+
+    def _paid(self, shapes: pd.DataFrame) -> Floats:
+        paid = np.zeros((len(shapes), 3))
+        sizes = shapes[SIZES]
+        for family, rows in shapes.groupby(["series", "tier"]).indices.items():
+            kernel = self.kernel(*family)
+            paid[rows] = kernel.paddings(sizes.iloc[rows]) * kernel.paid
+        return paid
+
+    def _padded(self, plain: Floats, paid: Floats) -> Floats:
+        return plain * np.exp(paid @ self._grows_with)
+
+
+def _robust_nnls(terms: Floats, seconds: Floats) -> tuple[Floats, Floats]:
+    """Non-negative costs that minimise the error in log time, and each shape's robust weight."""
+    unit = np.linalg.norm(terms / seconds[:, None], axis=0)
+    unit[unit == 0] = 1
+    scaled = terms / unit
+    weight, fitted, residual = np.ones(len(seconds)), seconds, np.zeros(len(seconds))
+    # Gauss-Newton steps. Huber's weights find the bulk of the rows; Tukey's then drop the others.
+    for norm in [HuberT()] * 8 + [TukeyBiweight(6)] * 6:
+        root = np.sqrt(weight)
+        target = 1 + np.clip(residual, -0.7, 3)
+        solution = nnls(scaled * (root / fitted)[:, None], target * root, maxiter=10_000)[0]
+        fitted = np.maximum(scaled @ solution, 1e-3 * seconds)
+        residual = np.log(seconds / fitted)
+        scale = max(1.4826 * np.median(np.abs(residual)), 2e-3)
+        # No weight is quite 0, so that a class whose rows all misfit still gets its cost.
+        weight = np.maximum(norm.weights(residual / scale), 1e-4)
+    return solution / unit, weight
+
+
+def overhead_interval(model: Physics, shapes: pd.DataFrame) -> tuple[float, float] | None:
+    """A 95% interval for the overhead per call; None if other terms could stand in for it."""
+    overhead = model.costs[0]
+    if overhead <= 0 or len(shapes) < 3 * _FEWEST_SHAPES:
+        return None
+    # Terms that the non-negative fit set to zero stay in: they are the possible stand-ins.
+    weight = np.sqrt(model.weight) / model.seconds(shapes)
+    terms = model.terms(shapes) * weight[:, None]
+    terms = terms[:, terms.any(axis=0)]
+    unit = np.linalg.norm(terms, axis=0)
+    terms, seconds = terms / unit, shapes.seconds.to_numpy() * weight
+    inverse = np.linalg.pinv(terms, rcond=1e-9)
+    if not np.isclose(inverse[0] @ terms[:, 0], 1, atol=1e-3):
+        return None
+    solution = inverse @ seconds
+    influence = inverse[0] * (seconds - terms @ solution)
+    margin = 1.96 * np.sqrt(S_hac_simple(influence, nlags=min(len(shapes) // 10, 100)).item())
+    free = solution[0] / unit[0]
+    low, high = min(overhead, free) - margin / unit[0], max(overhead, free) + margin / unit[0]
+    return (float(low), float(high)) if high - low < 0.5 * overhead else None
