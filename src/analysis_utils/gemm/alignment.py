@@ -6,6 +6,7 @@ notebooks/gemm_alignment.ipynb walks through these functions in order.
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,8 @@ class Regression:
 @dataclass(frozen=True)
 class Alignment:
     effects: pd.DataFrame
-    """A row per series, dimension and class. `dimensions` has several if they move together."""
+    """A row per series, dimension and class. `dimensions` has several if they move together;
+    the dimension nk is the worse of n and k."""
     regressions: dict[str, Regression]
     caveats: dict[str, list[str]]
     """For each series, what cannot be estimated, and why."""
@@ -56,10 +58,10 @@ class Alignment:
 def estimate(shapes: pd.DataFrame) -> Alignment:
     tables, regressions, caveats = [], {}, {}
     for series, own in shapes.groupby("series", sort=False):
-        data = design(own)
-        caveats[series] = _design_caveats(data)
-        if not varying(data):
+        caveats[series] = _design_caveats(own)
+        if not varying(own):
             continue
+        data = design(own)
         if (model := formula(data)) is None:
             caveats[series].append("There are too few shapes to tell alignment from size.")
             continue
@@ -80,11 +82,28 @@ def estimate(shapes: pd.DataFrame) -> Alignment:
 def design(shapes: pd.DataFrame) -> pd.DataFrame:
     """The shapes of one series, with the response and the controls as columns."""
     work = np.log(flops(shapes))
-    data = shapes.assign(log_tflops=np.log(shapes.tflops), log_work=work - work.mean())
-    for name in DIMENSIONS:
-        for tile in _TILES:
-            data[f"pad_{name}_{tile}"] = padding(data[name], tile)
-    return data.assign(block=_blocks(data))
+    columns = {"log_tflops": np.log(shapes.tflops), "log_work": work - work.mean()}
+    for name, tile in product(DIMENSIONS, _TILES):
+        columns[f"pad_{name}_{tile}"] = padding(shapes[name].to_numpy(), tile)
+    data = shapes.join(pd.DataFrame(columns | {"block": _blocks(shapes)}))
+    return _with_worse_alignment(data)
+
+
+def _with_worse_alignment(data: pd.DataFrame) -> pd.DataFrame:
+    """Add `align_nk` if the worse of n and k explains the timings better than each on its own.
+
+    Libraries pick a kernel that both allow, so two misaligned sizes often cost no more than one.
+    """
+    if (
+        not {"n", "k"} <= varying(data).keys()
+        or (data[["align_n", "align_k"]] < 8).all(axis=1).mean() < 0.1
+    ):
+        return data
+    options = [data, data.assign(align_nk=np.minimum(data.align_n, data.align_k))]
+    if formula(data) is None:
+        return data
+    with warnings.catch_warnings(action="ignore"):
+        return min(options, key=lambda own: WLS.from_formula(formula(own), own).fit().aic)
 
 
 def _blocks(data: pd.DataFrame) -> pd.Series:
@@ -94,20 +113,27 @@ def _blocks(data: pd.DataFrame) -> pd.Series:
     """
     lengths = data.sweep.value_counts()
     sweep = data.sweep.where(data.sweep.isin(lengths.index[: _MOST_BLOCKS // 2]), -1)
-    size = data["size"].where((data.axis != "") & (sweep >= 0), 1)
+    size = data["size"].where((data.along != "") & (sweep >= 0), 1)
     most = max(min(_MOST_BLOCKS, len(data) / 5), sweep.nunique())
-    width = 64
-    while (block := data.groupby([sweep, np.ceil(size / width)]).ngroup()).nunique() > most:
+    width, place = 64, np.column_stack([sweep, size])
+    while (
+        len((blocks := np.unique(np.ceil(place / [1, width]), axis=0, return_inverse=True))[0])
+        > most
+    ):
         width *= 2
-    return block
+    return pd.Series(blocks[1].ravel(), data.index)
 
 
 def varying(data: pd.DataFrame) -> dict[str, list[str]]:
     """The dimensions whose alignment varies, each with all those that move along with it."""
     names = [name for name in DIMENSIONS if data[f"align_{name}"].nunique() > 1]
+    if "align_nk" in data:
+        return {name: [name] for name in ("m", "nk") if name in [*names, "nk"]}
     groups: dict[str, list[str]] = {}
     for name in sorted(names, key=lambda name: -data[f"align_{name}"].nunique()):
-        decides = (o for o in groups if data.groupby(f"align_{o}")[f"align_{name}"].nunique().max() == 1)
+        decides = (
+            o for o in groups if data.groupby(f"align_{o}")[f"align_{name}"].nunique().max() == 1
+        )
         groups.setdefault(next(decides, name), []).append(name)
     return {name: sorted(group, key=DIMENSIONS.index) for name, group in groups.items()}
 
@@ -116,7 +142,7 @@ def formula(data: pd.DataFrame) -> str | None:
     """The model for a design; None if there are too few shapes for any."""
     classes = [f"C(align_{name})" for name in varying(data)]
     size = ["C(block)"] * (data.block.nunique() > 1) + ["log_work"]
-    if (data.axis == "").any() or data.sweep.nunique() > _MOST_BLOCKS // 2:
+    if (data.along == "").any() or data.sweep.nunique() > _MOST_BLOCKS // 2:
         size += [f"np.log({name})" for name in SIZES if data[name].nunique() > 1]
     padded = _padding_terms(data)
     spare = len(data) - _SPARE_ROWS - data.block.nunique() - len(size) - len(padded)
@@ -131,11 +157,13 @@ def formula(data: pd.DataFrame) -> str | None:
 def _padding_terms(data: pd.DataFrame) -> list[str]:
     """Padding that blocks and size do not already stand for."""
     terms: list[str] = []
+    spans = data.groupby("block")[DIMENSIONS].agg(["min", "max"])
     for name in DIMENSIONS:
         for tile in _TILES:
             term = f"pad_{name}_{tile}"
-            padded_size = np.ceil(data[name] / tile)
-            crosses_a_tile = padded_size.groupby(data.block).nunique().max() > 1
+            crosses_a_tile = (
+                np.ceil(spans[name, "min"] / tile) < np.ceil(spans[name, "max"] / tile)
+            ).any()
             is_new = not any(np.allclose(data[term], data[other]) for other in terms)
             if crosses_a_tile and np.ptp(data[term]) > 0 and is_new:
                 terms.append(term)
@@ -175,7 +203,9 @@ def _huber_residuals(response: pd.Series, terms: np.ndarray) -> pd.Series:
     return robust.resid / np.sqrt(free.where(free > 0.05))
 
 
-def _spread(residual: pd.Series, kind: np.ndarray, scale: Callable[[pd.Series], float]) -> pd.Series:
+def _spread(
+    residual: pd.Series, kind: np.ndarray, scale: Callable[[pd.Series], float]
+) -> pd.Series:
     """One scale for all, unless the kinds clearly differ: noisy weights make intervals too short."""
     groups = residual.groupby(kind)
     pooled = pd.Series(scale(residual), residual.index).fillna(1)
@@ -229,7 +259,9 @@ def _effects_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
 
 def _contrast(result: Any, name: str, level: int, reference: int) -> np.ndarray:
     terms = result.params.index
-    return 1.0 * (terms == f"C(align_{name})[T.{level}]") - (terms == f"C(align_{name})[T.{reference}]")
+    return 1.0 * (terms == f"C(align_{name})[T.{level}]") - (
+        terms == f"C(align_{name})[T.{reference}]"
+    )
 
 
 def _is_separable(result: Any, name: str, precision: pd.Series, level: int, reference: int) -> bool:

@@ -12,18 +12,17 @@ from analysis_utils.gemm.noise import Noise
 from analysis_utils.gemm.shapes import Floats
 from analysis_utils.gemm.sweeps import SHORTEST_SWEEP
 
-SWITCH_COLUMNS = ["series", "op", "axis", "before", "after", "change", "kernels"]
 _ENOUGH_REFERENCE = 12
 _GRID = 512
 
 
-def trace(shapes: pd.DataFrame, noise: Noise) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Per shape, `baseline`, `switch` and `local_alignment`; and the table of switches."""
+def trace(shapes: pd.DataFrame, noise: Noise) -> tuple[pd.DataFrame, list[tuple[int, int]]]:
+    """Per shape, `baseline`, `switch` and `local_alignment`; and the shapes around each switch."""
     columns = {name: np.zeros(len(shapes)) for name in ("baseline", "switch", "local_alignment")}
     found = []
     for rows in shapes.groupby("sweep").indices.values():
         sweep = shapes.iloc[rows]
-        if sweep.axis.iloc[0] == "":
+        if sweep.along.iloc[0] == "":
             # With no sweep to follow there is one level; with few shapes, nothing to compare.
             is_few = len(sweep) < 2 * SHORTEST_SWEEP
             columns["baseline"][rows] = sweep.residual if is_few else sweep.residual.median()
@@ -35,7 +34,7 @@ def trace(shapes: pd.DataFrame, noise: Noise) -> tuple[pd.DataFrame, pd.DataFram
         steps = switches.find(lane, level, noise.threshold(sigmas=5))
         lost = switches.losses(steps, level, lane_size)
         baseline = _baseline(lane, level, lost, noise)
-        found += [_describe(step, lane) for step in steps]
+        found += [(lane.index[step.position], lane.index[step.position + 1]) for step in steps]
 
         # A shape between two of the lane lost to a switch only if both did.
         above = np.minimum(np.searchsorted(lane_size, size), len(lane) - 1)
@@ -47,8 +46,11 @@ def trace(shapes: pd.DataFrame, noise: Noise) -> tuple[pd.DataFrame, pd.DataFram
         for code in np.unique(sweep.penalty[~is_reference]):
             own = (sweep.penalty == code).to_numpy()
             if own.sum() >= 3:
-                columns["local_alignment"][rows[own]] = _running_median(beyond[own])
-    return pd.DataFrame(columns), pd.DataFrame(found, columns=SWITCH_COLUMNS)
+                extra = _running_median(beyond[own])
+                if not sweep.tier[own].any():  # a mild class is blamed only for a clear gap
+                    extra[extra < noise.threshold(sigmas=5)] = 0
+                columns["local_alignment"][rows[own]] = extra
+    return pd.DataFrame(columns), found
 
 
 def _reference(sweep: pd.DataFrame) -> np.ndarray:
@@ -71,6 +73,8 @@ def _baseline(lane: pd.DataFrame, level: Floats, lost: Floats, noise: Noise) -> 
     followed = np.minimum(steady, _without_bumps(size, steady) + 1.5 * (noise.sigma or 0))
     # Where the model expects padding to cost more than it did, no shape was really that fast.
     reached = np.maximum(lane.residual.to_numpy(), level) - lost + lane.padding.to_numpy()
+    if (lane.penalty == 0).any():
+        reached += lane.misalignment.to_numpy()
     return np.maximum(followed, _without_bumps(size, reached))
 
 
@@ -84,16 +88,3 @@ def _without_bumps(log_size: Floats, values: Floats) -> Floats:
     np.minimum.at(gridded, cell, values)
     width = int(np.log(switches.REACH) / span * _GRID) | 1
     return ndimage.grey_opening(gridded, size=width, mode="reflect")[cell]
-
-
-def _describe(step: switches.Switch, lane: pd.DataFrame) -> dict[str, object]:
-    before, after = lane.iloc[step.position], lane.iloc[step.position + 1]
-    return {
-        "series": before.series,
-        "op": before.op,
-        "axis": before.axis,
-        "before": int(before["size"]),
-        "after": int(after["size"]),
-        "change": after.tflops / before.tflops - 1,
-        "kernels": [before.kernel, after.kernel] if step.is_named else None,
-    }

@@ -37,7 +37,7 @@ class Penalty:
     """Series that never varied this dimension, whose predictions use this cost too."""
 
     def applies(self, shapes: pd.DataFrame) -> np.ndarray:
-        alignment = np.min([shapes[f"align_{name}"] for name in self.dimension], axis=0)
+        alignment = np.min([shapes[f"align_{name}"].to_numpy() for name in self.dimension], axis=0)
         in_series = shapes.series.isin([self.series, *self.borrowers]).to_numpy()
         return in_series & np.isin(alignment, self.alignments)
 
@@ -52,15 +52,13 @@ def penalties(shapes: pd.DataFrame, effects: pd.DataFrame) -> list[Penalty]:
         if not own.significant.any():
             continue
         setup, lowest = about.setup[series], own.alignment.min()
-        aligned = about.index[(about.setup == setup) & (about[name] == ALIGNMENTS[-1])]
-        borrowers = () if (setup, name) in lent else tuple(aligned)
-        lent.add((setup, name))
+        aligned = about.index[(about.setup == setup) & (about[name[-1]] == ALIGNMENTS[-1])]
+        borrowers = () if (setup, name[-1]) in lent else tuple(aligned)
+        lent.add((setup, name[-1]))
         for level, tier in _tiers(own).items():
             levels = tuple(a for a in ALIGNMENTS if a == level or a < level == lowest)
             found.append(Penalty(series, name, levels, tier, borrowers))
-    of_k = {(p.series, p.alignments) for p in found if p.dimension == "k"}
-    both = [p for p in found if p.dimension == "n" and (p.series, p.alignments) in of_k]
-    return found + [Penalty(p.series, "nk", p.alignments, 0) for p in both]
+    return found
 
 
 def _tiers(effects: pd.DataFrame) -> dict[int, int]:
@@ -78,8 +76,7 @@ def classify(shapes: pd.DataFrame, found: list[Penalty]) -> pd.DataFrame:
     """Add `tier` and `penalty` (0: none); both are codes, comparable within a series."""
     tier, code = np.zeros((2, len(shapes)), dtype=np.int64)
     for penalty in found:
-        if penalty.dimension in DIMENSIONS:
-            digit = penalty.applies(shapes) * 10 ** DIMENSIONS.index(penalty.dimension)
-            tier += digit * penalty.tier
-            code += digit * (7 - ALIGNMENTS.index(penalty.alignments[-1]))
+        digit = penalty.applies(shapes) * 10 ** DIMENSIONS.index(penalty.dimension[-1])
+        tier += digit * penalty.tier
+        code += digit * (7 - ALIGNMENTS.index(penalty.alignments[-1]))
     return shapes.assign(tier=tier, penalty=code)

@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.errors import InputError
-from analysis_utils.gemm import alignment, baselines, families, geometry, hardware, noise, physics
+from analysis_utils.gemm import alignment, baselines, families, geometry, hardware, noise
 from analysis_utils.gemm.kernel_names import persistent_blocks
-from analysis_utils.gemm.model import Model
+from analysis_utils.gemm.model import Fit, Model
 from analysis_utils.gemm.pairs import neighbours
 from analysis_utils.gemm.physics import Kernel, Physics
+from analysis_utils.gemm.shapes import flops
+from analysis_utils.gemm.steps import locate
 from analysis_utils.gemm.sweeps import distinct_shapes, measurements
-
-_REFINEMENTS = 3
 
 
 def fit(
@@ -32,7 +32,8 @@ def fit(
     shapes = families.classify(shapes, penalties)
 
     # What a model without steps leaves over is the evidence for steps.
-    model = Physics(list(shapes.setup.unique()), penalties).fitted(shapes)
+    work = flops(shapes)
+    model = Physics(list(shapes.setup.unique()), penalties, (work.min(), work.max())).fitted(shapes)
     pairs = neighbours(shapes, model.residual(shapes))
     grid_sms = persistent_blocks(shapes)
     evidence = geometry.weigh(pairs, pinned.tile, pinned.sms or grid_sms)
@@ -40,24 +41,22 @@ def fit(
     if pinned.tile:
         kernels = dict.fromkeys(shapes.groupby(["series", "tier"]).indices, pinned) | kernels
 
-    has_steps = any(kernel.tile or kernel.tile_k for kernel in kernels.values())
-    for refinement in range(_REFINEMENTS + 1 if has_steps else 0):
-        if refinement:
-            pairs = neighbours(shapes, model.residual(shapes))
-            kernels = geometry.refine_shares(kernels, pairs, model.elasticity(shapes))
+    if any(kernel.tile or kernel.tile_k for kernel in kernels.values()):
         model = replace(model, kernels=kernels).fitted(shapes)
 
-    shapes["residual"] = model.residual(shapes)
-    shapes["padding"] = model.stages(shapes)[["tile", "wave"]].sum(axis=1)
+    stages = model.stages(shapes)
+    shapes["padding"], shapes["misalignment"] = stages.tile + stages.wave, stages.alignment
+    shapes["residual"] = np.log(shapes.seconds / stages.ideal) - shapes.padding - stages.alignment
     floor = noise.estimate(rows, shapes)
     levels, switches = baselines.trace(shapes, floor)
 
     misfit = float(np.median(np.abs(shapes.residual)))
-    one_kernel_fits = misfit <= max(0.01, 1.5 * (floor.sigma or 0))
+    one_kernel_fits = not switches and misfit <= max(0.015, 1.5 * (floor.sigma or 0))
     found = hardware.conclude(shapes, evidence, kernels, one_kernel_fits, pinned, grid_sms)
-    if interval := physics.overhead_interval(model, shapes):
+    if interval := model.overhead_interval(shapes):
         found = replace(found, overhead_seconds=float(model.costs[0]), overhead_interval=interval)
-    return Model(rows, shapes.join(levels), effects, model, evidence, found, floor, switches)
+    steps = locate(shapes, model, floor, switches)
+    return Model(Fit(rows, shapes.join(levels), effects, model, evidence, found, floor, steps))
 
 
 def _checked_tile(tile: object) -> tuple[int, int] | None:

@@ -163,7 +163,7 @@ def _assign(
 
 
 def _explains_the_steps(kernels: Kernels, pairs: dict[Family, Pairs]) -> bool:
-    """Some SM count matches any two or three steps. Real waves account for most of them."""
+    """Some SM count matches any two or three steps. Real waves explain most of them, or many."""
     explained = steps = 0
     for family, own in pairs.items():
         kernel = kernels[family]
@@ -172,7 +172,7 @@ def _explains_the_steps(kernels: Kernels, pairs: dict[Family, Pairs]) -> bool:
         is_step = (np.abs(seen) > max(0.03, 6 * own.scale)) & ~own.is_spike
         explained += (is_step & (np.abs(left) < 0.6 * np.abs(seen))).sum()
         steps += is_step.sum()
-    return bool(explained > 0.6 * steps)
+    return bool(explained > 0.6 * steps or explained >= 8)
 
 
 def _with_shares(kernel: Kernel, pairs: Pairs) -> Kernel:
@@ -189,23 +189,3 @@ def _with_shares(kernel: Kernel, pairs: Pairs) -> Kernel:
     if gains[tile_k, share] - pairs.gain(steps @ paid) < TILE_EVIDENCE / 2:
         return replace(kernel, paid=paid)
     return replace(kernel, tile_k=tile_k, paid=(*paid[:2], share))
-
-
-def refine_shares(kernels: Kernels, pairs: dict[Family, Pairs], elasticity: Floats) -> Kernels:
-    """One robust Gauss-Newton step on the paid shares, from what the fit left in the pairs.
-
-    `elasticity` is the share of each shape's time that grows with each kind of padding.
-    """
-    refined = dict(kernels)
-    for family, own in pairs.items():
-        kernel = kernels[family]
-        steps = own.across(kernel.paddings(own.shapes)) * elasticity[own.shapes.index][own.after]
-        shift = np.zeros(len(kernel.paid))
-        for _ in range(5):
-            left = own.misfit(steps @ shift)
-            weighted = steps.T / (own.scale**2 + (left / 3) ** 2)
-            # The ridge holds a share that these pairs say little about where it is.
-            precision = weighted @ steps + 10 * np.eye(len(shift))
-            shift = np.linalg.solve(precision, weighted @ (left + steps @ shift))
-        refined[family] = replace(kernel, paid=tuple(np.clip(kernel.paid + shift, 0, 1).tolist()))
-    return refined

@@ -25,6 +25,7 @@ class Hardware:
     overhead_interval: tuple[float, float] | None = None
     tile_sides: dict[str, int] = field(default_factory=dict)
     """A side that the steps show, even where the whole tile is not identified."""
+    tile_source: str = "timings"
     sms_source: str | None = None
     """"timings", "grid" or "pinned"."""
     assumed: bool = False
@@ -70,6 +71,7 @@ def conclude(
         tile=pinned.tile or (tiles.pop() if is_single else None),
         sms=sms,
         tile_sides=sides,
+        tile_source="pinned" if pinned.tile else "timings",
         sms_source=source,
         assumed=is_assumed and source == "timings",
         candidates=_distinct(equal),
@@ -102,7 +104,9 @@ def _likely_tiles(evidence: Evidence) -> list[Tile]:
     scores = evidence.without_waves
     if not len(evidence.families) or scores.max() < TILE_EVIDENCE:
         return []
-    return [tile for tile, s in zip(evidence.tiles, scores, strict=True) if s > scores.max() - _MARGIN]
+    return [
+        tile for tile, s in zip(evidence.tiles, scores, strict=True) if s > scores.max() - _MARGIN
+    ]
 
 
 def _sides(evidence: Evidence, kernels: Kernels) -> dict[str, int]:

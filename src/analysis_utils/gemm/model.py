@@ -24,18 +24,35 @@ _NEARBY = 0.2  # in log size
 _ERRATIC = 0.08
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Model:
-    """What `gemm.fit` returns. Its public face is `predict`, `explain` and `hardware`."""
+@dataclass(frozen=True)
+class Fit:
+    """Everything that fitting found. The report reads it; it is not public."""
 
-    _rows: pd.DataFrame
-    _shapes: pd.DataFrame
-    _alignment: Alignment
-    _physics: Physics
-    _evidence: Evidence
+    rows: pd.DataFrame
+    shapes: pd.DataFrame
+    alignment: Alignment
+    physics: Physics
+    evidence: Evidence
     hardware: Hardware
-    _noise: Noise
-    _switches: pd.DataFrame
+    noise: Noise
+    steps: pd.DataFrame
+
+
+class Model:
+    """What `gemm.fit` returns."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+
+    @property
+    def hardware(self) -> Hardware:
+        """The tile, SM count and overhead per call, each None unless the data identify it."""
+        return self._fit.hardware
+
+    @property
+    def noise(self) -> float | None:
+        """The standard deviation of one measurement, as a fraction; None if it cannot be told."""
+        return self._fit.noise.sigma
 
     def predict(self, shapes: pd.DataFrame) -> pd.DataFrame:
         """For columns m, n, k and optionally batch and op, on the same index:
@@ -45,7 +62,7 @@ class Model:
         """
         query = self._locate(shapes)
         residual, bounds = self._smoother.predict(query)
-        seconds = self._physics.seconds(query) * np.exp(residual)
+        seconds = self._fit.physics.seconds(query) * np.exp(residual)
         outside, doubt = self._extrapolation(query)
         bounds = np.sign(bounds) * np.hypot(bounds, doubt[:, None])
         tflops = flops(query).to_numpy() / seconds / 1e12
@@ -61,8 +78,8 @@ class Model:
         """
         query = self._locate(table)
         seconds = checked_seconds(table, query)
-        near = self._shapes.iloc[query.nearest].reset_index(drop=True)
-        stages = self._physics.stages(query)
+        near = self._fit.shapes.iloc[query.nearest].reset_index(drop=True)
+        stages = self._fit.physics.stages(query)
         attainable = stages.ideal * np.exp(near.baseline)
         total = np.maximum(np.log(seconds / attainable), 0)
 
@@ -73,12 +90,12 @@ class Model:
         parts = parts.mul(np.minimum(total / np.maximum(modelled, 1e-12), 1), axis=0)
         rest = np.maximum(total - modelled, 0)
         disagreement = self._disagreement(query, seconds)
-        varies = disagreement >= np.minimum(rest / 2, max(_ERRATIC, self._noise.threshold(4)))
+        varies = disagreement >= np.minimum(rest / 2, max(_ERRATIC, self._fit.noise.threshold(4)))
         parts["not_reproducible"] = rest.where(varies & (disagreement > 0), 0)
         parts["unexplained"] = rest - parts.not_reproducible
 
         # Noise alone fills the last two, so they must stand out further.
-        thresholds = [self._noise.threshold(3)] * 4 + [self._noise.threshold(4)] * 2
+        thresholds = [self._fit.noise.threshold(3)] * 4 + [self._fit.noise.threshold(4)] * 2
         stands_out = parts.where(parts >= thresholds, 0)
         cause = stands_out.idxmax(axis=1).where(stands_out.any(axis=1))
         loss = -np.expm1(-total)
@@ -89,11 +106,11 @@ class Model:
     def __repr__(self) -> str:
         found = self.hardware
         facts = [
-            wording.count(len(self._shapes), "shape"),
+            wording.count(len(self._fit.shapes), "shape"),
             found.tile and f"tile {found.tile[0]}x{found.tile[1]}",
             found.sms and f"{found.sms} SMs",
             found.overhead_seconds and f"{wording.duration(found.overhead_seconds)} overhead",
-            self._noise.sigma and f"noise {wording.percent(self._noise.sigma)}",
+            self._fit.noise.sigma and f"noise {wording.percent(self._fit.noise.sigma)}",
         ]
         return f"<GEMM model: {', '.join(str(fact) for fact in facts if fact)}>"
 
@@ -106,19 +123,23 @@ class Model:
         for key, rows in asked.groupby(names).indices.items():
             options = self._options(dict(zip(names, key, strict=True)))
             nearest[rows] = options.index[_nearest(options, query.iloc[rows])[1]]
-        query = query.join(self._shapes[["series", "setup"]].iloc[nearest].reset_index(drop=True))
-        query = families.classify(query, self._physics.penalties)
+        query = query.join(
+            self._fit.shapes[["series", "setup"]].iloc[nearest].reset_index(drop=True)
+        )
+        query = families.classify(query, self._fit.physics.penalties)
 
         distance = np.zeros(len(query))
         for (series, penalty), rows in query.groupby(["series", "penalty"]).indices.items():
-            own = self._shapes[self._shapes.series == series]
+            own = self._fit.shapes[self._fit.shapes.series == series]
             distance[rows] = _nearest(own, query.iloc[rows])[0]
             alike = own[own.penalty == penalty] if (own.penalty == penalty).any() else own
             nearest[rows] = alike.index[_nearest(alike, query.iloc[rows])[1]]
-        return query.assign(nearest=nearest, distance=distance, waves=self._physics.waves(query))
+        return query.assign(
+            nearest=nearest, distance=distance, waves=self._fit.physics.waves(query)
+        )
 
     def _options(self, asked: dict[str, str]) -> pd.DataFrame:
-        options = self._shapes
+        options = self._fit.shapes
         for name in SETUP:
             measured = sorted(set(options[name].unique()) - {""})
             if asked[name] in measured or (not asked[name] and (options[name] == "").any()):
@@ -133,16 +154,16 @@ class Model:
 
     @cached_property
     def _smoother(self) -> Smoother:
-        shapes = self._shapes.assign(waves=self._physics.waves(self._shapes))
+        shapes = self._fit.shapes.assign(waves=self._fit.physics.waves(self._fit.shapes))
         position = pd.MultiIndex.from_frame(shapes[SHAPE]).get_indexer(
-            pd.MultiIndex.from_frame(self._rows[SHAPE])
+            pd.MultiIndex.from_frame(self._fit.rows[SHAPE])
         )
-        slower = np.log(self._rows.seconds.to_numpy() / shapes.seconds.to_numpy()[position])
+        slower = np.log(self._fit.rows.seconds.to_numpy() / shapes.seconds.to_numpy()[position])
         return Smoother(shapes, position, shapes.residual.to_numpy()[position] + slower)
 
     def _extrapolation(self, query: pd.DataFrame) -> tuple[np.ndarray, Floats]:
         """Which shapes lie outside the measured ones, and the log error to allow for that."""
-        by_series = self._shapes.groupby("series")
+        by_series = self._fit.shapes.groupby("series")
         sizes = query[SIZES].to_numpy()
         smallest, largest = (by_series[SIZES].agg(f).loc[query.series] for f in ("min", "max"))
         is_beyond = ((sizes < smallest.to_numpy()) | (sizes > largest.to_numpy())).any(axis=1)
@@ -151,20 +172,20 @@ class Model:
         is_less_aligned = (query[aligns].to_numpy() < np.minimum(worst, 16)).any(axis=1)
         distance = query.distance.to_numpy()
         outside = is_beyond | is_less_aligned | (distance > self._widest_gap)
-        misfit = np.quantile(np.abs(self._shapes.residual), 0.75)
+        misfit = np.quantile(np.abs(self._fit.shapes.residual), 0.75)
         doubt = np.minimum(distance / _NEARBY, 1) * misfit + 0.1 * distance + 0.7 * is_less_aligned
         return outside, np.where(outside, doubt, 0)
 
     @cached_property
     def _widest_gap(self) -> float:
-        place = np.log(self._shapes[SIZES].drop_duplicates().to_numpy(float))
+        place = np.log(self._fit.shapes[SIZES].drop_duplicates().to_numpy(float))
         if len(place) < 10:
             return _NEARBY
         return max(_NEARBY, float(np.quantile(KDTree(place).query(place, k=[2])[0], 0.98)))
 
     def _disagreement(self, query: pd.DataFrame, seconds: Floats) -> Floats:
         """The log ratio of the slowest to the fastest measurement of each shape; 0 if alone."""
-        seen = query.join(self._rows.groupby(SHAPE).seconds.agg(["min", "max"]), on=SHAPE)
+        seen = query.join(self._fit.rows.groupby(SHAPE).seconds.agg(["min", "max"]), on=SHAPE)
         return np.log(np.fmax(seen["max"], seconds) / np.fmin(seen["min"], seconds)).to_numpy()
 
 

@@ -40,7 +40,7 @@ class Pairs:
     @cached_property
     def _growth(self) -> Floats:
         growth = self.across(np.log(flops(self.shapes).to_numpy()))
-        return np.where(self.shapes.axis.to_numpy()[self.after] != "", growth, 0)
+        return np.where(self.shapes.along.to_numpy()[self.after] != "", growth, 0)
 
     def misfit(self, predicted: Floats | float = 0.0) -> Floats:
         """What `predicted` leaves, less the slope inside tiles: only steps are evidence."""
@@ -80,7 +80,7 @@ def neighbours(shapes: pd.DataFrame, residual: Floats) -> dict[Family, Pairs]:
     families = shapes.groupby(["series", "tier"]).indices
     budget = max(_BUDGET // len(families), 150)
     alignment = (shapes.align_m * 100 + shapes.align_n) * 100 + shapes.align_k
-    lanes = shapes.groupby(["sweep", alignment.where(shapes.axis != "", 0)]).ngroup().to_numpy()
+    lanes = shapes.groupby(["sweep", alignment.where(shapes.along != "", 0)]).ngroup().to_numpy()
     cells = (shapes[["m", "n", "k"]].to_numpy() - 1) // 32
     pairs = {}
     for family, rows in families.items():

@@ -3,7 +3,9 @@
     time = overhead + waves × (cost per tile + k-iterations × cost per class) + memory traffic
 
 Waves × tile area is the padded output, and times k-iterations the padded work, so the terms are
-kept in those units. That lets kernels with different tiles share one fit.
+kept in those units. That lets kernels with different tiles share one fit. One smooth
+term, the drift, lets long calls run at a slightly lower rate, as they do on a power-limited GPU;
+without it the overhead comes out too low. It is never reported as a cause.
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ from analysis_utils.gemm.families import Penalty
 from analysis_utils.gemm.shapes import SIZES, Floats, padding
 
 _FEWEST_SHAPES = 10
+_REFINEMENTS = 3
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,12 @@ Kernels = dict[tuple[str, int], Kernel]
 
 @dataclass(frozen=True)
 class Physics:
-    """The columns are: overhead; traffic, tile and loop per setup; tile and loop per penalty."""
+    """The terms: overhead; per setup traffic, tile, loop and drift; per penalty tile and loop."""
 
     setups: list[str]
     penalties: list[Penalty]
+    work_range: tuple[float, float]
+    """The least and the most FLOPs measured. The drift is not extrapolated beyond them."""
     kernels: Kernels = field(default_factory=dict)
     costs: Floats = field(default_factory=lambda: np.empty(0))
     weight: Floats = field(default_factory=lambda: np.empty(0))
@@ -65,13 +70,32 @@ class Physics:
         return self.kernels.get((series, tier)) or self.kernels.get((series, 0), Kernel())
 
     def fitted(self, shapes: pd.DataFrame) -> Physics:
-        seconds = shapes.seconds.to_numpy()
+        """With the costs, and the kernels' paid shares, that fit these shapes best."""
+        seconds, plain = shapes.seconds.to_numpy(), self._unpadded(shapes)
         # A narrow range of sizes cannot tell fixed costs from work, so there only work is fitted.
         spans = np.log(shapes.seconds).groupby([shapes.setup, shapes.tier]).quantile([0.03, 0.97])
         is_wide = len(shapes) >= _FEWEST_SHAPES and spans.unstack().diff(axis=1).max().max() > 0.4
-        usable = (self._roles == "loop") | is_wide
-        costs, weight = _robust_nnls(self.terms(shapes) * usable, seconds)
-        return replace(self, costs=costs, weight=weight)
+        plain *= (self._roles == "loop") | is_wide
+
+        paddings, paid = self._paddings(shapes)
+        stepped = {f: rows for f, rows in _families(shapes).items() if paddings[rows].any()}
+        sweep = shapes.sweep.to_numpy()
+        for refinement in range(_REFINEMENTS if stepped else 0, -1, -1):
+            terms = self._padded(plain, paddings * paid)
+            costs, weight = _robust_nnls(terms, seconds)
+            shares = terms * costs / (terms @ costs)[:, None]
+            residual, steps = (
+                np.log(seconds / (terms @ costs)),
+                shares @ self._grows_with.T * paddings,
+            )
+            for rows in stepped.values() if refinement else ():
+                paid[rows] = _refined(
+                    paid[rows[0]], residual[rows], steps[rows], shares[rows], sweep[rows]
+                )
+        kernels = {
+            f: replace(self.kernel(*f), paid=tuple(paid[r[0]].tolist())) for f, r in stepped.items()
+        }
+        return replace(self, costs=costs, weight=weight, kernels=self.kernels | kernels)
 
     def seconds(self, shapes: pd.DataFrame) -> Floats:
         return self.terms(shapes) @ self.costs
@@ -81,59 +105,80 @@ class Physics:
 
     def stages(self, shapes: pd.DataFrame) -> pd.DataFrame:
         """The `ideal` time, and the log factor that tiles, waves and alignment then add in turn."""
-        plain, paid = self._unpadded(shapes), self._paid(shapes)
-        aligned = self.costs * (np.arange(len(self.costs)) <= 3 * len(self.setups))
+        plain, paid = self._unpadded(shapes), np.multiply(*self._paddings(shapes))
+        aligned = self.costs * (np.arange(len(self.costs)) <= 4 * len(self.setups))
         padded = self._padded(plain, paid)
         times = [plain @ aligned, self._padded(plain, paid * [1, 0, 1]) @ aligned]
         times += [padded @ aligned, padded @ self.costs]
-        added = dict(zip(["tile", "wave", "alignment"], np.diff(np.log(times), axis=0), strict=True))
+        added = dict(
+            zip(["tile", "wave", "alignment"], np.diff(np.log(times), axis=0), strict=True)
+        )
         return pd.DataFrame({"ideal": times[0]} | added, index=shapes.index)
-
-    def elasticity(self, shapes: pd.DataFrame) -> Floats:
-        """Per shape, the share of its time that grows with each of `Kernel.paddings`."""
-        time = self.terms(shapes) * self.costs
-        return time @ self._grows_with.T / time.sum(axis=1, keepdims=True)
 
     def waves(self, shapes: pd.DataFrame) -> Floats:
         """0 where the family shows no waves."""
         waves = np.zeros(len(shapes))
-        for family, rows in shapes.groupby(["series", "tier"]).indices.items():
+        for family, rows in _families(shapes).items():
             if (kernel := self.kernel(*family)).sms:
                 waves[rows] = np.ceil(kernel.tiles(shapes.iloc[rows]) / kernel.sms)
         return waves
 
     def terms(self, shapes: pd.DataFrame) -> Floats:
-        return self._padded(self._unpadded(shapes), self._paid(shapes))
+        return self._padded(self._unpadded(shapes), np.multiply(*self._paddings(shapes)))
+
+    def overhead_interval(self, shapes: pd.DataFrame) -> tuple[float, float] | None:
+        """A 95% interval for the overhead per call; None if other terms could stand in for it."""
+        overhead = self.costs[0]
+        if overhead <= 0 or len(shapes) < 3 * _FEWEST_SHAPES:
+            return None
+        # Terms whose cost came out as zero, and the paid shares, are possible stand-ins too.
+        terms = self.terms(shapes)
+        steps = terms * self.costs @ self._grows_with.T * self._paddings(shapes)[0]
+        weight = np.sqrt(self.weight) / (terms @ self.costs)
+        terms = np.hstack([terms, steps]) * weight[:, None]
+        terms = terms[:, terms.any(axis=0)]
+        unit = np.linalg.norm(terms, axis=0)
+        terms, seconds = terms / unit, shapes.seconds.to_numpy() * weight
+        inverse = np.linalg.pinv(terms, rcond=1e-9)
+        if not np.isclose(inverse[0] @ terms[:, 0], 1, atol=1e-3):
+            return None
+        solution = inverse @ seconds
+        influence = inverse[0] * (seconds - terms @ solution) / unit[0]
+        margin = 1.96 * np.sqrt(S_hac_simple(influence, nlags=min(len(shapes) // 10, 100)).item())
+        low, high = np.sort([overhead, solution[0] / unit[0]]) + np.array([-margin, margin])
+        return (float(low), float(high)) if high - low < 0.5 * overhead else None
 
     @cached_property
     def _roles(self) -> np.ndarray:
-        per_setup = ["traffic", "tile", "loop"] * len(self.setups)
+        per_setup = ["traffic", "tile", "loop", "drift"] * len(self.setups)
         return np.array(["overhead", *per_setup, *["tile", "loop"] * len(self.penalties)])
 
     @cached_property
     def _grows_with(self) -> Floats:
-        in_waves = np.isin(self._roles, ["tile", "loop"])
-        return np.array([in_waves, in_waves, self._roles == "loop"], dtype=float)
+        in_waves = np.isin(self._roles, ["tile", "loop", "drift"])
+        return np.array([in_waves, in_waves, in_waves & (self._roles != "tile")], dtype=float)
 
     def _unpadded(self, shapes: pd.DataFrame) -> Floats:
         batch, m, n, k = (shapes[name].to_numpy(float) for name in SIZES)
         output, work = batch * m * n, 2 * batch * m * n * k
+        drift = work * np.log(np.clip(work, *self.work_range) / self.work_range[0])
         columns = [np.ones(len(shapes))]
         for setup in self.setups:
             own = (shapes.setup == setup).to_numpy()
-            columns += [own * (output + batch * k * (m + n)), own * output, own * work]
+            columns += [own * term for term in (output + batch * k * (m + n), output, work, drift)]
         for penalty in self.penalties:
             own = penalty.applies(shapes)
             columns += [own * output, own * work]
         return np.column_stack(columns)
 
-    def _paid(self, shapes: pd.DataFrame) -> Floats:
-        paid = np.zeros((len(shapes), 3))
+    def _paddings(self, shapes: pd.DataFrame) -> tuple[Floats, Floats]:
+        """Each shape's `Kernel.paddings`, and the paid share of each."""
+        paddings, paid = np.zeros((2, len(shapes), 3))
         sizes = shapes[SIZES]
-        for family, rows in shapes.groupby(["series", "tier"]).indices.items():
+        for family, rows in _families(shapes).items():
             kernel = self.kernel(*family)
-            paid[rows] = kernel.paddings(sizes.iloc[rows]) * kernel.paid
-        return paid
+            paddings[rows], paid[rows] = kernel.paddings(sizes.iloc[rows]), kernel.paid
+        return paddings, paid
 
     def _padded(self, plain: Floats, paid: Floats) -> Floats:
         return plain * np.exp(paid @ self._grows_with)
@@ -158,23 +203,31 @@ def _robust_nnls(terms: Floats, seconds: Floats) -> tuple[Floats, Floats]:
     return solution / unit, weight
 
 
-def overhead_interval(model: Physics, shapes: pd.DataFrame) -> tuple[float, float] | None:
-    """A 95% interval for the overhead per call; None if other terms could stand in for it."""
-    overhead = model.costs[0]
-    if overhead <= 0 or len(shapes) < 3 * _FEWEST_SHAPES:
-        return None
-    # Terms that the non-negative fit set to zero stay in: they are the possible stand-ins.
-    weight = np.sqrt(model.weight) / model.seconds(shapes)
-    terms = model.terms(shapes) * weight[:, None]
-    terms = terms[:, terms.any(axis=0)]
-    unit = np.linalg.norm(terms, axis=0)
-    terms, seconds = terms / unit, shapes.seconds.to_numpy() * weight
-    inverse = np.linalg.pinv(terms, rcond=1e-9)
-    if not np.isclose(inverse[0] @ terms[:, 0], 1, atol=1e-3):
-        return None
-    solution = inverse @ seconds
-    influence = inverse[0] * (seconds - terms @ solution)
-    margin = 1.96 * np.sqrt(S_hac_simple(influence, nlags=min(len(shapes) // 10, 100)).item())
-    free = solution[0] / unit[0]
-    low, high = min(overhead, free) - margin / unit[0], max(overhead, free) + margin / unit[0]
-    return (float(low), float(high)) if high - low < 0.5 * overhead else None
+def _refined(
+    paid: Floats, residual: Floats, steps: Floats, shares: Floats, sweep: Floats
+) -> Floats:
+    """One robust Gauss-Newton step on a family's paid shares.
+
+    The family's level and trend are free here, so that only the height of its steps counts.
+    """
+    longest = np.argsort(-np.bincount(sweep), kind="stable")[:8]
+    free = np.column_stack([shares, sweep[:, None] == longest])
+    left = residual - np.median(residual)
+    for _ in range(6):
+        scale = max(1.4826 * np.median(np.abs(left)), 2e-3)
+        # Neighbouring residuals are far from independent, hence the generous scale.
+        root = np.sqrt(TukeyBiweight(6).weights(left / scale)) / (2 * scale)
+        # The prior is that padding is paid in full; it decides where the steps say little.
+        design = np.block(
+            [
+                [steps * root[:, None], free * root[:, None]],
+                [3 * np.eye(3), np.zeros((3, free.shape[1]))],
+            ]
+        )
+        solution = np.linalg.lstsq(design, np.r_[residual * root, 3 * (1 - paid)], rcond=1e-8)[0]
+        left = residual - np.hstack([steps, free]) @ solution
+    return np.clip(paid + solution[:3], 0, 1)
+
+
+def _families(shapes: pd.DataFrame) -> dict[tuple[str, int], np.ndarray]:
+    return shapes.groupby(["series", "tier"]).indices

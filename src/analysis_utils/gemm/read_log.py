@@ -14,7 +14,11 @@ from analysis_utils.errors import InputError
 from analysis_utils.gemm.shapes import flops
 from analysis_utils.sources import Source
 
-_THROUGHPUT, _ELAPSED, _HEADER = "Throughput (in TFLOP/s) for ", "Elapsed time for ", "num_attention"
+_THROUGHPUT, _ELAPSED, _HEADER = (
+    "Throughput (in TFLOP/s) for ",
+    "Elapsed time for ",
+    "num_attention",
+)
 # Records are cut at these markers and not at line ends: processes that share a log glue lines.
 _MARKER = re.compile("|".join(map(re.escape, (_THROUGHPUT, _ELAPSED, _HEADER))))
 _SHAPE = r"(?<![\dx])(\d{1,15}(?:x\d{1,15}){2,3})(?:, ?[bB]=(\d{1,15}))?"
@@ -32,7 +36,9 @@ _LOG_COLUMNS += ["printed_seconds", "rounding", "heads", "hidden_size"]
 
 def recognises(source: Source) -> bool:
     text = source.text
-    return _THROUGHPUT in text or _ELAPSED in text or ("TF/s" in text and bool(_PROFILED.search(text)))
+    return (
+        _THROUGHPUT in text or _ELAPSED in text or ("TF/s" in text and bool(_PROFILED.search(text)))
+    )
 
 
 def read(source: Source, order: str | None) -> tuple[pd.DataFrame, list[str]]:
@@ -237,7 +243,9 @@ def _repair_concat(table: pd.DataFrame) -> list[str]:
     twin = concat[shape].join(twins, on=shape)
     factor = twin.fold.where(twin.fold > 1, 4.0)  # the script stacks four unless told otherwise
     repaired = concat.tflops * factor
-    votes = _agrees_with_time(concat, repaired).sum() - _agrees_with_time(concat, concat.tflops).sum()
+    votes = (
+        _agrees_with_time(concat, repaired).sum() - _agrees_with_time(concat, concat.tflops).sum()
+    )
     votes += np.sign(twin.tflops / concat.tflops - np.sqrt(factor)).sum()
     where = f"the concat rows ({wording.lines(concat.line)})"
     if votes <= 0:

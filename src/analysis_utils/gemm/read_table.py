@@ -60,7 +60,9 @@ def read(source: Source) -> tuple[pd.DataFrame, list[str]]:
 
 def _known_columns(names: list[str]) -> dict[str, str]:
     by_key = {"".join(delimited.words(name)): name for name in reversed(names)}
-    found = {role: [by_key[a] for a in aliases if a in by_key] for role, aliases in _ALIASES.items()}
+    found = {
+        role: [by_key[a] for a in aliases if a in by_key] for role, aliases in _ALIASES.items()
+    }
     return {role: matches[0] for role, matches in found.items() if matches}
 
 

@@ -50,7 +50,9 @@ class Smoother:
         errors = row_residual - self._combine(shapes, estimates)[row_shape]
         self._error_size = pd.Series(np.abs(errors)).groupby(row_shape).mean().to_numpy()
         self._typical_error = max(float(np.median(np.abs(errors))), 1e-4)
-        self._bounds = _bounds(errors / self._spread(shapes, leave_out=True)[row_shape], len(shapes))
+        self._bounds = _bounds(
+            errors / self._spread(shapes, leave_out=True)[row_shape], len(shapes)
+        )
         if len(shapes) == 1:  # nothing to leave out, so nothing is known: a factor of two
             self._bounds = np.log([0.5, 2.0]) / self._typical_error
 
@@ -96,7 +98,9 @@ class Smoother:
         """How large the errors are around each shape."""
         _, sizes = self._near(0, shapes, self._error_size, leave_out)
         local = _middle(sizes[:, :12])
-        return np.where(np.isnan(local), 1, 0.25) * self._typical_error + 0.75 * np.nan_to_num(local)
+        return np.where(np.isnan(local), 1, 0.25) * self._typical_error + 0.75 * np.nan_to_num(
+            local
+        )
 
 
 def _middle(values: Floats) -> Floats:

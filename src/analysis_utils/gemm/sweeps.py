@@ -74,7 +74,7 @@ def measurements(table: pd.DataFrame) -> pd.DataFrame:
 def distinct_shapes(rows: pd.DataFrame) -> pd.DataFrame:
     """From `measurements`, one row per shape, with its typical time, in order along each sweep.
 
-    `sweep` numbers the sweeps, `moving` names the sizes that vary along one, `axis` is the
+    `sweep` numbers the sweeps, `moving` names the sizes that vary along one, `along` is the
     smallest of them and `size` its value. For scattered shapes `size` is the FLOP count.
     """
     repeats = rows.groupby(SHAPE, sort=False).seconds
@@ -93,12 +93,12 @@ def _along_sweeps(shapes: pd.DataFrame) -> pd.DataFrame:
     line = pd.Series(lines[longest, np.arange(len(shapes))] * len(_DIRECTIONS) + longest)
     on_a_line = line.map(line.value_counts()) >= SHORTEST_SWEEP
 
-    shapes = shapes.assign(moving="", axis="", size=flops(shapes))
+    shapes = shapes.assign(moving="", along="", size=flops(shapes))
     for direction in np.unique(longest[on_a_line]):
         moving = _DIRECTIONS[direction]
         own = on_a_line & (longest == direction)
         shapes.loc[own, "moving"] = " ".join(name for name in SIZES if name in moving)
-        shapes.loc[own, "axis"] = shapes.loc[own, moving].idxmin(axis=1)
+        shapes.loc[own, "along"] = shapes.loc[own, moving].idxmin(axis=1)
         shapes.loc[own, "size"] = shapes.loc[own, moving].min(axis=1).astype(float)
 
     # Numbered by content, so that the order of the rows in the file changes nothing.

@@ -25,9 +25,12 @@ def find(lane: pd.DataFrame, level: Floats, threshold: float) -> list[Switch]:
     """The switches along one sweep's well-aligned shapes, whose residuals run at `level`."""
     residual, names = lane.residual.to_numpy(), lane.kernel.to_numpy(object)
     work = np.log(flops(lane).to_numpy())
-    measured = np.diff(np.log(lane.seconds.to_numpy()) - work)
+    slowness = np.log(lane.seconds.to_numpy()) - work
+    measured, penalty = np.diff(slowness), lane.penalty.to_numpy()
     is_named = (names[:-1] != "") & (names[1:] != "")
-    is_candidate = np.where(is_named, names[:-1] != names[1:], np.abs(np.diff(level)) > threshold / 2)
+    is_candidate = np.where(
+        is_named, names[:-1] != names[1:], np.abs(np.diff(level)) > threshold / 2
+    )
 
     steps = []
     for i in np.flatnonzero(is_candidate):
@@ -37,12 +40,16 @@ def find(lane: pd.DataFrame, level: Floats, threshold: float) -> list[Switch]:
         jump = float(np.median(residual[right]) - np.median(residual[left]))
         # A step in the residual alone is one that the model predicted and the GPU did not take.
         is_real = abs(jump) >= threshold and measured[i] / jump > 0.5
+        if is_named[i]:
+            # With names one slow shape is enough, unless the alignment changes along with them.
+            fast = left if jump > 0 else right
+            is_real &= len(fast) >= 3 and bool(np.isin(penalty[left], penalty[right]).any())
         if is_real and (is_named[i] or _is_clean(residual, i, jump)):
             steps.append(Switch(int(i), jump, bool(is_named[i])))
     return [
         step
         for step, following in zip(steps, [*steps[1:], None], strict=False)
-        if step.is_named or step.jump < 0 or _lasts(step, following, level, work)
+        if step.is_named or step.jump < 0 or _lasts(step, following, slowness, work)
     ]
 
 
@@ -59,16 +66,16 @@ def _is_clean(residual: Floats, i: int, jump: float) -> bool:
     return min(len(left), len(right)) >= _SIDE or max(np.ptp(left), np.ptp(right)) < abs(jump) / 4
 
 
-def _lasts(step: Switch, following: Switch | None, level: Floats, work: Floats) -> bool:
+def _lasts(step: Switch, following: Switch | None, slowness: Floats, work: Floats) -> bool:
     """A tile or wave step fades as the work grows into it. Only a slower kernel stays slow."""
     start = step.position + 1
-    end = following.position if following else len(level) - 1
+    end = following.position if following else len(work) - 1
     faded = np.searchsorted(work, work[start] + step.jump)
     if faded > end and following and following.jump < -step.jump / 2:
         return True  # the time falls again, which no padding can do
     end = min(int(faded), end)
     grown = work[end] - work[start]
-    return bool(grown >= step.jump / 2 and level[start] - level[end] < 0.4 * grown)
+    return bool(grown >= step.jump / 2 and slowness[start] - slowness[end] < 0.4 * grown)
 
 
 def losses(switches: list[Switch], level: Floats, size: Floats) -> Floats:
@@ -76,10 +83,14 @@ def losses(switches: list[Switch], level: Floats, size: Floats) -> Floats:
     sides = np.full((2, len(level)), np.nan)
     for switch in switches:
         i, slower_after = switch.position, switch.jump > 0
-        fast, slow = (i, np.arange(i + 1, len(level))) if slower_after else (i + 1, np.arange(i, -1, -1))
+        fast, slow = (
+            (i, np.arange(i + 1, len(level))) if slower_after else (i + 1, np.arange(i, -1, -1))
+        )
         fast_level = level[slow[0]] - abs(switch.jump)
         excess = level[slow] - fast_level
-        holds = (excess > abs(switch.jump) / 3) & (np.abs(np.log(size[slow] / size[fast])) < np.log(REACH))
+        holds = (excess > abs(switch.jump) / 3) & (
+            np.abs(np.log(size[slow] / size[fast])) < np.log(REACH)
+        )
         slow = slow[: holds.cumprod().sum()]
         side = sides[int(slower_after)]
         side[slow] = np.fmax(side[slow], np.minimum(excess[: len(slow)], 1.25 * abs(switch.jump)))

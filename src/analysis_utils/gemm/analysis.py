@@ -1,0 +1,123 @@
+"""The analysis of a GEMM run: the model, and what it says about each row."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from analysis_utils import wording
+from analysis_utils.analysis import Analysis
+from analysis_utils.gemm import findings
+from analysis_utils.gemm.fitting import fit
+from analysis_utils.gemm.model import CAUSES
+from analysis_utils.gemm.shapes import SIZES
+from analysis_utils.gemm.sweeps import SHAPE
+from analysis_utils.runs import Run
+
+if TYPE_CHECKING:
+    from analysis_utils.report.blocks import Story
+
+OPTIONS = ("tile", "sms")
+_FEWEST_TO_HOLD_OUT = 20
+
+
+def analyse(run: Run, tile: Any = None, sms: int | None = None) -> GemmAnalysis:
+    return GemmAnalysis(run, {"tile": tile, "sms": sms})
+
+
+class GemmAnalysis(Analysis):
+    def __init__(self, run: Run, options: dict[str, Any]) -> None:
+        super().__init__(run, options)
+        self.model = fit(run.table, **self.options)
+        self._fit = self.model._fit
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        """Each measurement, with its place in a sweep and the split of its loss."""
+        table = self.run.table.reset_index(drop=True)
+        place = self._fit.shapes[[*SHAPE, "sweep", "along", "size", "repeats"]]
+        extras = table.filter(["line", "file", "tflops"])
+        return self._fit.rows.merge(place, "left", SHAPE).join([extras, self.model.explain(table)])
+
+    @cached_property
+    def dips(self) -> pd.DataFrame:
+        """The rows whose loss stands out from the noise, worst first."""
+        return self.rows.dropna(subset="cause").sort_values("loss", ascending=False, kind="stable")
+
+    @cached_property
+    def held_out(self) -> pd.DataFrame | None:
+        """A fifth of the shapes, predicted by a model that never saw them; None if too few."""
+        shape = self.rows.groupby(SHAPE).ngroup()
+        if shape.nunique() < _FEWEST_TO_HOLD_OUT:
+            return None
+        is_hidden = np.random.default_rng(0).permutation(shape.nunique())[shape] % 5 == 0
+        # A setup that the fit would not see at all cannot be predicted.
+        is_hidden &= self.rows.setup.isin(self.rows.setup[~is_hidden]).to_numpy()
+        hidden = self.rows[is_hidden]
+        predicted = fit(self.rows[~is_hidden], **self.options).predict(hidden)
+        return hidden.assign(
+            predicted=predicted.tflops,
+            error=predicted.tflops / hidden.tflops - 1,
+            covered=hidden.tflops.between(predicted.low, predicted.high),
+        )
+
+    @property
+    def description(self) -> str:
+        rows, series = self.rows, self.rows.series.unique()
+        speeds = dict.fromkeys(wording.number(rows.tflops.agg(end)) for end in ("min", "max"))
+        types = [name for name in rows.dtype.unique() if name]
+        return (
+            f"{wording.count(len(rows), 'GEMM timing')} of "
+            f"{wording.count(len(self._fit.shapes), 'shape')}"
+            + (
+                f" in {wording.count(rows.op.nunique(), 'operation')}"
+                if rows.op.nunique() > 1
+                else ""
+            )
+            + (f" of {series[0]}" if len(series) == 1 and series[0] != "gemm" else "")
+            + (f" ({wording.listing(types)})" if types else "")
+            + f", at {' to '.join(speeds)} TFLOP/s. A shape is (m × k) @ (k × n)."
+        )
+
+    @cached_property
+    def findings(self) -> list[str]:  # type: ignore[override]
+        return findings.write(self._fit, self.rows)
+
+    def _details(self) -> dict[str, Any]:
+        effects = self._fit.alignment.effects
+        numbers = ["alignment", "effect", "low", "high", "reference", "shapes", "significant"]
+        is_joint = effects.dimensions.str.len() > 1 if len(effects) else effects.significant
+        # The cost of the worse of n and k is the cost of either, while the other is aligned.
+        single = (
+            effects[~is_joint].assign(dimension=effects.dimension.map(list)).explode("dimension")
+        )
+        hardware = self.model.hardware
+        dip_columns = ["line", "file", "op", "series", *SIZES, "tflops", "loss", "cause"]
+        return {
+            "alignment": single[["op", "series", "dimension", *numbers]],
+            "joint_alignment": effects[is_joint][["op", "series", "dimensions", *numbers]],
+            "alignment_caveats": self._fit.alignment.caveats,
+            "hardware": {
+                "tile": hardware.tile,
+                "sms": hardware.sms,
+                "overhead_seconds": hardware.overhead_seconds,
+                "overhead_interval": hardware.overhead_interval,
+                "sms_source": hardware.sms_source,
+                "assumed": hardware.assumed,
+                "candidates": [{"tile": k.tile, "sms": k.sms} for k in hardware.candidates],
+                "to_measure": hardware.to_measure,
+            },
+            "noise": self.model.noise,
+            "noise_source": self._fit.noise.source,
+            "losses": self.rows.groupby(["op", "series"], sort=False)[CAUSES].mean().reset_index(),
+            "steps": self._fit.steps.drop(columns="tier"),
+            "dips": self.dips.filter(dip_columns),
+        }
+
+    def _story(self) -> Story:
+        from analysis_utils.gemm.story import tell
+
+        return tell(self)

@@ -1,0 +1,268 @@
+"""A GEMM run's findings, as sentences. The first sentence of each can stand alone."""
+
+from typing import Any
+
+import pandas as pd
+
+from analysis_utils.gemm import hardware_text
+from analysis_utils.gemm.alignment import MATERIAL
+from analysis_utils.gemm.families import sufficient_alignment
+from analysis_utils.gemm.model import Fit
+from analysis_utils.gemm.shapes import DIMENSIONS, element_bytes
+from analysis_utils.wording import count, listing, number, percent
+
+_MOST_ALIGNMENT_FINDINGS = 2
+
+
+def write(fit: Fit, rows: pd.DataFrame) -> list[str]:
+    """Causes that a user can act on come first, by how much they cost; then all the rest."""
+    dips = rows.dropna(subset="cause")
+    explained = {
+        "alignment": _alignment(fit),
+        "tile": _tile(fit, dips[dips.cause == "tile"]),
+        "wave": _wave(fit, dips[dips.cause == "wave"]),
+        "kernel_switch": _kernel_switch(fit, dips[dips.cause == "kernel_switch"]),
+    }
+    causes = [text for cause in by_cost(rows) for text in explained[cause]]
+    causes += _without_a_cause(fit, dips)
+    findings = causes or [_no_dip(fit)]
+    if not explained["alignment"]:
+        findings.append(no_alignment_loss(fit))
+    return [*findings, hardware_text.finding(fit)]
+
+
+def by_cost(rows: pd.DataFrame) -> list[str]:
+    causes = ["alignment", "tile", "wave", "kernel_switch"]
+    return sorted(causes, key=lambda cause: -rows[cause][rows.cause == cause].sum())
+
+
+def costly_alignments(fit: Fit) -> list[pd.DataFrame]:
+    """The effects of each series and dimension that has a material loss, worst first."""
+    groups = [own for _, own in fit.alignment.effects.groupby(["series", "dimension"])]
+    costly = [own for own in groups if own.material.any()]
+    return sorted(costly, key=lambda own: own.effect[own.material].min())
+
+
+def subject(effect: Any) -> str:
+    return "n or k" if effect.dimension == "nk" else listing(effect.dimensions)
+
+
+def within(fit: Fit, series: Any) -> str:
+    """ " in op", unless the run has only one."""
+    names = [series] if isinstance(series, str) else list(dict.fromkeys(series))
+    return f" in {listing(names, limit=3)}" if fit.shapes.series.nunique() > 1 else ""
+
+
+def enough(fit: Fit, effects: pd.DataFrame) -> str:
+    level = sufficient_alignment(effects)
+    dtype = fit.shapes.dtype[fit.shapes.series == effects.series.iloc[0]].iloc[0]
+    width = element_bytes(dtype)
+    return f"a multiple of {level}" + (f" ({level * width:g} bytes)" if width else "")
+
+
+def _alignment(fit: Fit) -> list[str]:
+    costly = costly_alignments(fit)
+    findings = [_one_alignment(fit, own) for own in costly[:_MOST_ALIGNMENT_FINDINGS]]
+    if others := costly[_MOST_ALIGNMENT_FINDINGS:]:
+        places = (f"{subject(own.iloc[0])}{within(fit, own.series)}" for own in others)
+        findings[-1] += (
+            f" Misalignment also costs {percent(MATERIAL)} or more for {listing(places, limit=4)}."
+        )
+    return findings
+
+
+def _one_alignment(fit: Fit, effects: pd.DataFrame) -> str:
+    costly = effects[effects.material].sort_values("alignment")
+    worst = costly.loc[costly.effect.idxmin()]
+    name = subject(worst)
+    times = f", {1 / (1 + worst.effect):.1f} times the time" if worst.effect <= -0.5 else ""
+    losses = [
+        f"{percent(-row.effect)} ({percent(-row.high)} to {percent(-row.low)}) "
+        + ("at odd sizes" if row.alignment == 1 else f"at multiples of only {row.alignment}")
+        for row in costly.head(3).itertuples()
+    ]
+    text = (
+        f"Misaligned {name} {'cost' if len(worst.dimensions) > 1 else 'costs'} up to "
+        f"{percent(-worst.effect)} of the throughput{within(fit, worst.series)}{times}. "
+        f"Against a multiple of {worst.reference}, the loss (with its 95% interval) is "
+        f"{listing(losses)}. Most of it is gone at {enough(fit, effects)}."
+    )
+    if len(worst.dimensions) > 1:
+        text += f" As {name} change together here, their effects cannot be separated."
+    return text
+
+
+def _deepest(steps: pd.DataFrame, cause: str) -> Any:
+    """The clearest example: the deepest step of the best-aligned family that has one."""
+    own = steps[steps.cause == cause]
+    return None if own.empty else own.sort_values(["tier", "change"]).iloc[0]
+
+
+def _fall(fit: Fit, step: Any, named: Any = ()) -> str:
+    place = "" if list(dict.fromkeys(named)) == [step.series] else within(fit, step.series)
+    return (
+        f"from {step.dimension} = {step.before:,} to {step.after:,}{place}, throughput "
+        f"{'falls' if step.change < 0 else 'rises'} from {number(step.tflops_before)} to "
+        f"{number(step.tflops_after)} TFLOP/s"
+    )
+
+
+def main_series(dips: pd.DataFrame, cause: str) -> list[str]:
+    """The series that hold nine tenths of this loss, largest first."""
+    share = dips.groupby("series")[cause].sum().sort_values(ascending=False) / dips[cause].sum()
+    return share.index[share.cumsum() - share < 0.9].tolist()
+
+
+def tile_multiples(fit: Fit, series: list[str]) -> str:
+    """The tile sides that matter along these series' sweeps, such as "128 in n"."""
+    sides = {}
+    for (name, tier), own in fit.shapes[fit.shapes.series.isin(series)].groupby(["series", "tier"]):
+        kernel = fit.physics.kernel(name, tier)
+        for dimension, side in zip(
+            DIMENSIONS, (*(kernel.tile or (0, 0)), kernel.tile_k), strict=True
+        ):
+            if side and (own[dimension] % side).nunique() > 1:
+                sides[dimension] = max(side, sides.get(dimension, 0))
+    return listing(f"{side} in {name}" for name, side in sides.items())
+
+
+def _tile(fit: Fit, dips: pd.DataFrame) -> list[str]:
+    if dips.empty:
+        return []
+    series = main_series(dips, "tile")
+    text = (
+        f"Tile padding costs up to {percent(dips.tile.max())}{within(fit, series)}, in "
+        f"{count(len(dips), 'dip')}. The kernel computes whole tiles"
+    )
+    if multiples := tile_multiples(fit, series):
+        text += f", so a size just past a multiple of {multiples} pays for a nearly empty one"
+    step = _deepest(fit.steps[fit.steps.series.isin(series)], "tile")
+    return [text + ("." if step is None else f": {_fall(fit, step, series)}.")]
+
+
+def _wave(fit: Fit, dips: pd.DataFrame) -> list[str]:
+    step = _deepest(fit.steps, "wave")
+    if dips.empty and step is None:
+        return []
+    if dips.empty:
+        series = [step.series]
+        lead = f"One more wave costs up to {percent(-step.change)}{within(fit, series)}"
+        lead += " on the misaligned sizes" if step.tier else ""
+    else:
+        series = main_series(dips, "wave")
+        lead = (
+            f"Wave quantization costs up to {percent(dips.wave.max())}{within(fit, series)}, in "
+            f"{count(len(dips), 'dip')}"
+        )
+    text = f"{lead}. Once the tiles no longer fit the SMs, a nearly empty extra wave runs"
+    if step is None:
+        return [text + "."]
+    own = fit.steps[(fit.steps.cause == "wave") & (fit.steps.series == step.series)]
+    own = own[(own.dimension == step.dimension) & (own.tier == step.tier)]
+    text += f": {_fall(fit, step, series)}."
+    if len(own) > 1:
+        text += f" Such drops follow {step.dimension} = {listing(f'{s:,}' for s in own.before)}."
+    return [text]
+
+
+def slow_ranges(fit: Fit, dips: pd.DataFrame) -> list[str]:
+    """The unbroken stretches of each sweep that lost to a kernel switch, costliest first."""
+    ranges = []
+    for sweep, own in dips.groupby("sweep"):
+        shapes = fit.shapes[fit.shapes.sweep == sweep]
+        stretch = pd.Series((shapes.switch == 0).cumsum().to_numpy(), shapes["size"])
+        for _, part in own.groupby(own["size"].map(stretch)):
+            first, last = int(part["size"].min()), int(part["size"].max())
+            span = f"= {first:,}" if first == last else f"from {first:,} to {last:,}"
+            ranges.append(
+                (-part.loss.sum(), f"{part.along.iloc[0]} {span}{within(fit, part.series)}")
+            )
+    return [text for _, text in sorted(ranges)]
+
+
+def _kernel_switch(fit: Fit, dips: pd.DataFrame) -> list[str]:
+    steps = fit.steps[fit.steps.cause == "kernel_switch"]
+    if dips.empty or steps.empty:
+        return []
+    slowdown = (1 + steps.change).where(steps.change < 0, 1 / (1 + steps.change))
+    step = steps.loc[slowdown.idxmin()]
+    text = (
+        f"A kernel switch costs up to {percent(dips.kernel_switch.max())} for "
+        f"{listing(slow_ranges(fit, dips), limit=3)}. The step is sharp: {_fall(fit, step, dips.series)}"
+    )
+    if step.kernels:
+        return [f"{text}, as {step.kernels[0]} gives way to {step.kernels[1]}."]
+    return [
+        f"{text}, and no tile or wave accounts for it. The log does not name the kernels there, "
+        "so confirm it with a profiler."
+    ]
+
+
+def _without_a_cause(fit: Fit, dips: pd.DataFrame) -> list[str]:
+    erratic, unexplained = (dips[dips.cause == c] for c in ("not_reproducible", "unexplained"))
+    if erratic.empty and unexplained.empty:
+        return []
+    if erratic.empty:
+        place = within(fit, main_series(unexplained, "unexplained"))
+        return [
+            f"{_dips(unexplained)}{place} {_verb(unexplained, 'has', 'have')} no cause that these "
+            f"data show. Measure {_verb(unexplained, 'it', 'them')} again before changing a size."
+        ]
+    place = within(fit, main_series(erratic, "not_reproducible"))
+    text = (
+        f"{_dips(erratic)}{place} {_verb(erratic, 'does', 'do')} not reproduce. The same shape ran "
+        "at a clearly different speed another time, so the size alone does not explain the loss."
+    )
+    if len(unexplained):
+        once = (unexplained.repeats == 1).sum()
+        text += (
+            f" Another {_dips(unexplained)} {_verb(unexplained, 'is', 'are')} unexplained"
+            + (f" ({once:,} measured only once)" if once else "")
+            + f": measure {_verb(unexplained, 'it', 'them')} again."
+        )
+    return [text]
+
+
+def _dips(dips: pd.DataFrame) -> str:
+    return f"{count(len(dips), 'dip')} of {_verb(dips, '', 'up to ')}{percent(dips.loss.max())}"
+
+
+def _verb(dips: pd.DataFrame, singular: str, plural: str) -> str:
+    return singular if len(dips) == 1 else plural
+
+
+def _no_dip(fit: Fit) -> str:
+    if (fit.shapes.along == "").all() and fit.shapes.series.value_counts().max() < 12:
+        return (
+            "There are too few shapes to look for dips. "
+            "Sweep one size in small steps, over 30 values or more, and keep the others fixed."
+        )
+    return (
+        f"No dip stands out. No row falls short of its neighbours by more than both "
+        f"{percent(MATERIAL)} and what noise would explain."
+    )
+
+
+def no_alignment_loss(fit: Fit) -> str:
+    effects = fit.alignment.effects
+    if effects.empty:
+        if (
+            fit.shapes.groupby("series")[[f"align_{name}" for name in DIMENSIONS]]
+            .nunique()
+            .max()
+            .max()
+            > 1
+        ):
+            why = "These sizes cannot separate it from size and tile padding"
+        else:
+            why = "It never varies within an operation"
+        return f"These data cannot tell what alignment costs. {why}."
+    names = listing(dict.fromkeys(subject(row) for row in effects.itertuples()), "or")
+    bound = f"The 95% intervals allow a loss of at most {percent(max(-effects.low.min(), 0))}."
+    if effects.significant.any():
+        worst = effects.loc[effects.effect[effects.significant].idxmin()]
+        return (
+            f"Alignment hardly matters here. The largest clear effect is "
+            f"{percent(worst.effect, signed=True)}, for {subject(worst)}{within(fit, worst.series)}. {bound}"
+        )
+    return f"No loss from the alignment of {names} was found. {bound}"

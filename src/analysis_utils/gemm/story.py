@@ -1,0 +1,243 @@
+"""The sections of a GEMM report."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy.stats import norm
+
+from analysis_utils.gemm import figures, findings, hardware_text
+from analysis_utils.gemm.model import Fit
+from analysis_utils.gemm.plots import CAUSE_NAMES
+from analysis_utils.gemm.shapes import DIMENSIONS, round_up, shape_text
+from analysis_utils.gemm.sweeps import SHAPE
+from analysis_utils.report.blocks import Bullets, Heading, Paragraph, Part, Story, Table
+from analysis_utils.wording import count, duration, listing, number, percent
+
+if TYPE_CHECKING:
+    from analysis_utils.gemm.analysis import GemmAnalysis
+
+_DIPS_PER_CAUSE = 3
+
+
+def tell(analysis: GemmAnalysis) -> Story:
+    fit, rows = analysis._fit, analysis.rows
+    headline, coloured_by = figures.headline(fit, rows)
+    panels = len(figures.panels(rows))
+    evidence = _alignment(fit, rows, is_shown=panels == 1 and coloured_by == "alignment")
+    if panels > figures.MOST_PANELS:
+        shown = f"The figures show the {figures.MOST_PANELS} of {panels} sweeps that lose most."
+        evidence.insert(0, Paragraph(shown))
+    if fit.noise.sigma is not None:
+        evidence += causes(analysis)
+    return Story(headline, evidence, model(analysis), [Bullets(_advice(fit, analysis.dips))])
+
+
+def _alignment(fit: Fit, rows: pd.DataFrame, is_shown: bool) -> list[Part]:
+    parts: list[Part] = [Heading("Alignment", 3)]
+    effects = fit.alignment.effects
+    if len(effects):
+        parts.append(
+            Paragraph(
+                "A size's alignment is the largest power of two, up to 64, that divides it: 2 for "
+                "258, 8 for 264. Each class is compared with its neighbours along the sweep, in a "
+                "regression that holds size and tile padding fixed and sets outliers aside."
+            )
+        )
+        parts += [] if is_shown else [figures.all_alignments(fit, rows)]
+        parts.append(figures.effects(fit))
+    series_of: dict[str, list[str]] = {}
+    for series, caveats in fit.alignment.caveats.items():
+        for caveat in caveats:
+            series_of.setdefault(caveat, []).append(series)
+    limits = [text[:-1] + findings.within(fit, series) + "." for text, series in series_of.items()]
+    return (
+        [*parts, Paragraph("What these sizes cannot show:"), Bullets(limits)] if limits else parts
+    )
+
+
+def causes(analysis: GemmAnalysis) -> list[Part]:
+    fit, rows, dips = analysis._fit, analysis.rows, analysis.dips
+    least = percent(-np.expm1(-fit.noise.threshold(3)))
+    parts: list[Part] = [
+        Heading("Each dip and its cause", 3),
+        Paragraph(
+            "A row's loss is measured against what is attainable at its size: the speed of the "
+            "well-aligned shapes nearby, with full tiles and waves. The loss is split among the "
+            f"causes. A dip is a row where one cause alone costs at least {least} and stands out "
+            "from the noise."
+        ),
+        figures.all_causes(fit, rows),
+    ]
+    if dips.empty:
+        return parts
+    worst = dips.drop_duplicates([*SHAPE, "cause"]).groupby("cause").head(_DIPS_PER_CAUSE)
+    worst = worst.merge(fit.shapes[[*SHAPE, "tier"]], "left", SHAPE)
+    worst = worst.join(rows.groupby(SHAPE).tflops.agg(["min", "max"]), on=SHAPE)
+    place = worst.filter(["file", "line"]).astype(str).agg(": ".join, axis=1)
+    table = {
+        "line": place,
+        "shape": [shape_text(row) + findings.within(fit, row.series) for row in worst.itertuples()],
+        "TFLOP/s": worst.tflops.map(number),
+        "loss": worst.loss.map(percent),
+        "cause": worst.cause.map(CAUSE_NAMES),
+        "why": [_reason(fit, row) for row in worst.itertuples()],
+    }
+    return [
+        *parts,
+        figures.losses(fit, rows),
+        Heading("The worst dips of each cause", 3),
+        Table(pd.DataFrame(table)),
+    ]
+
+
+def _reason(fit: Fit, row: Any) -> str:
+    kernel = fit.physics.kernel(row.series, row.tier)
+    shape = pd.DataFrame([row._asdict()])
+    if row.cause == "alignment":
+        names = {p.dimension for p in fit.physics.penalties if p.applies(shape)[0]}
+        effects = fit.alignment.effects
+        effects = effects[(effects.series == row.series) & effects.dimension.isin(names)]
+        involved = {name for group in effects.dimensions for name in "".join(group)}
+        sizes = [(name, getattr(row, f"align_{name}")) for name in DIMENSIONS if name in involved]
+        words = (
+            f"{name} is {'odd' if a == 1 else f'a multiple of only {a}'}"
+            for name, a in sizes
+            if a < 64
+        )
+        return f"{listing(words)}."
+    if row.cause == "tile":
+        sides = zip(DIMENSIONS, (*(kernel.tile or (1, 1)), kernel.tile_k or 1), strict=True)
+        padded = [
+            (name, round_up(getattr(row, name), side))
+            for name, side in sides
+            if getattr(row, name) % side
+        ]
+        return f"Whole tiles pad {listing(f'{name} to {size:,.0f}' for name, size in padded)}."
+    if row.cause == "wave":
+        tiles = int(kernel.tiles(shape)[0])
+        if not (kernel.sms and kernel.sms == fit.hardware.sms):
+            return "The last wave of tiles leaves most SMs idle."
+        last = tiles % kernel.sms or kernel.sms
+        return f"The last wave of its {count(tiles, 'tile')} keeps {last} of {kernel.sms} SMs busy."
+    if row.cause == "kernel_switch":
+        return (
+            f"It runs {row.kernel}." if row.kernel else "It lies on the slow side of a sharp step."
+        )
+    if row.cause == "not_reproducible":
+        return f"The same shape ran at {number(row.min)} to {number(row.max)} TFLOP/s."
+    seen = "Measured once" if row.repeats == 1 else f"Slow in all {row.repeats} measurements"
+    return f"{seen}, and no cause fits. Measure it again."
+
+
+def model(analysis: GemmAnalysis) -> list[Part]:
+    fit, held_out = analysis._fit, analysis.held_out
+    noise = "The noise cannot be estimated from so few rows."
+    if fit.noise.sigma is not None:
+        source = "repeated shapes" if fit.noise.source == "repeats" else "neighbouring sizes"
+        noise = (
+            f"Judged by {source}, one measurement has a standard deviation of "
+            f"{percent(fit.noise.sigma)}, which alone makes a median error of "
+            f"{percent(fit.noise.sigma * norm.ppf(0.75))}."
+        )
+    if held_out is None:
+        shapes = count(len(fit.shapes), "shape")
+        return [Paragraph(f"With {shapes}, there are too few to fit and test a model. {noise}")]
+    errors = held_out.error.abs()
+    score = (
+        f"The model was fitted again without a random fifth of the shapes, and then predicted those "
+        f"{count(len(held_out), 'row')}. Its median error is {percent(errors.median())}, nine in ten "
+        f"are within {percent(errors.quantile(0.9))}, and its 90% intervals hold "
+        f"{percent(held_out.covered.mean())} of them. {noise}"
+    )
+    parts: list[Part | None] = [
+        Paragraph(
+            "Time = overhead per call + waves × (cost per tile + k-iterations × cost per alignment "
+            "class) + memory traffic, fitted robustly. Predictions add a smooth correction from "
+            "nearby shapes, which is never counted as a cause."
+        ),
+        _parameters(fit),
+        Heading("The tile and the SM count", 3),
+        Paragraph(hardware_text.evidence(fit)),
+        figures.hardware(fit),
+        Heading("Error on held-out shapes", 3),
+        Paragraph(score),
+        figures.held_out(held_out, fit.noise.sigma),
+    ]
+    return [part for part in parts if part]
+
+
+def _parameters(fit: Fit) -> Table:
+    found, unknown = fit.hardware, "not identified"
+    overhead = unknown
+    if found.overhead_seconds and found.overhead_interval:
+        low, high = map(duration, found.overhead_interval)
+        overhead = f"{duration(found.overhead_seconds)} (95% interval {low} to {high})"
+    depths = {kernel.tile_k for kernel in fit.physics.kernels.values()} - {None}
+    facts = {
+        "tile (m × n)": hardware_text.tile_text(found.tile) or unknown,
+        "k per iteration": listing(sorted(map(str, depths)), "or") or unknown,
+        "SMs": found.sms or unknown,
+        "overhead per call": overhead,
+    }
+    return Table(pd.DataFrame([facts]))
+
+
+def _advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
+    advice = []
+    for effects in findings.costly_alignments(fit)[:4]:
+        name = findings.subject(effects.iloc[0]).replace(" or ", " and ")
+        advice.append(
+            f"Make {name} {findings.enough(fit, effects)}{findings.within(fit, effects.series)}."
+            + _padding_example(fit, effects)
+        )
+    if len(tile := dips[dips.cause == "tile"]):
+        series = findings.main_series(tile, "tile")
+        if multiples := findings.tile_multiples(fit, series):
+            advice.append(
+                f"Choose sizes at or just below a multiple of {multiples}{findings.within(fit, series)}. "
+                "Rounding up gives more work for about the same time; only rounding down saves time."
+            )
+    steps = fit.steps[fit.steps.cause == "wave"]
+    for (series, name), own in list(steps.groupby(["series", "dimension"]))[:3]:
+        sizes = listing((f"{size:,}" for size in sorted(set(own.before))), "or")
+        advice.append(
+            f"Stay at or just below {name} = {sizes}{findings.within(fit, series)}: the next size starts another wave."
+        )
+    if len(switched := dips[dips.cause == "kernel_switch"]):
+        ranges = listing(findings.slow_ranges(fit, switched), limit=4)
+        advice.append(f"Avoid {ranges}, or have the library pick another kernel there.")
+    if doubtful := dips.cause.isin(["not_reproducible", "unexplained"]).sum():
+        advice.append(
+            f"Measure the {count(doubtful, 'dip')} without a cause again, several times and in "
+            "shuffled order, while logging clocks and power. The JSON summary lists every line."
+        )
+    if fit.alignment.effects.empty:
+        advice.append(
+            "To learn what alignment costs, sweep n or k in steps of 1 over 130 sizes or more."
+        )
+    return [*advice, *filter(None, [hardware_text.to_settle(fit)])] or ["No size needs changing."]
+
+
+def _padding_example(fit: Fit, effects: pd.DataFrame) -> str:
+    """A typical misaligned size beside the next sufficient one, if both were measured."""
+    worst = effects.loc[effects.effect[effects.material].idxmin()]
+    name, level = worst.dimension, findings.sufficient_alignment(effects)
+    own = fit.shapes[(fit.shapes.series == worst.series) & (fit.shapes.along == name)]
+    if own.empty:
+        return ""
+    slow = own[own[f"align_{name}"] == worst.alignment]
+    slow = slow.assign(size=round_up(slow["size"], level))
+    pairs = slow.merge(own, on=["sweep", "size"], suffixes=("", "_padded"))
+    if pairs.empty:
+        return ""
+    pairs = pairs.assign(gain=pairs.seconds / pairs.seconds_padded).sort_values(
+        "gain", kind="stable"
+    )
+    pair = pairs.iloc[len(pairs) // 2]
+    return (
+        f" In a typical case, {name} = {pair[name]:,} took {duration(pair.seconds)}, and "
+        f"{pair['size']:,.0f} took {duration(pair.seconds_padded)}."
+    )

@@ -1,0 +1,42 @@
+"""Run a notebook with papermill, and write what it displays as one HTML file."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from nbconvert import TemplateExporter
+
+from analysis_utils.errors import InputError
+from analysis_utils.locations import NOTEBOOKS
+from analysis_utils.outputs import replacing
+
+_TEMPLATE = Path(__file__).with_name("page.html.j2")
+
+
+def export(notebook: str, parameters: dict[str, Any], output: Path) -> None:
+    page = to_html(execute(NOTEBOOKS / notebook, parameters))
+    with replacing(output) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="replace")
+
+
+def execute(notebook: Path, parameters: dict[str, Any]) -> nbformat.NotebookNode:
+    # Passing the notebook itself keeps papermill from reading braces in its path as a template.
+    source = nbformat.read(notebook, as_version=4)
+    given = {name: value for name, value in parameters.items() if value is not None}
+    progress = {"desc": "Building the report", "leave": False} if sys.stderr.isatty() else False
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "the file is not specified with any extension")
+            return papermill.execute_notebook(source, None, given, progress_bar=progress)
+    except papermill.PapermillExecutionError as error:
+        if error.ename == InputError.__name__:
+            raise InputError(error.evalue) from None
+        raise
+
+
+def to_html(notebook: nbformat.NotebookNode) -> str:
+    exporter = TemplateExporter(raw_template=_TEMPLATE.read_text(encoding="utf-8"))
+    return exporter.from_notebook_node(notebook)[0]
