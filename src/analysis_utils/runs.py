@@ -42,8 +42,9 @@ class Run:
         return head.html() + Table(self.table.head()).html() + Bullets(self.notes).html()
 
 
-def load(run: str | os.PathLike[str], **options: Any) -> Run:
-    """Read a bundled run, a file, a folder or a glob. The content decides the kind.
+def load(run: str | os.PathLike[str], *, kind: str | None = None, **options: Any) -> Run:
+    """Read a bundled run, a file, a folder or a glob. The content decides the kind;
+    pass `kind` to refuse any other.
 
     For a GEMM log, `order="pytorch"` or `order="cutlass"` overrides the order in which its
     labels are taken to print the dimensions.
@@ -62,9 +63,11 @@ def load(run: str | os.PathLike[str], **options: Any) -> Run:
     if len(sources) == 1 and (saved := processed.open_saved(sources[0])):
         if any(options.values()):
             raise sources[0].error("is a tidy table already, so it takes no reading options.")
+        _checked(saved.kind, kind, run)
         return replace(saved, name=name, files=files)
 
-    kind, readable = _kind_of(sources, run)
+    found, readable = _kind_of(sources, run)
+    kind = _checked(found, kind, run)
     reader = kinds.reader(kind)
     options = kinds.given(options, reader, kind)
     if cached := processed.recall(name, files, options):
@@ -75,6 +78,12 @@ def load(run: str | os.PathLike[str], **options: Any) -> Run:
     loaded = Run(kind, table, notes, name, files, options)
     processed.remember(loaded)
     return loaded
+
+
+def _checked(found: str, wanted: str | None, run: object) -> str:
+    if wanted not in (None, found):
+        raise InputError(f"{run}: is a {found} run, but a {wanted} run is needed here.")
+    return found
 
 
 def _kind_of(sources: list[Source], run: str | os.PathLike[str]) -> tuple[str, list[Source]]:

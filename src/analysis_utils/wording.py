@@ -19,9 +19,13 @@ def percent(fraction: float, signed: bool = False) -> str:
     return f"{value:{'+' if signed else ''}z,.{digits}f}%".replace("-", "−")
 
 
+def percent_range(low: float, high: float) -> str:
+    return f"{100 * low:z,.1f} to {100 * high:z,.1f}%".replace("-", "−")
+
+
 def number(value: float) -> str:
     """Three significant digits, with no exponent for large values."""
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}".replace("-", "−")
+    return (f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}").replace("-", "−")
 
 
 def duration(seconds: float) -> str:

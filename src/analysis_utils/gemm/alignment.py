@@ -35,34 +35,23 @@ _TIMER_PRECISION = 1e-4
 
 
 @dataclass(frozen=True)
-class Regression:
-    """The fit for one series."""
-
-    formula: str
-    data: pd.DataFrame
-    """The design, with each shape's `weight` and its `fitted` log throughput."""
-    result: Any
-    """The statsmodels result."""
-
-
-@dataclass(frozen=True)
 class Alignment:
     effects: pd.DataFrame
     """A row per series, dimension and class. `dimensions` has several if they move together;
     the dimension nk is the worse of n and k."""
-    regressions: dict[str, Regression]
     caveats: dict[str, list[str]]
     """For each series, what cannot be estimated, and why."""
 
 
 def estimate(shapes: pd.DataFrame) -> Alignment:
-    tables, regressions, caveats = [], {}, {}
+    tables, caveats = [], {}
     for series, own in shapes.groupby("series", sort=False):
         caveats[series] = _design_caveats(own)
         if not varying(own):
             continue
         data = design(own)
-        if (model := formula(data)) is None:
+        model = formula(data)
+        if not has_room(data):
             caveats[series].append("There are too few shapes to tell alignment from size.")
             continue
         data["weight"] = robust_weights(model, data)
@@ -72,11 +61,9 @@ def estimate(shapes: pd.DataFrame) -> Alignment:
         table = effects(result)
         caveats[series] += _inseparable(table)
         tables.append(table.dropna(subset="effect"))
-        data["fitted"] = np.asarray(result.predict(data))
-        regressions[series] = Regression(model, data, result)
     found = [table for table in tables if len(table)]
     table = pd.concat(found, ignore_index=True) if found else _effects_table([])
-    return Alignment(_judge(table), regressions, {s: c for s, c in caveats.items() if c})
+    return Alignment(_judge(table), {s: c for s, c in caveats.items() if c})
 
 
 def design(shapes: pd.DataFrame) -> pd.DataFrame:
@@ -100,7 +87,7 @@ def _with_worse_alignment(data: pd.DataFrame) -> pd.DataFrame:
     ):
         return data
     options = [data, data.assign(align_nk=np.minimum(data.align_n, data.align_k))]
-    if formula(data) is None:
+    if not has_room(data):
         return data
     with warnings.catch_warnings(action="ignore"):
         return min(options, key=lambda own: WLS.from_formula(formula(own), own).fit().aic)
@@ -138,20 +125,31 @@ def varying(data: pd.DataFrame) -> dict[str, list[str]]:
     return {name: sorted(group, key=DIMENSIONS.index) for name, group in groups.items()}
 
 
-def formula(data: pd.DataFrame) -> str | None:
-    """The model for a design; None if there are too few shapes for any."""
+def formula(data: pd.DataFrame) -> str:
+    """The model for a design: alignment classes, then controls for size and for padding."""
     classes = [f"C(align_{name})" for name in varying(data)]
-    size = ["C(block)"] * (data.block.nunique() > 1) + ["log_work"]
-    if (data.along == "").any() or data.sweep.nunique() > _MOST_BLOCKS // 2:
-        size += [f"np.log({name})" for name in SIZES if data[name].nunique() > 1]
-    padded = _padding_terms(data)
-    spare = len(data) - _SPARE_ROWS - data.block.nunique() - len(size) - len(padded)
-    spare -= sum(data[f"align_{name}"].nunique() - 1 for name in varying(data))
-    if spare < 0:
-        return None
+    size = _size_terms(data)
     if np.ptp(data.log_work) > np.log(1.5):
-        size += ["I(log_work ** 2)", "I(log_work ** 3)"][:spare]
-    return "log_tflops ~ " + " + ".join(classes + size + padded)
+        size += ["I(log_work ** 2)", "I(log_work ** 3)"][: max(_spare_rows(data), 0)]
+    return "log_tflops ~ " + " + ".join(classes + size + _padding_terms(data))
+
+
+def has_room(data: pd.DataFrame) -> bool:
+    """Whether there are enough shapes for the terms of `formula`."""
+    return _spare_rows(data) >= 0
+
+
+def _spare_rows(data: pd.DataFrame) -> int:
+    classes = sum(data[f"align_{name}"].nunique() - 1 for name in varying(data))
+    controls = data.block.nunique() + len(_size_terms(data)) + len(_padding_terms(data))
+    return len(data) - _SPARE_ROWS - classes - controls
+
+
+def _size_terms(data: pd.DataFrame) -> list[str]:
+    terms = ["C(block)"] * (data.block.nunique() > 1) + ["log_work"]
+    if (data.along == "").any() or data.sweep.nunique() > _MOST_BLOCKS // 2:
+        terms += [f"np.log({name})" for name in SIZES if data[name].nunique() > 1]
+    return terms
 
 
 def _padding_terms(data: pd.DataFrame) -> list[str]:
@@ -176,10 +174,12 @@ def robust_weights(model: str, data: pd.DataFrame) -> pd.Series:
     Misaligned sizes run other kernels, which scatter differently, so odd sizes, multiples of 2
     and 4, and multiples of 8 each get their own variance where there are enough of them.
     """
+    if len(data) < 2 * _SPARE_ROWS:
+        return pd.Series(1.0, data.index)
     plain = WLS.from_formula(model, data)
     data = data.loc[plain.data.row_labels]
     columns = [f"align_{name}" for name in varying(data)]
-    kind = np.digitize(data[columns].min(axis=1), [2, 8])
+    kind = np.digitize(data[columns].min(axis=1).fillna(64), [2, 8])
     spread = pd.Series(3.0**-kind, data.index)  # where the kinds disagree, trust the aligned one
     for _ in range(2):
         residual = _huber_residuals(plain.endog / spread, plain.exog / spread.to_numpy()[:, None])
@@ -227,6 +227,8 @@ def effects(result: Any) -> pd.DataFrame:
     An effect that the design cannot separate from the other terms is NaN.
     """
     data = result.model.data.frame.loc[result.model.data.row_labels]
+    if not varying(data) or result.df_resid < _SPARE_ROWS - 2:
+        return _effects_table([])
     covariances = (result.cov_params().to_numpy(), cov_hac(result))
     rows = []
     for name, together in varying(data).items():

@@ -10,6 +10,7 @@ import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.analysis import Analysis
+from analysis_utils.errors import InputError
 from analysis_utils.gemm import findings
 from analysis_utils.gemm.fitting import fit
 from analysis_utils.gemm.model import CAUSES
@@ -85,6 +86,24 @@ class GemmAnalysis(Analysis):
     @cached_property
     def findings(self) -> list[str]:  # type: ignore[override]
         return findings.write(self._fit, self.rows)
+
+    def shapes_of(self, op: str | None = None) -> pd.DataFrame:
+        """The distinct shapes of one operation; by default, the one that loses most to alignment."""
+        shapes, effects = self._fit.shapes, self._fit.alignment.effects
+        if op is None:
+            worst_first = [*effects.sort_values("effect").series, shapes.series.mode()[0]]
+            op = worst_first[0]
+        if not (shapes.series == op).any():
+            known = wording.listing(shapes.series.unique(), "or", limit=20)
+            raise InputError(f"{self.run.name}: has no operation {op}. Choose {known}.")
+        return shapes[shapes.series == op]
+
+    def show_causes(self) -> None:
+        """In a notebook: each dip and its cause, the hardware, and the error on held-out shapes."""
+        from analysis_utils.gemm import story
+        from analysis_utils.report.blocks import show
+
+        show(*story.causes(self), *story.model(self))
 
     def _details(self) -> dict[str, Any]:
         effects = self._fit.alignment.effects

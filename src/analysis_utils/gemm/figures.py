@@ -84,7 +84,7 @@ def headline(fit: Fit, rows: pd.DataFrame) -> tuple[Figure, str]:
         own = [frame for frame in frames if (frame.series == worst.series).any()]
         frame = max(own, key=lambda f: (f.along.iloc[0] in [*worst.dimensions], len(f)))
         title = (
-            f"Misaligned {findings.subject(worst)}: up to {percent(-worst.effect)} less throughput"
+            f"Misaligned {findings.subject(worst)}: {percent(-worst.effect)} less throughput"
             f"{findings.within(fit, worst.series)}"
         )
         return by_alignment(title, [frame]), "alignment"
@@ -94,12 +94,12 @@ def headline(fit: Fit, rows: pd.DataFrame) -> tuple[Figure, str]:
         ), "cause"
     cause = present[0]
     frame = max(frames, key=lambda own: own[cause][own.cause == cause].sum())
-    lost = percent(frame[cause][frame.cause == cause].max())
+    lost = percent(frame.loss[frame.cause == cause].max())
     point = {
-        "alignment": f"Misalignment costs up to {lost}",
-        "tile": f"Padding to whole tiles costs up to {lost}",
-        "wave": f"A part-filled last wave costs up to {lost}",
-        "kernel_switch": f"A switch to a slower kernel costs up to {lost}",
+        "alignment": f"Misalignment causes dips of up to {lost}",
+        "tile": f"Padding to whole tiles causes dips of up to {lost}",
+        "wave": f"A part-filled last wave causes dips of up to {lost}",
+        "kernel_switch": f"A switch to a slower kernel causes dips of up to {lost}",
         "not_reproducible": f"Dips of up to {lost} do not reproduce",
         "unexplained": f"Dips of up to {lost} have no visible cause",
     }
@@ -165,14 +165,14 @@ def hardware(fit: Fit) -> Figure | None:
         return None
     (sms,) = used
     by_sms = pd.Series(evidence.waves.max(axis=0), evidence.sm_counts)
-    at_sms = evidence.waves[:, evidence.sm_counts == sms].ravel()
+    at_sms = evidence.with_waves[:, :, evidence.sm_counts == sms].sum(axis=0).ravel()
     by_tile = pd.Series(at_sms, [tile_text(tile) for tile in evidence.tiles])
 
     def draw(canvas: Canvas) -> None:
         left, right = canvas.subplots(1, 2, width_ratios=[3, 2])
         plots.sm_scores(by_sms, found.sms, left).set_title("Each SM count, with its best tile")
         plots.tile_scores(by_tile, tile_text(found.tile), right).set_title(
-            f"The best tiles at {sms} SMs"
+            f"One tile for all rows, at {sms} SMs"
         )
 
     title = (

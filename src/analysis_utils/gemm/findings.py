@@ -9,7 +9,7 @@ from analysis_utils.gemm.alignment import MATERIAL
 from analysis_utils.gemm.families import sufficient_alignment
 from analysis_utils.gemm.model import Fit
 from analysis_utils.gemm.shapes import DIMENSIONS, element_bytes
-from analysis_utils.wording import count, listing, number, percent
+from analysis_utils.wording import count, listing, number, percent, percent_range
 
 _MOST_ALIGNMENT_FINDINGS = 2
 
@@ -50,7 +50,7 @@ def subject(effect: Any) -> str:
 def within(fit: Fit, series: Any) -> str:
     """ " in op", unless the run has only one."""
     names = [series] if isinstance(series, str) else list(dict.fromkeys(series))
-    return f" in {listing(names, limit=3)}" if fit.shapes.series.nunique() > 1 else ""
+    return f" in {listing(names, limit=4)}" if fit.shapes.series.nunique() > 1 else ""
 
 
 def enough(fit: Fit, effects: pd.DataFrame) -> str:
@@ -77,12 +77,12 @@ def _one_alignment(fit: Fit, effects: pd.DataFrame) -> str:
     name = subject(worst)
     times = f", {1 / (1 + worst.effect):.1f} times the time" if worst.effect <= -0.5 else ""
     losses = [
-        f"{percent(-row.effect)} ({percent(-row.high)} to {percent(-row.low)}) "
+        f"{percent(-row.effect)} ({percent_range(-row.high, -row.low)}) "
         + ("at odd sizes" if row.alignment == 1 else f"at multiples of only {row.alignment}")
         for row in costly.head(3).itertuples()
     ]
     text = (
-        f"Misaligned {name} {'cost' if len(worst.dimensions) > 1 else 'costs'} up to "
+        f"Misaligned {name} {'cost' if len(worst.dimensions) > 1 else 'costs'} "
         f"{percent(-worst.effect)} of the throughput{within(fit, worst.series)}{times}. "
         f"Against a multiple of {worst.reference}, the loss (with its 95% interval) is "
         f"{listing(losses)}. Most of it is gone at {enough(fit, effects)}."
@@ -131,8 +131,7 @@ def _tile(fit: Fit, dips: pd.DataFrame) -> list[str]:
         return []
     series = main_series(dips, "tile")
     text = (
-        f"Tile padding costs up to {percent(dips.tile.max())}{within(fit, series)}, in "
-        f"{count(len(dips), 'dip')}. The kernel computes whole tiles"
+        f"Tile padding causes {_dips(dips)}{within(fit, series)}. The kernel computes whole tiles"
     )
     if multiples := tile_multiples(fit, series):
         text += f", so a size just past a multiple of {multiples} pays for a nearly empty one"
@@ -150,10 +149,7 @@ def _wave(fit: Fit, dips: pd.DataFrame) -> list[str]:
         lead += " on the misaligned sizes" if step.tier else ""
     else:
         series = main_series(dips, "wave")
-        lead = (
-            f"Wave quantization costs up to {percent(dips.wave.max())}{within(fit, series)}, in "
-            f"{count(len(dips), 'dip')}"
-        )
+        lead = f"Wave quantization causes {_dips(dips)}{within(fit, series)}"
     text = f"{lead}. Once the tiles no longer fit the SMs, a nearly empty extra wave runs"
     if step is None:
         return [text + "."]
@@ -184,7 +180,8 @@ def _kernel_switch(fit: Fit, dips: pd.DataFrame) -> list[str]:
     steps = fit.steps[fit.steps.cause == "kernel_switch"]
     if dips.empty or steps.empty:
         return []
-    slowdown = (1 + steps.change).where(steps.change < 0, 1 / (1 + steps.change))
+    # The deepest step; of a trough's two edges, the one where throughput falls.
+    slowdown = (1 + steps.change).where(steps.change < 0, 1.05 / (1 + steps.change))
     step = steps.loc[slowdown.idxmin()]
     text = (
         f"A kernel switch costs up to {percent(dips.kernel_switch.max())} for "

@@ -136,7 +136,11 @@ def choose(evidence: Evidence, pairs: dict[Family, Pairs], force_waves: bool) ->
         if force_waves or score >= _OVERWHELMING or _explains_the_steps(kernels, pairs):
             return kernels
     tile = (evidence.without_waves + evidence.tile_prior).argmax()
-    return _assign(evidence, pairs, evidence.tile_only, int(tile), None)
+    kernels = _assign(evidence, pairs, evidence.tile_only, int(tile), None)
+    is_sure = len(evidence.tiles) == 1 or evidence.without_waves[tile] >= 2 * TILE_EVIDENCE
+    if is_sure or _explains_the_steps(kernels, pairs):
+        return kernels
+    return {family: _with_shares(Kernel(), own) for family, own in pairs.items()}
 
 
 def _assign(
@@ -163,7 +167,7 @@ def _assign(
 
 
 def _explains_the_steps(kernels: Kernels, pairs: dict[Family, Pairs]) -> bool:
-    """Some SM count matches any two or three steps. Real waves explain most of them, or many."""
+    """Some candidate matches any two or three steps. The true one explains most, or many."""
     explained = steps = 0
     for family, own in pairs.items():
         kernel = kernels[family]

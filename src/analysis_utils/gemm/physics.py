@@ -126,6 +126,12 @@ class Physics:
     def terms(self, shapes: pd.DataFrame) -> Floats:
         return self._padded(self._unpadded(shapes), np.multiply(*self._paddings(shapes)))
 
+    def loop_costs(self) -> tuple[float, list[tuple[Penalty, float]]]:
+        """Seconds per FLOP in the first setup, at a middling size, and what each penalty adds."""
+        loop, (drift, *_) = self.costs[self._roles == "loop"], self.costs[self._roles == "drift"]
+        aligned = loop[0] + drift * np.log(self.work_range[1] / self.work_range[0]) / 2
+        return aligned, list(zip(self.penalties, loop[len(self.setups) :], strict=True))
+
     def overhead_interval(self, shapes: pd.DataFrame) -> tuple[float, float] | None:
         """A 95% interval for the overhead per call; None if other terms could stand in for it."""
         overhead = self.costs[0]

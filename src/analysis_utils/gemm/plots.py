@@ -81,7 +81,7 @@ def _scatter(
                 x=own["size"], y=own.tflops, color=colour, marker=marker, s=area, linewidth=0, ax=ax
             )
     along = rows.along.iloc[0]
-    ax.set(xlabel=_size_label(rows), ylabel="throughput (TFLOP/s)")
+    ax.set(xlabel=size_label(rows), ylabel="throughput (TFLOP/s)")
     if along:
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         style.format_axis(ax.xaxis, style.thousands)
@@ -92,7 +92,7 @@ def _scatter(
     ax.set_ylim(max(min(low, 0.8 * rows.tflops.max()), 0), max(high, 1.04 * rows.tflops.max()))
 
 
-def _size_label(rows: pd.DataFrame) -> str:
+def size_label(rows: pd.DataFrame) -> str:
     along = rows.along.iloc[0]
     if not along:
         return "work per call (FLOP)"
@@ -119,11 +119,16 @@ def effects(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
         error = [[row.effect - row.low], [row.high - row.effect]]
         ax.errorbar(x, row.effect, error, color=colour, marker=marker, capsize=4, markersize=5)
         text = wording.percent(row.effect, signed=True)
-        ax.annotate(text, (x, row.high), (0, 4), textcoords="offset points", ha="center", size=8.5)
+        below = row.effect <= 0  # away from the zero line
+        anchor, offset = (row.low, -11) if below else (row.high, 4)
+        ax.annotate(
+            text, (x, anchor), (0, offset), textcoords="offset points", ha="center", size=8.5
+        )
     ax.plot(ALIGNMENTS.index(reference), 0, marker="s", color=style.INK, markerfacecolor="white")
     ax.set_xticks(range(len(ALIGNMENTS)), map(str, ALIGNMENTS))
     lowest, highest = min(table.low.min(), -0.1), max(table.high.max(), 0)
-    ax.set(xlim=(-0.5, 6.5), ylim=(1.08 * lowest, highest + 0.16 * (highest - lowest)))
+    margin = 0.12 * (highest - lowest)
+    ax.set(xlim=(-0.5, 6.5), ylim=(lowest - margin, highest + margin))
     ax.set_ylabel(f"throughput against {reference}")
     style.format_axis(ax.yaxis, style.percents)
     return ax
@@ -218,8 +223,8 @@ def residuals(held_out: pd.DataFrame, noise: float | None, ax: Axes | None = Non
 def _by_coverage(rows: pd.DataFrame, x: str, y: str, ax: Axes) -> None:
     rows = rows.sample(min(len(rows), _MOST_POINTS), random_state=0)
     looks = {
-        True: ("inside its 90% interval", style.BLUE, "o"),
-        False: ("outside it", style.RED, "X"),
+        True: ("inside the 90% interval", style.BLUE, "o"),
+        False: ("outside the interval", style.RED, "X"),
     }
     for covered, own in rows.groupby("covered"):
         name, colour, marker = looks[covered]

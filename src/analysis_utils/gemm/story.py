@@ -52,7 +52,10 @@ def _alignment(fit: Fit, rows: pd.DataFrame, is_shown: bool) -> list[Part]:
     for series, caveats in fit.alignment.caveats.items():
         for caveat in caveats:
             series_of.setdefault(caveat, []).append(series)
-    limits = [text[:-1] + findings.within(fit, series) + "." for text, series in series_of.items()]
+    limits = []
+    for text, series in series_of.items():
+        place = findings.within(fit, series).removeprefix(" in ")
+        limits.append(f"{place}: {text}" if place else text)
     return (
         [*parts, Paragraph("What these sizes cannot show:"), Bullets(limits)] if limits else parts
     )
@@ -128,7 +131,7 @@ def _reason(fit: Fit, row: Any) -> str:
         )
     if row.cause == "not_reproducible":
         return f"The same shape ran at {number(row.min)} to {number(row.max)} TFLOP/s."
-    seen = "Measured once" if row.repeats == 1 else f"Slow in all {row.repeats} measurements"
+    seen = "Measured once" if row.repeats == 1 else f"Slow in {row.repeats} measurements"
     return f"{seen}, and no cause fits. Measure it again."
 
 
@@ -136,11 +139,12 @@ def model(analysis: GemmAnalysis) -> list[Part]:
     fit, held_out = analysis._fit, analysis.held_out
     noise = "The noise cannot be estimated from so few rows."
     if fit.noise.sigma is not None:
-        source = "repeated shapes" if fit.noise.source == "repeats" else "neighbouring sizes"
+        repeated = count((fit.shapes.repeats > 1).sum(), "repeated shape")
+        source = f"the {repeated}" if fit.noise.source == "repeats" else "neighbouring sizes"
         noise = (
-            f"Judged by {source}, one measurement has a standard deviation of "
-            f"{percent(fit.noise.sigma)}, which alone makes a median error of "
-            f"{percent(fit.noise.sigma * norm.ppf(0.75))}."
+            f"The noise floor, judged by {source}, is a standard deviation of "
+            f"{percent(fit.noise.sigma)}, or a median error of "
+            f"{percent(fit.noise.sigma * norm.ppf(0.75))} on those shapes."
         )
     if held_out is None:
         shapes = count(len(fit.shapes), "shape")
@@ -182,7 +186,16 @@ def _parameters(fit: Fit) -> Table:
         "SMs": found.sms or unknown,
         "overhead per call": overhead,
     }
-    return Table(pd.DataFrame([facts]))
+    # Without the overhead, the other terms can stand in for each other as well.
+    if found.overhead_seconds and len(fit.physics.setups) == 1 and fit.physics.loop_costs()[0]:
+        aligned, extras = fit.physics.loop_costs()
+        facts["main loop, when aligned"] = f"{number(1e-12 / aligned)} TFLOP/s"
+        for penalty, extra in extras:
+            if penalty.tier and extra:
+                name = f"k-iteration at alignment {penalty.alignments[-1]} of {penalty.dimension}"
+                cost = f"{1 + extra / aligned:.2f} times the aligned cost"
+                facts[name + findings.within(fit, penalty.series)] = cost
+    return Table(pd.DataFrame(facts.items(), columns=["term", "estimate"]))
 
 
 def _advice(fit: Fit, dips: pd.DataFrame) -> list[str]:

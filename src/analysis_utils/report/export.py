@@ -1,12 +1,15 @@
 """Run a notebook with papermill, and write what it displays as one HTML file."""
 
+import os
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
 import nbformat
 import papermill
+from jupyter_client.manager import AsyncKernelManager
 from nbconvert import TemplateExporter
 
 from analysis_utils.errors import InputError
@@ -14,6 +17,16 @@ from analysis_utils.locations import NOTEBOOKS
 from analysis_utils.outputs import replacing
 
 _TEMPLATE = Path(__file__).with_name("page.html.j2")
+
+
+class _LocalKernels(AsyncKernelManager):
+    """Talks to the kernel over private sockets: no open port, and none to race for."""
+
+    def __init__(self, **settings: Any) -> None:
+        if os.name == "posix":
+            self._sockets = tempfile.TemporaryDirectory(dir="/tmp")  # socket paths must be short
+            settings |= {"transport": "ipc", "ip": f"{self._sockets.name}/kernel"}
+        super().__init__(**settings)
 
 
 def export(notebook: str, parameters: dict[str, Any], output: Path) -> None:
@@ -30,7 +43,9 @@ def execute(notebook: Path, parameters: dict[str, Any]) -> nbformat.NotebookNode
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the file is not specified with any extension")
-            return papermill.execute_notebook(source, None, given, progress_bar=progress)
+            return papermill.execute_notebook(
+                source, None, given, progress_bar=progress, kernel_manager_class=_LocalKernels
+            )
     except papermill.PapermillExecutionError as error:
         if error.ename == InputError.__name__:
             raise InputError(error.evalue) from None

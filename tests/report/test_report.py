@@ -1,0 +1,112 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib as mpl
+import nbformat
+import numpy as np
+import papermill
+import pytest
+import simulate_gemm as simulate
+from samples import ROOT, small_log
+
+import analysis_utils as au
+from analysis_utils.report import Report
+from analysis_utils.report.export import execute
+
+COMMAND = Path(sys.executable).with_name("analysis-utils")
+HOSTILE = '<img src=x onerror="alert(1)"> $\\frac{$ **b** {{7*7}}'
+
+
+def open_report(page, run, folder, **environment):
+    output = folder / "report.html"
+    done = subprocess.run(
+        [COMMAND, "report", run], cwd=folder, env=os.environ | environment, capture_output=True
+    )
+    assert done.stderr.decode() == "Wrote report.html\n"
+    page.goto(output.as_uri())
+    widths = page.eval_on_selector_all("img", "images => images.map(i => i.naturalWidth)")
+    assert widths and min(widths) > 1000
+    assert [url for url in page.requests if not url.startswith("data:")] == [output.as_uri()]
+    assert page.errors == []
+    assert page.locator("pre, code, script").count() == 0
+    return page.inner_text("body")
+
+
+def test_the_seed_report_in_a_browser(page, tmp_path):
+    # A python3 kernel that comes first on Jupyter's path must not be used.
+    decoy = tmp_path / "kernels" / "python3"
+    decoy.mkdir(parents=True)
+    (decoy / "kernel.json").write_text(json.dumps({"argv": ["false"], "language": "python"}))
+
+    text = open_report(page, "cutlass-sweep", tmp_path, JUPYTER_PATH=str(tmp_path))
+    assert "Misaligned k costs 26%" in text
+    assert page.locator("img").count() == 7
+    first_figure = page.locator("img").first.bounding_box()
+    assert first_figure["y"] + first_figure["height"] < page.viewport_size["height"]
+    assert page.locator("h2").all_inner_texts() == [
+        "The evidence",
+        "The model, and how well it fits",
+        "What to do",
+        "What was cleaned or assumed",
+        "Provenance",
+    ]
+
+
+def test_a_users_text_stays_text(page, write, tmp_path):
+    path = write(small_log(op=HOSTILE) + small_log(op="_plain"), "<b>'{x}\" $a$.log")
+    text = open_report(page, path.name, tmp_path)
+    assert f"in {HOSTILE}" in text
+    assert page.title() == path.name
+    assert page.locator("b, img:not([src^='data:'])").count() == 0
+
+
+def test_bad_input_is_one_message_in_the_notebook(tmp_path):
+    with pytest.raises(papermill.PapermillExecutionError):
+        papermill.execute_notebook(
+            ROOT / "notebooks" / "report.ipynb", tmp_path / "out.ipynb", {"run": "cutlas-sweep"}
+        )
+    cells = nbformat.read(tmp_path / "out.ipynb", as_version=4).cells
+    (error,) = [output for cell in cells for output in cell.get("outputs", [])]
+    assert len(error.traceback) == 1
+    assert "Did you mean cutlass-sweep?" in error.traceback[0]
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_the_lesson_runs_on_any_sweep(write, rows):
+    run = str(write(small_log(rows=rows)))
+    notebook = execute(ROOT / "notebooks" / "gemm_alignment.ipynb", {"run": run})
+    conclusion = notebook.cells[-1].outputs[0].data["text/plain"]
+    assert ("Misaligned k costs 30%" if rows == 30 else "too few shapes") in conclusion
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert not [output.text for output in outputs if output.get("name") == "stderr"]
+
+
+def odd_runs():
+    rng = np.random.default_rng(0)
+    sweep = simulate.shapes(n=np.arange(1024, 6000, 64))
+    switched = simulate.sweep(simulate.Gpu(), simulate.shapes(k=np.arange(2048, 9000, 64)), rng)
+    switched.loc[40:60, "tflops"] *= 0.7
+    scattered = simulate.shapes(*rng.integers(512, 4096, (3, 150)))
+    return {
+        "too few shapes": simulate.sweep(simulate.Gpu(), sweep[:1], rng),
+        "No dip stands out": sweep.assign(tflops=100.0, line=1),
+        "Wave quantization": simulate.sweep(simulate.Gpu(), sweep, rng),
+        "A kernel switch": switched,
+        "Misaligned n or k": simulate.sweep(simulate.Gpu(slowdown={1: 3, 2: 2}), scattered, rng),
+    }
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("finding", odd_runs())
+def test_every_kind_of_sweep_gets_a_whole_report(finding, capsys):
+    settings = dict(mpl.rcParams.items())
+    analysis = au.analyse(au.Run("gemm", odd_runs()[finding]))
+    assert finding in analysis.findings[0]
+    report = Report(analysis)
+    for section in ("answer", "evidence", "model", "advice", "notes", "provenance"):
+        getattr(report, section)()
+    assert "What to do" in capsys.readouterr().out
+    assert dict(mpl.rcParams.items()) == settings

@@ -1,0 +1,121 @@
+import codecs
+import subprocess
+import sys
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from samples import ROOT, record, shared, small_log
+
+import analysis_utils as au
+from analysis_utils import processed
+from analysis_utils.gemm import read
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (b" \n\n", "empty"),
+        (bytes(range(256)) * 8, "binary"),
+        (b"\0" * 999, "binary"),
+        (b"Dear diary,\nnothing ran today.\n", "no measurement"),
+        (b"PAR1 and then nothing", "Parquet"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_cause(write, content, cause):
+    with pytest.raises(au.InputError, match=rf"bad\.log: .*{cause}"):
+        au.load(write(content, "bad.log"))
+
+
+def test_a_typo_gets_the_nearest_names(write):
+    with pytest.raises(au.InputError, match=r"Did you mean cutlass-sweep\?"):
+        au.load("cutlas-sweep")
+    with pytest.raises(au.InputError, match=r"Did you mean .*sweep\.log\?"):
+        au.load(write(small_log(), "sweep.log").with_name("sweeq.log"))
+    with pytest.raises(ValueError, match=r"bundled runs are .*cutlass-sweep"):
+        au.load("zzzzzz")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: codecs.BOM_UTF8 + text.encode(),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: text.encode("cp1252"),
+        lambda text: text.replace("for ", "for \x1b[1;32m").replace("):  ", "\x1b[0m): ").encode(),
+        lambda text: "".join(f"[rank0] 12:00:01 {x}" for x in text.splitlines(True)).encode(),
+    ],
+)
+def test_how_a_log_was_saved_changes_nothing(write, save):
+    text = small_log(op="größe")
+    pd.testing.assert_frame_equal(au.load(write(save(text))).table, au.load(write(text)).table)
+
+
+def test_a_folder_or_glob_is_one_run(write, tmp_path):
+    write(small_log(rows=3), "logs/a.txt")
+    write(small_log(rows=4), "logs/b.txt")
+    write("hello", "logs/README")
+    folder = au.load(tmp_path / "logs")
+    assert folder.table.file.value_counts().to_dict() == {"a.txt": 3, "b.txt": 4}
+    assert "README" in folder.notes[-1]
+    assert len(au.load(f"{tmp_path}/logs/*.txt").table) == 7
+
+
+def test_an_option_or_kind_that_does_not_apply_is_refused():
+    with pytest.raises(au.InputError, match="no option ordre"):
+        au.load("cutlass-sweep", ordre="pytorch")
+    with pytest.raises(au.InputError, match="is a gemm run"):
+        au.load("cutlass-sweep", kind="ring")
+
+
+def test_the_seed_loads_as_it_was_saved():
+    saved, bundled = au.load(shared("seeds/cutlass-sweep.txt")), au.load("cutlass-sweep")
+    pd.testing.assert_frame_equal(saved.table.assign(line=saved.table.line - 10), bundled.table)
+
+
+def test_the_cache_is_used_but_never_stale(write, monkeypatch, processed_folder):
+    path = write(record("8x8x8", 1), "cached.txt")
+    first = au.load(path)
+    (stored,) = processed_folder.glob("cached*.parquet")
+    assert b'"format_version": 1' in pq.read_schema(stored).metadata[b"analysis_utils"]
+    with monkeypatch.context() as patch:
+        patch.setattr(read, "read", None)
+        again = au.load(path)
+    pd.testing.assert_frame_equal(again.table, first.table)
+    assert again.notes == first.notes
+
+    write(record("8x8x8", 2), "cached.txt")  # the same name and size
+    assert au.load(path).table.tflops.item() == 2
+    stored.write_bytes(stored.read_bytes()[:50])
+    assert au.load(path).table.tflops.item() == 2
+
+
+def test_an_unwritable_cache_is_no_obstacle(write, monkeypatch):
+    monkeypatch.setenv("ANALYSIS_UTILS_PROCESSED", str(write("a file", "blocked") / "folder"))
+    assert len(au.load(write(small_log())).table) == 30
+
+
+def test_a_table_saved_in_format_1_opens_whole():
+    run = au.load(ROOT / "tests" / "fixtures" / "gemm-format-1.parquet")
+    assert (run.kind, len(run.table)) == ("gemm", 30)
+    assert run.table.iloc[0][["op", "batch", "k", "line"]].tolist() == ["scores", 8, 258, 2]
+    assert "PyTorch" in run.notes[0]
+
+
+def test_a_table_from_a_newer_release_is_refused(tmp_path, monkeypatch):
+    run = au.load("h200-vocabulary")
+    with monkeypatch.context() as patch:
+        patch.setattr(processed, "FORMAT_VERSION", 99)
+        processed.save(run, tmp_path / "new.parquet")
+    with pytest.raises(au.InputError, match="newer"):
+        au.load(tmp_path / "new.parquet")
+
+
+def test_starting_up_loads_no_heavy_library():
+    heavy = "{'pandas', 'matplotlib', 'statsmodels'}"
+    code = f"import sys, analysis_utils.cli; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
