@@ -29,7 +29,7 @@ _ANALYSING = {
 }
 
 
-def _with(*option_groups: dict[str, Callable[[Command], Command]]) -> Callable[[Command], Command]:
+def _with(*option_groups: dict[str, Any]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in reversed([option for group in option_groups for option in group.values()]):
             command = option(command)

@@ -206,7 +206,7 @@ def _huber_residuals(response: pd.Series, terms: np.ndarray) -> pd.Series:
 def _spread(
     residual: pd.Series, kind: np.ndarray, scale: Callable[[pd.Series], float]
 ) -> pd.Series:
-    """One scale for all, unless the kinds clearly differ: noisy weights make intervals too short."""
+    """One scale for all, unless the kinds clearly differ: noisy weights shorten intervals."""
     groups = residual.groupby(kind)
     pooled = pd.Series(scale(residual), residual.index).fillna(1)
     own = groups.transform(scale).where(groups.transform("count") >= _OWN_VARIANCE).fillna(pooled)

@@ -84,11 +84,11 @@ class GemmAnalysis(Analysis):
         )
 
     @cached_property
-    def findings(self) -> list[str]:  # type: ignore[override]
+    def findings(self) -> list[str]:
         return findings.write(self._fit, self.rows)
 
     def shapes_of(self, op: str | None = None) -> pd.DataFrame:
-        """The distinct shapes of one operation; by default, the one that loses most to alignment."""
+        """The distinct shapes of an operation; by default, the one that alignment costs most."""
         shapes, effects = self._fit.shapes, self._fit.alignment.effects
         if op is None:
             worst_first = [*effects.sort_values("effect").series, shapes.series.mode()[0]]
@@ -110,8 +110,8 @@ class GemmAnalysis(Analysis):
         numbers = ["alignment", "effect", "low", "high", "reference", "shapes", "significant"]
         is_joint = effects.dimensions.str.len() > 1 if len(effects) else effects.significant
         # The cost of the worse of n and k is the cost of either, while the other is aligned.
-        single = (
-            effects[~is_joint].assign(dimension=effects.dimension.map(list)).explode("dimension")
+        single = effects.assign(dimension=effects.dimension.map(list))[~is_joint].explode(
+            "dimension"
         )
         hardware = self.model.hardware
         dip_columns = ["line", "file", "op", "series", *SIZES, "tflops", "loss", "cause"]

@@ -131,7 +131,8 @@ def effects(fit: Fit) -> Figure:
     title = "No class is shown to lose 5% or more (95% intervals)"
     if costly := findings.costly_alignments(fit):
         name = findings.subject(costly[0].iloc[0])
-        title = f"For {name}, most of the loss is gone at {findings.enough(fit, costly[0])} (95% intervals)"
+        enough = findings.enough(fit, costly[0])
+        title = f"For {name}, most of the loss is gone at {enough} (95% intervals)"
 
     def plot(own: pd.DataFrame, ax: Axes) -> None:
         plots.effects(own, ax).set_xlabel(f"alignment of {findings.subject(own.iloc[0])}")

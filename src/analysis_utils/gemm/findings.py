@@ -115,7 +115,7 @@ def main_series(dips: pd.DataFrame, cause: str) -> list[str]:
 
 def tile_multiples(fit: Fit, series: list[str]) -> str:
     """The tile sides that matter along these series' sweeps, such as "128 in n"."""
-    sides = {}
+    sides: dict[str, int] = {}
     for (name, tier), own in fit.shapes[fit.shapes.series.isin(series)].groupby(["series", "tier"]):
         kernel = fit.physics.kernel(name, tier)
         for dimension, side in zip(
@@ -185,7 +185,8 @@ def _kernel_switch(fit: Fit, dips: pd.DataFrame) -> list[str]:
     step = steps.loc[slowdown.idxmin()]
     text = (
         f"A kernel switch costs up to {percent(dips.kernel_switch.max())} for "
-        f"{listing(slow_ranges(fit, dips), limit=3)}. The step is sharp: {_fall(fit, step, dips.series)}"
+        f"{listing(slow_ranges(fit, dips), limit=3)}. The step is sharp: "
+        f"{_fall(fit, step, dips.series)}"
     )
     if step.kernels:
         return [f"{text}, as {step.kernels[0]} gives way to {step.kernels[1]}."]
@@ -260,6 +261,7 @@ def no_alignment_loss(fit: Fit) -> str:
         worst = effects.loc[effects.effect[effects.significant].idxmin()]
         return (
             f"Alignment hardly matters here. The largest clear effect is "
-            f"{percent(worst.effect, signed=True)}, for {subject(worst)}{within(fit, worst.series)}. {bound}"
+            f"{percent(worst.effect, signed=True)}, for {subject(worst)}"
+            f"{within(fit, worst.series)}. {bound}"
         )
     return f"No loss from the alignment of {names} was found. {bound}"

@@ -52,7 +52,7 @@ class Evidence:
 
     @cached_property
     def sms_prior(self) -> Floats:
-        return _BUILT_PRIOR * np.isin(self.sm_counts, _NVIDIA_SMS + _AMD_UNITS)
+        return np.where(np.isin(self.sm_counts, _NVIDIA_SMS + _AMD_UNITS), _BUILT_PRIOR, 0.0)
 
     def _pooled(self, scores: Floats) -> Floats:
         """Summed over the families, each of which may opt out of the common tile at a cost."""

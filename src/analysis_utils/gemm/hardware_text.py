@@ -2,7 +2,7 @@
 
 from analysis_utils.gemm.model import Fit
 from analysis_utils.gemm.physics import Kernel
-from analysis_utils.wording import count, duration, listing
+from analysis_utils.wording import duration, listing
 
 
 def tile_text(tile: tuple[int, int] | None) -> str:
@@ -33,7 +33,7 @@ def finding(fit: Fit) -> str:
     if len(found.named_tiles) > 1 and not tile:
         unknown.remove("the tile")
         text.append(
-            f"The library moves among {count(len(found.named_tiles), 'tile')}, so there is no single tile."
+            f"The library moves among {len(found.named_tiles)} tiles, so there is no single tile."
         )
     if unknown:
         text.append(f"These data do not identify {listing(unknown, 'or')}.")

@@ -99,6 +99,8 @@ class _Scan:
         if self.first_echo is None and _ECHO.search(line):
             self.first_echo = number
         if markers:
+            if _begins_a_record(line[: markers[0].start()]):
+                self.broken.append(number)
             return
         if "B=" in line:
             profiled = _PROFILED.findall(line)
@@ -251,10 +253,10 @@ def _repair_concat(table: pd.DataFrame) -> list[str]:
     if votes <= 0:
         return [f"Kept {where} as printed, though some scripts understate their throughput."]
     table.loc[rows, "tflops"] = repaired
+    factors = wording.listing(map(int, factor.unique()), "or")
     return [
-        f"Multiplied the throughput of {where} by {wording.listing(map(int, factor.unique()), 'or')}"
-        ": it disagrees with the rest of the log, as the script counts only one of the stacked "
-        "matrices."
+        f"Multiplied the throughput of {where} by {factors}: it disagrees with the rest of the "
+        "log, as the script counts only one of the stacked matrices."
     ]
 
 

@@ -83,7 +83,7 @@ class Smoother:
             between = np.nansum(weight * values[:, :2], axis=1) / (weight.sum(axis=1) + 1e-300)
             own = [between, *(_middle(values[:, :count]) for count in _COUNTS)]
             # A shape with no like falls back on its family, and then on the model alone.
-            fallback = columns[: len(own)] or [0.0] * len(own)
+            fallback = columns[: len(own)] or [np.zeros(len(shapes))] * len(own)
             is_alone = np.isnan(values[:, 0])
             columns += [np.where(is_alone, *pair) for pair in zip(fallback, own, strict=True)]
         return np.column_stack([*columns, np.zeros(len(shapes))])

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.stats import norm
 
 from analysis_utils.gemm import figures, findings, hardware_text
+from analysis_utils.gemm.families import sufficient_alignment
 from analysis_utils.gemm.model import Fit
 from analysis_utils.gemm.plots import CAUSE_NAMES
 from analysis_utils.gemm.shapes import DIMENSIONS, round_up, shape_text
@@ -53,8 +54,8 @@ def _alignment(fit: Fit, rows: pd.DataFrame, is_shown: bool) -> list[Part]:
         for caveat in caveats:
             series_of.setdefault(caveat, []).append(series)
     limits = []
-    for text, series in series_of.items():
-        place = findings.within(fit, series).removeprefix(" in ")
+    for text, names in series_of.items():
+        place = findings.within(fit, names).removeprefix(" in ")
         limits.append(f"{place}: {text}" if place else text)
     return (
         [*parts, Paragraph("What these sizes cannot show:"), Bullets(limits)] if limits else parts
@@ -151,9 +152,9 @@ def model(analysis: GemmAnalysis) -> list[Part]:
         return [Paragraph(f"With {shapes}, there are too few to fit and test a model. {noise}")]
     errors = held_out.error.abs()
     score = (
-        f"The model was fitted again without a random fifth of the shapes, and then predicted those "
-        f"{count(len(held_out), 'row')}. Its median error is {percent(errors.median())}, nine in ten "
-        f"are within {percent(errors.quantile(0.9))}, and its 90% intervals hold "
+        f"The model was fitted again without a random fifth of the shapes, and then predicted "
+        f"those {count(len(held_out), 'row')}. Its median error is {percent(errors.median())}, "
+        f"nine in ten are within {percent(errors.quantile(0.9))}, and its 90% intervals hold "
         f"{percent(held_out.covered.mean())} of them. {noise}"
     )
     parts: list[Part | None] = [
@@ -210,14 +211,16 @@ def _advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
         series = findings.main_series(tile, "tile")
         if multiples := findings.tile_multiples(fit, series):
             advice.append(
-                f"Choose sizes at or just below a multiple of {multiples}{findings.within(fit, series)}. "
-                "Rounding up gives more work for about the same time; only rounding down saves time."
+                f"Choose sizes at or just below a multiple of {multiples}"
+                f"{findings.within(fit, series)}. Rounding up gives more work for about the same "
+                "time; only rounding down saves time."
             )
     steps = fit.steps[fit.steps.cause == "wave"]
     for (series, name), own in list(steps.groupby(["series", "dimension"]))[:3]:
         sizes = listing((f"{size:,}" for size in sorted(set(own.before))), "or")
         advice.append(
-            f"Stay at or just below {name} = {sizes}{findings.within(fit, series)}: the next size starts another wave."
+            f"Stay at or just below {name} = {sizes}{findings.within(fit, series)}: "
+            "the next size starts another wave."
         )
     if len(switched := dips[dips.cause == "kernel_switch"]):
         ranges = listing(findings.slow_ranges(fit, switched), limit=4)
@@ -237,7 +240,7 @@ def _advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
 def _padding_example(fit: Fit, effects: pd.DataFrame) -> str:
     """A typical misaligned size beside the next sufficient one, if both were measured."""
     worst = effects.loc[effects.effect[effects.material].idxmin()]
-    name, level = worst.dimension, findings.sufficient_alignment(effects)
+    name, level = worst.dimension, sufficient_alignment(effects)
     own = fit.shapes[(fit.shapes.series == worst.series) & (fit.shapes.along == name)]
     if own.empty:
         return ""

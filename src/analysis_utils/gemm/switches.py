@@ -33,7 +33,7 @@ def find(lane: pd.DataFrame, level: Floats, threshold: float) -> list[Switch]:
     )
 
     steps = []
-    for i in np.flatnonzero(is_candidate):
+    for i in np.flatnonzero(is_candidate).tolist():
         left, right = np.arange(max(i + 1 - _SIDE, 0), i + 1), np.arange(i + 1, len(lane))[:_SIDE]
         if is_named[i]:
             left, right = left[names[left] == names[i]], right[names[right] == names[i + 1]]
@@ -45,7 +45,7 @@ def find(lane: pd.DataFrame, level: Floats, threshold: float) -> list[Switch]:
             fast = left if jump > 0 else right
             is_real &= len(fast) >= 3 and bool(np.isin(penalty[left], penalty[right]).any())
         if is_real and (is_named[i] or _is_clean(residual, i, jump)):
-            steps.append(Switch(int(i), jump, bool(is_named[i])))
+            steps.append(Switch(i, jump, bool(is_named[i])))
     return [
         step
         for step, following in zip(steps, [*steps[1:], None], strict=False)
@@ -63,7 +63,9 @@ def _is_clean(residual: Floats, i: int, jump: float) -> bool:
             return False
         if (np.abs(np.diff(side)) > abs(jump) / 2.5).sum() > 2:  # one outlier makes two
             return False
-    return min(len(left), len(right)) >= _SIDE or max(np.ptp(left), np.ptp(right)) < abs(jump) / 4
+    return bool(
+        min(len(left), len(right)) >= _SIDE or max(np.ptp(left), np.ptp(right)) < abs(jump) / 4
+    )
 
 
 def _lasts(step: Switch, following: Switch | None, slowness: Floats, work: Floats) -> bool:

@@ -4,29 +4,21 @@ import os
 import sys
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import nbformat
 import papermill
-from jupyter_client.manager import AsyncKernelManager
 from nbconvert import TemplateExporter
+from traitlets.config import Config
 
 from analysis_utils.errors import InputError
 from analysis_utils.locations import NOTEBOOKS
 from analysis_utils.outputs import replacing
 
 _TEMPLATE = Path(__file__).with_name("page.html.j2")
-
-
-class _LocalKernels(AsyncKernelManager):
-    """Talks to the kernel over private sockets: no open port, and none to race for."""
-
-    def __init__(self, **settings: Any) -> None:
-        if os.name == "posix":
-            self._sockets = tempfile.TemporaryDirectory(dir="/tmp")  # socket paths must be short
-            settings |= {"transport": "ipc", "ip": f"{self._sockets.name}/kernel"}
-        super().__init__(**settings)
 
 
 def export(notebook: str, parameters: dict[str, Any], output: Path) -> None:
@@ -41,15 +33,25 @@ def execute(notebook: Path, parameters: dict[str, Any]) -> nbformat.NotebookNode
     given = {name: value for name, value in parameters.items() if value is not None}
     progress = {"desc": "Building the report", "leave": False} if sys.stderr.isatty() else False
     try:
-        with warnings.catch_warnings():
+        with _private_sockets() as config, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the file is not specified with any extension")
             return papermill.execute_notebook(
-                source, None, given, progress_bar=progress, kernel_manager_class=_LocalKernels
+                source, None, given, progress_bar=progress, config=config
             )
     except papermill.PapermillExecutionError as error:
         if error.ename == InputError.__name__:
             raise InputError(error.evalue) from None
         raise
+
+
+@contextmanager
+def _private_sockets() -> Iterator[Config]:
+    """Talk to the kernel through files: no open port, and none for two reports to race for."""
+    if os.name != "posix":
+        yield Config()
+        return
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+        yield Config({"KernelManager": {"transport": "ipc", "ip": f"{folder}/kernel"}})
 
 
 def to_html(notebook: nbformat.NotebookNode) -> str:
