@@ -13,6 +13,7 @@ from analysis_utils.sources import Source
 
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
+_SUMMARY_WORDS = {"total", "totals", "grand total", "subtotal"}
 _GROUPED = {
     ",": r"[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?",
     ".": r"[+-]?[1-9]\d{0,2}(?:\.\d{3})+(?:,\d*)?",
@@ -67,6 +68,8 @@ def read_cells(source: Source, header: Header) -> tuple[pd.DataFrame, list[str]]
             rows[line] = cells[:width]
 
     notes = []
+    if rows and _SUMMARY_WORDS & {cell.lower().rstrip(":") for cell in rows[max(rows)]}:
+        notes.append(f"Dropped line {rows.popitem()[0]}: it sums up the rows above it.")
     if headers:
         notes.append(f"Skipped the repeated header on {wording.lines(headers)}.")
     if short:
@@ -100,7 +103,9 @@ def numbers(cells: pd.Series, source: Source, whole: bool = False) -> pd.Series:
     The column as a whole decides whether a comma marks decimals or thousands. With `whole`,
     the values are counts, so "4,096" and "4.096" can only be thousands.
     """
-    text = cells.str.replace("[ '’\u202f]", "", regex=True).str.replace("−", "-")  # noqa: RUF001
+    text = (
+        cells.str.normalize("NFKC").str.replace("[ '\u2019]", "", regex=True).str.replace("−", "-")
+    )
     if whole:
         grouped = text.str.fullmatch(r"[1-9]\d{0,2}(?:[.,]\d{3})+")
         text = text.mask(grouped, text.str.replace("[.,]", "", regex=True))

@@ -109,6 +109,7 @@ def test_any_shape_survives_both_formats(rows):
     "text",
     [
         "m,n,k,time_us\n4096,64,8,1234.5\n",
+        "op,m,n,k,time_us\na,\uff14096,64,8,1234.5\nTotal,4096,64,8,1234.5\n",
         "My sweep\n\nK;N;M;Time (ms);\n8;64;4.096;1,2345;\n;;;;\n",
         'M\tN\tK\tlatency [us]\n"4,096"\t64\t8.0\t"1,234.5"\n',
     ],

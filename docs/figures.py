@@ -1,0 +1,21 @@
+"""Draw the README's figure from the bundled runs: `python docs/figures.py`."""
+
+from pathlib import Path
+
+import analysis_utils as au
+from analysis_utils.gemm import plots
+from analysis_utils.report import style
+
+RUNS = ["cutlass-sweep", "h200-vocabulary"]
+
+
+def draw(canvas):
+    for ax, run in zip(canvas.subplots(1, 2), RUNS, strict=True):
+        plots.throughput(au.analyse(au.load(run)).shapes_of(), ax).set_title(run)
+    handles = plots.legend_handles(plots.ALIGNMENT_LOOKS, plots.ALIGNMENT_LOOKS)
+    canvas.legend(handles=handles, title="alignment", loc="outside right center")
+
+
+if __name__ == "__main__":
+    png = style.render("The largest power of two that divides a size sets its speed", draw, 3.2)
+    Path(__file__).with_name("headline.png").write_bytes(png)
