@@ -14,6 +14,7 @@ from analysis_utils.errors import InputError
 from analysis_utils.gemm import findings
 from analysis_utils.gemm.fitting import fit
 from analysis_utils.gemm.model import CAUSES
+from analysis_utils.gemm.read_log import MISLEADING_NAMES
 from analysis_utils.gemm.shapes import SIZES
 from analysis_utils.gemm.sweeps import SHAPE
 from analysis_utils.runs import Run
@@ -69,6 +70,7 @@ class GemmAnalysis(Analysis):
     def description(self) -> str:
         rows, series = self.rows, self.rows.series.unique()
         speeds = dict.fromkeys(wording.number(rows.tflops.agg(end)) for end in ("min", "max"))
+        is_exchanged = any(MISLEADING_NAMES in note for note in self.run.notes)
         types = [name for name in rows.dtype.unique() if name]
         return (
             f"{wording.count(len(rows), 'GEMM timing')} of "
@@ -81,6 +83,7 @@ class GemmAnalysis(Analysis):
             + (f" of {series[0]}" if len(series) == 1 and series[0] != "gemm" else "")
             + (f" ({wording.listing(types)})" if types else "")
             + f", at {' to '.join(speeds)} TFLOP/s. A shape is (m × k) @ (k × n)."
+            + (" Some operations ran each other's shapes: see the notes." if is_exchanged else "")
         )
 
     @cached_property

@@ -118,6 +118,8 @@ def all_causes(fit: Fit, rows: pd.DataFrame) -> Figure:
     tally = rows.cause.value_counts()
     causes = listing((f"{n:,} {plots.CAUSE_NAMES[cause]}" for cause, n in tally.items()), limit=6)
     title = f"{count(tally.sum(), 'dip')}: {causes}" if len(tally) else "The model leaves no dip"
+    if len(tally) == 1:
+        title = f"Every dip is of one kind: {plots.CAUSE_NAMES[tally.index[0]]}"
     place = fit.shapes.assign(modelled=fit.shapes.tflops * np.exp(fit.shapes.residual))
     keys = ["sweep", "size", "m", "n", "k", "batch"]
     return by_cause(title, panels(rows.merge(place[[*keys, "tier", "modelled"]], "left", keys)))

@@ -21,6 +21,7 @@ _THROUGHPUT, _ELAPSED, _HEADER = (
 )
 # Records are cut at these markers and not at line ends: processes that share a log glue lines.
 _MARKER = re.compile("|".join(map(re.escape, (_THROUGHPUT, _ELAPSED, _HEADER))))
+MISLEADING_NAMES = "The printed names mislead"
 _SHAPE = r"(?<![\dx])(\d{1,15}(?:x\d{1,15}){2,3})(?:, ?[bB]=(\d{1,15}))?"
 _VALUE = r"([-+]?(?:\d++(?:\.\d*+)?+(?:[eE][-+]?\d++)?+|nan|inf))(?![.,]?\d|\.\D*\d|x\d)"
 _RECORD = re.compile(rf"{_SHAPE}\)?: *+{_VALUE}")
@@ -222,7 +223,7 @@ def _exchanged_labels(table: pd.DataFrame) -> list[str]:
     if not pairs:
         return []
     return [
-        f"The printed names mislead, because n and k changed places: {wording.listing(pairs)}, "
+        f"{MISLEADING_NAMES}, because n and k changed places: {wording.listing(pairs)}, "
         "and the reverse. Rows keep the printed name, with the shape that really ran."
     ]
 

@@ -154,8 +154,8 @@ def model(analysis: GemmAnalysis) -> list[Part]:
     score = (
         f"The model was fitted again without a random fifth of the shapes, and then predicted "
         f"those {count(len(held_out), 'row')}. Its median error is {percent(errors.median())}, "
-        f"nine in ten are within {percent(errors.quantile(0.9))}, and its 90% intervals hold "
-        f"{percent(held_out.covered.mean())} of them. {noise}"
+        f"the 90th percentile is {percent(errors.quantile(0.9))}, and its 90% intervals hold "
+        f"{held_out.covered.sum():,} of them ({percent(held_out.covered.mean())}). {noise}"
     )
     parts: list[Part | None] = [
         Paragraph(
@@ -174,7 +174,7 @@ def model(analysis: GemmAnalysis) -> list[Part]:
     return [part for part in parts if part]
 
 
-def _parameters(fit: Fit) -> Table:
+def _parameters(fit: Fit) -> Table | None:
     found, unknown = fit.hardware, "not identified"
     overhead = unknown
     if found.overhead_seconds and found.overhead_interval:
@@ -187,6 +187,8 @@ def _parameters(fit: Fit) -> Table:
         "SMs": found.sms or unknown,
         "overhead per call": overhead,
     }
+    if set(facts.values()) == {unknown}:
+        return None
     # Without the overhead, the other terms can stand in for each other as well.
     if found.overhead_seconds and len(fit.physics.setups) == 1 and fit.physics.loop_costs()[0]:
         aligned, extras = fit.physics.loop_costs()

@@ -81,7 +81,7 @@ class Table(Block):
 
     def markup(self) -> str:
         def row(cells: Sequence[object], tag: str) -> str:
-            tags = (f'<{tag} style="text-align:left">{escape(str(c))}</{tag}>' for c in cells)
+            tags = (f'<{tag} style="text-align:left">{escape(_cell(c))}</{tag}>' for c in cells)
             return f"<tr>{''.join(tags)}</tr>"
 
         shown = self.frame.head(self.most_rows)
@@ -94,7 +94,11 @@ class Table(Block):
 
     def __repr__(self) -> str:
         rows = [self.frame.columns, *self.frame.head(self.most_rows).itertuples(index=False)]
-        return "\n".join(" | ".join(map(str, cells)) for cells in rows)
+        return "\n".join(" | ".join(map(_cell, cells)) for cells in rows)
+
+
+def _cell(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 @dataclass(repr=False)
