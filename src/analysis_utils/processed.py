@@ -28,6 +28,7 @@ def save(run: Run, path: Path) -> None:
         "format_version": FORMAT_VERSION,
         "kind": run.kind,
         "notes": run.notes,
+        "context": run.context,
         "fingerprint": _fingerprint(run.files, run.options),
     }
     table = pa.Table.from_pandas(run.table, preserve_index=False)
@@ -38,7 +39,7 @@ def save(run: Run, path: Path) -> None:
 
 def open_saved(source: Source, fingerprint: str | None = None) -> Run | None:
     """The run in a file that `save` wrote; None for any other file or fingerprint."""
-    if not source.data.startswith(b"PAR1"):
+    if not source.head.startswith(b"PAR1"):
         return None
     try:
         parquet = pq.ParquetFile(pa.BufferReader(source.data))
@@ -50,6 +51,7 @@ def open_saved(source: Source, fingerprint: str | None = None) -> Run | None:
             return None
         is_newer = about["format_version"] > FORMAT_VERSION or about["kind"] not in KINDS
         run = Run(about["kind"], parquet.read().to_pandas(), about["notes"])
+        run = replace(run, context=about.get("context", {}))
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
         raise source.error("is a damaged or truncated Parquet file.") from None
     if is_newer:
@@ -80,7 +82,7 @@ def _cache_path(name: str, files: dict[Path, str]) -> Path | None:
 
 
 def _fingerprint(files: dict[Path, str], options: dict[str, Any]) -> str:
-    return _digest([list(files.values()), options, _code_digest()])
+    return _digest([[(p.name, sha256) for p, sha256 in files.items()], options, _code_digest()])
 
 
 @cache

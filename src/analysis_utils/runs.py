@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+Reading = tuple["pd.DataFrame", list[str], dict[str, Any]]
+"""What a reader returns: a `Run`'s table, notes and context."""
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Run:
     """One benchmark run: a tidy table, and what it took to get it."""
@@ -29,6 +33,8 @@ class Run:
     """Each input file, with its SHA-256."""
     options: dict[str, Any] = field(default_factory=dict)
     """The options that it was loaded with."""
+    context: dict[str, Any] = field(default_factory=dict)
+    """What the files say beyond their rows, such as the members of each process group."""
 
     def __repr__(self) -> str:
         size = f"{wording.count(len(self.table), 'row')}, {wording.count(len(self.notes), 'note')}"
@@ -50,6 +56,7 @@ def load(run: str | os.PathLike[str], *, kind: str | None = None, **options: Any
     labels are taken to print the dimensions.
     """
     from analysis_utils import processed
+    from analysis_utils.archives import unpack
 
     if not isinstance(run, str | os.PathLike):
         raise InputError(
@@ -66,16 +73,17 @@ def load(run: str | os.PathLike[str], *, kind: str | None = None, **options: Any
         _checked(saved.kind, kind, run)
         return replace(saved, name=name, files=files)
 
+    sources = [member for source in sources for member in unpack(source)]
     found, readable = _kind_of(sources, run)
     kind = _checked(found, kind, run)
     reader = kinds.reader(kind)
     options = kinds.given(options, reader, kind)
     if cached := processed.recall(name, files, options):
         return cached
-    table, notes = reader.read(readable, **options)
-    if skipped := sorted(files.keys() - {source.path for source in readable}):
+    table, notes, context = reader.read(readable, **options)
+    if skipped := sorted({s.path for s in sources} - {s.path for s in readable}):
         notes.append(f"Skipped, as no {kind} data: {wording.listing(p.name for p in skipped)}.")
-    loaded = Run(kind, table, notes, name, files, options)
+    loaded = Run(kind, table, notes, name, files, options, context)
     processed.remember(loaded)
     return loaded
 

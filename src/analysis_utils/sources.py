@@ -28,18 +28,36 @@ _SAMPLE = 4096
 
 @dataclass(frozen=True)
 class Source:
-    """One input file, read once."""
+    """One input file. It is read on demand, so that a thousand dumps never sit in memory."""
 
     path: Path
-    data: bytes
+    content: bytes | None = None
+    """For a member of an archive, or a pipe: what cannot be read from `path` again."""
 
     @property
     def name(self) -> str:
         return os.fsencode(self.path.name).decode(errors="replace")
 
+    @property
+    def data(self) -> bytes:
+        return self._read(-1)
+
+    @cached_property
+    def head(self) -> bytes:
+        return self._read(_SAMPLE)
+
     @cached_property
     def sha256(self) -> str:
         return hashlib.sha256(self.data).hexdigest()
+
+    def _read(self, size: int) -> bytes:
+        if self.content is not None:
+            return self.content if size < 0 else self.content[:size]
+        try:
+            with self.path.open("rb") as file:
+                return file.read(size)
+        except OSError as error:
+            raise self.error(f"cannot be read ({error.strerror}).") from None
 
     @cached_property
     def text(self) -> str:
@@ -78,10 +96,8 @@ def _decode(data: bytes) -> str:
 
 
 def read_source(path: Path) -> Source:
-    try:
-        return Source(path, path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+    source = Source(path)
+    return source if path.is_file() else Source(path, source.data)
 
 
 def find_files(run: str | os.PathLike[str]) -> list[Path]:
@@ -92,7 +108,10 @@ def find_files(run: str | os.PathLike[str]) -> list[Path]:
     try:
         path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on "~typo")
         if path.is_dir():
-            files = [file for file in sorted(path.glob("[!.]*")) if file.is_file()]
+            visible = (
+                f for f in path.rglob("*") if "/." not in f"/{f.relative_to(path).as_posix()}"
+            )
+            files = sorted(file for file in visible if file.is_file())
             if not files:
                 raise InputError(f"{path}: the folder holds no files.")
             return files

@@ -14,7 +14,7 @@ SIZES = ["batch", "m", "n", "k"]
 
 
 def parse(text, **options):
-    return read.read([Source(Path("log"), text.encode())], **options)
+    return read.read([Source(Path("log"), text.encode())], **options)[:2]
 
 
 @pytest.mark.parametrize(

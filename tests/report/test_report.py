@@ -10,6 +10,7 @@ import numpy as np
 import papermill
 import pytest
 import simulate_gemm as simulate
+import simulate_job
 from samples import ROOT, small_log
 
 import analysis_utils as au
@@ -33,6 +34,17 @@ def open_report(page, run, folder, **environment):
     assert page.errors == []
     assert page.locator("pre, code, script").count() == 0
     return page.inner_text("body")
+
+
+def whole_report(analysis, capsys):
+    settings = dict(mpl.rcParams.items())
+    report = Report(analysis)
+    for section in ("answer", "evidence", "model", "advice", "notes", "provenance"):
+        getattr(report, section)()
+    assert dict(mpl.rcParams.items()) == settings
+    shown = capsys.readouterr().out
+    assert "What to do" in shown and "Figure: " in shown
+    return shown
 
 
 def test_the_seed_report_in_a_browser(page, tmp_path):
@@ -102,11 +114,21 @@ def odd_runs():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("finding", odd_runs())
 def test_every_kind_of_sweep_gets_a_whole_report(finding, capsys):
-    settings = dict(mpl.rcParams.items())
     analysis = au.analyse(au.Run("gemm", odd_runs()[finding]))
     assert finding in analysis.findings[0]
-    report = Report(analysis)
-    for section in ("answer", "evidence", "model", "advice", "notes", "provenance"):
-        getattr(report, section)()
-    assert "What to do" in capsys.readouterr().out
-    assert dict(mpl.rcParams.items()) == settings
+    assert finding in whole_report(analysis, capsys)
+
+
+def test_a_hang_of_1024_ranks_in_a_browser(page, tmp_path):
+    dumps = dict(simulate_job.simulate(16, 8, 8, fault="size_mismatch", culprit=517))
+    dumps[517]["entries"][-1]["frames"] = [{"name": HOSTILE, "filename": "a.py", "line": 1}]
+    text = open_report(page, simulate_job.save(dumps.items(), tmp_path / "job"), tmp_path)
+    assert "Rank 517 disagreed" in text
+    assert f"{HOSTILE} at a.py:1" in text
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fault", [None, *simulate_job.FAULTS])
+def test_every_fault_gets_a_whole_report(fault, tmp_path, capsys):
+    simulate_job.save(simulate_job.simulate(2, 3, 2, fault=fault, culprit=4), tmp_path)
+    assert ("ank 4" if fault else "No fault") in whole_report(au.analyse(au.load(tmp_path)), capsys)

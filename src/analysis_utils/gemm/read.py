@@ -7,6 +7,7 @@ from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import read_log, read_table
 from analysis_utils.gemm.shapes import LARGEST_SIZE, SIZES, flops
+from analysis_utils.runs import Reading
 from analysis_utils.sources import Source
 
 OPTIONS = ("order",)
@@ -17,9 +18,9 @@ def recognises(source: Source) -> bool:
     return read_log.recognises(source) or read_table.recognises(source)
 
 
-def read(sources: list[Source], order: str | None = None) -> tuple[pd.DataFrame, list[str]]:
+def read(sources: list[Source], order: str | None = None) -> Reading:
     if len(sources) == 1:
-        return _read_one(sources[0], order)
+        return *_read_one(sources[0], order), {}
     tables, notes = [], []
     for source in sources:
         try:
@@ -32,7 +33,7 @@ def read(sources: list[Source], order: str | None = None) -> tuple[pd.DataFrame,
     if not tables:
         raise InputError(notes[0].removeprefix("Skipped "))
     notes.insert(0, f"Took the {len(tables)} files for one run, on one GPU with one library.")
-    return pd.concat(tables, ignore_index=True), notes
+    return pd.concat(tables, ignore_index=True), notes, {}
 
 
 def _read_one(source: Source, order: str | None) -> tuple[pd.DataFrame, list[str]]:

@@ -1,0 +1,25 @@
+"""Collectives from either source, as one table with a row per rank and call."""
+
+from analysis_utils.collectives import read_dumps, read_pasted
+from analysis_utils.collectives.dump import is_dump
+from analysis_utils.errors import InputError
+from analysis_utils.runs import Reading
+from analysis_utils.sources import Source
+
+OPTIONS = ()
+
+
+def recognises(source: Source) -> bool:
+    return is_dump(source) or read_pasted.is_pasted(source)
+
+
+def read(sources: list[Source]) -> Reading:
+    if dumps := [source for source in sources if is_dump(source)]:
+        table, notes, context = read_dumps.read(dumps)
+        others = [source.name for source in sources if not is_dump(source)]
+        return table, notes + [f"Skipped the pasted table in {name}." for name in others], context
+    if len(sources) > 1:
+        raise InputError(
+            f"{sources[0].path} and {sources[1].path}: name one pasted table at a time."
+        )
+    return read_pasted.read(sources[0])
