@@ -19,7 +19,11 @@ import re, sys, analysis_utils as au
 au.analyse(au.load(sys.argv[1])).summary
 print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1000)
 """
-UNPICKLE = "import pathlib, pickle, sys\nfor p in pathlib.Path(sys.argv[1]).iterdir(): pickle.loads(p.read_bytes())"
+UNPICKLE = """
+import pathlib, pickle, sys
+for path in pathlib.Path(sys.argv[1]).iterdir():
+    pickle.loads(path.read_bytes())
+"""
 
 
 def measure(folder, ranks):

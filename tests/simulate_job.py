@@ -1,4 +1,4 @@
-"""Simulated Flight Recorder dumps of a data × tensor × pipeline parallel job, with planted faults."""
+"""Simulated dumps of a data × tensor × pipeline parallel job, with planted faults."""
 
 import pickle
 from collections import defaultdict, deque

@@ -71,9 +71,9 @@ def _is_json(head: bytes) -> bool:
 def read_dump(source: Source) -> Dump:
     try:
         data = source.data
-        content = (
-            _PlainData(io.BytesIO(data)).load() if _is_pickle(data[:200]) else json.loads(data)
-        )
+        # The unpickler reads opcode by opcode unless it can peek, which BytesIO alone cannot.
+        stream = io.BufferedReader(io.BytesIO(data), 2**16)
+        content = _PlainData(stream).load() if _is_pickle(data[:200]) else json.loads(data)
     except _NamesAGlobal as name:
         cause = f"refused, as this pickle names the global {name}; a dump holds plain data only."
         raise source.error(f"{cause} Nothing in it was run.") from None

@@ -79,20 +79,38 @@ def verdict(job: Job, cause: Cause) -> str:
     if cause.fault == "missing_call":
         absent = who(job, cause.suspects or standing["never called"])
         if cause.is_ambiguous:
-            return f"One of {absent} never made {call}. The dumps do not say which of them belongs to that group."
-        return f"{capital(absent)} never made {call}. {waits} it. With no call pending, {absent} must have stopped on the host or taken another path."
+            return (
+                f"One of {absent} never made {call}. The dumps do not say which of them belongs "
+                "to that group."
+            )
+        return (
+            f"{capital(absent)} never made {call}. {waits} it. With no call pending, {absent} "
+            "must have stopped on the host or taken another path."
+        )
     if cause.fault == "no_dump":
         absent = who(job, cause.suspects or standing["no dump"])
         if cause.is_ambiguous:
-            return f"The waits lead to ranks without a dump, and these data cannot tell which is at fault. {waits} {call}; there is no readable dump of {absent}."
-        return f"{capital(absent)} left no readable dump, and may have died. {waits} {call}, which cannot finish without {absent}."
+            return (
+                "The waits lead to ranks without a dump, and these data cannot tell which is at "
+                f"fault. {waits} {call}; there is no readable dump of {absent}."
+            )
+        return (
+            f"{capital(absent)} left no readable dump, and may have died. {waits} {call}, which "
+            f"cannot finish without {absent}."
+        )
     passed = sorted(
         rank for side in cause.sides if side.standing != "waiting" for rank in side.ranks
     )
     if not passed:
         everyone = "Every row shows" if job.is_pasted else "Every known member entered"
-        return f"{everyone} {call}, and none finished it. The calls agree, so no rank stands out: suspect the network or a GPU, or the job was only slow."
-    lead = f"{capital(who(job, waiting))} never finished {call}, though {who(job, passed)} got past it."
+        return (
+            f"{everyone} {call}, and none finished it. The calls agree, so no rank stands out: "
+            "suspect the network or a GPU, or the job was only slow."
+        )
+    lead = (
+        f"{capital(who(job, waiting))} never finished {call}, though {who(job, passed)} got past "
+        "it."
+    )
     if cause.is_ambiguous:
         return f"{lead} Either those that stayed are stuck, or the others skipped the call."
     return f"{lead} That points to a GPU or a link that failed there."
@@ -112,9 +130,15 @@ def _mismatch(job: Job, cause: Cause) -> str:
     sides = [f"{asked_for(cause, side)} from {who(job, side.ranks, 4)}" for side in at_call]
     text = f"It got {listing(sides, limit=4)}."
     for side in [side for side in cause.sides if side not in at_call][:2]:
-        text += f" {capital(who(job, side.ranks))} had gone on to #{side.entry.seq}, with {shorten(side.entry.sizes)}."
+        text += (
+            f" {capital(who(job, side.ranks))} had gone on to #{side.entry.seq}, with "
+            f"{shorten(side.entry.sizes)}."
+        )
     if cause.is_ambiguous:
-        return f"The ranks split evenly on the {what} of {call}. {text} These data cannot tell which side is wrong."
+        return (
+            f"The ranks split evenly on the {what} of {call}. {text} These data cannot tell which "
+            "side is wrong."
+        )
     lead = f"{capital(who(job, cause.suspects))} disagreed with the others on the {what} of {call}."
     return (
         f"{lead} {text} The smaller side is the first suspect, but it need not be the one in error."
@@ -125,14 +149,21 @@ def _cycle(job: Job, cause: Cause) -> str:
     places = (f"{who(job, side.ranks, 4)} in {call_text(job, side.entry)}" for side in cause.sides)
     where = f"They wait for each other: {listing(places, limit=4)}."
     if cause.is_ambiguous:
-        return f"Some ranks made their calls in different orders. {where} These data cannot tell which order is right."
-    return f"{capital(who(job, cause.suspects))} went on without making {call_text(job, cause.entry)}, and the ranks are deadlocked. {where}"
+        return (
+            f"Some ranks made their calls in different orders. {where} These data cannot tell "
+            "which order is right."
+        )
+    return (
+        f"{capital(who(job, cause.suspects))} went on without making "
+        f"{call_text(job, cause.entry)}, and the ranks are deadlocked. {where}"
+    )
 
 
 def next_steps(job: Job, causes: list[Cause]) -> list[str]:
     if not causes:
         return [
-            "If the job hung all the same, it did so outside these collectives. Take each rank's Python stack, for instance with py-spy dump."
+            "If the job hung all the same, it did so outside these collectives. Take each rank's "
+            "Python stack, for instance with py-spy dump."
         ]
     cause = causes[0]
     target = (
@@ -142,16 +173,20 @@ def next_steps(job: Job, causes: list[Cause]) -> list[str]:
     if cause.fault in _DIFFERS or cause.is_cycle:
         steps += [
             f"On {target}, look for a branch, a loop count or a tensor that depends on the rank or "
-            "on its data. A rank that skips or adds one call pairs every later call with the wrong one.",
-            "Rerun with TORCH_DISTRIBUTED_DEBUG=DETAIL, which checks each collective before it runs.",
+            "on its data. A rank that skips or adds one call pairs every later call with the "
+            "wrong one.",
+            "Rerun with TORCH_DISTRIBUTED_DEBUG=DETAIL, which checks each collective before it "
+            "runs.",
         ]
     elif cause.fault == "missing_call":
         steps.append(
-            f"Take the Python stack of {target} with py-spy dump. Look for a blocked data loader, a lock, a checkpoint or a swallowed exception."
+            f"Take the Python stack of {target} with py-spy dump. Look for a blocked data loader, "
+            "a lock, a checkpoint or a swallowed exception."
         )
     elif cause.fault == "no_dump":
         steps.append(
-            f"Check that the dumps of {who(job, job.without_dump)} were written and collected. If none was, read those ranks' logs and dmesg for a crash or an out-of-memory kill."
+            f"Check that the dumps of {who(job, job.without_dump)} were written and collected. If "
+            "none was, read those ranks' logs and dmesg for a crash or an out-of-memory kill."
         )
     else:
         hosts = (

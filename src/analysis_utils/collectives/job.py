@@ -87,12 +87,19 @@ class Job:
         reached_by_all = last.groupby("group", observed=True).min().to_dict()
         return gloo[gloo.seq.to_numpy() == np.array([reached_by_all[g] + 1 for g in gloo.group])]
 
+    @cached_property
+    def _window_starts(self) -> dict[int, int]:
+        """When each buffer's history begins. A call made before that may have scrolled out."""
+        first = self.entries.drop_duplicates("rank").loc[lambda rows: ~rows.pending]
+        return dict(zip(first["rank"], first.created_ns, strict=True))
+
     def standings(self, call: Call) -> dict[int, tuple[Standing, Any]]:
         """Where each member stands towards a call, with the entry that shows it, if any."""
         rows = self.in_group(call.group)
         nearest = rows[rows.seq >= call.seq].drop_duplicates("rank")
         entries = {entry.rank: entry for entry in nearest.itertuples()}
         counters = self._finished.get(call.group, {})
+        present, made_at = set(rows["rank"].unique()), nearest.created_ns.min()
         standings: dict[int, tuple[Standing, Any]] = {}
         for rank in self.members(call.group):
             entry, head = entries.get(rank), self.heads.get(rank)
@@ -100,7 +107,9 @@ class Job:
             if rank not in self.dumps:
                 standing = "no dump"
             elif entry is None:
-                standing = "moved on" if counters.get(str(rank), -1) >= call.seq else "never called"
+                has_passed = counters.get(str(rank), -1) >= call.seq
+                has_passed |= rank not in present and self._window_starts.get(rank, 0) > made_at
+                standing = "moved on" if has_passed else "never called"
             elif entry.seq > call.seq:  # this one has scrolled out of the buffer, or is done
                 standing = "moved on"
             elif head and head.Index == entry.Index:

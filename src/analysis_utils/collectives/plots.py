@@ -16,14 +16,14 @@ STATES = {
     "pending": style.SKY,
     "differs": style.ORANGE,
     "never called": style.RED,
-    "no dump": "#6B717A",
+    "no dump": "#9AA1AA",
     "not in the dump": "#F2F3F5",
 }
 ROLES = {
     "suspect": style.RED,
     "waiting": style.SKY,
     "nothing pending": "#DADDE1",
-    "no dump": "#6B717A",
+    "no dump": "#9AA1AA",
 }
 
 
@@ -34,7 +34,7 @@ def call_map(cells: pd.DataFrame, ax: Axes | None = None) -> Axes:
     _heatmap(
         grid.state,
         STATES,
-        grid.text.map(lambda text: "\n".join(style.label(line, 18) for line in text.split("\n"))),
+        grid.text.map(lambda text: "\n".join(style.label(line, 16) for line in text.split("\n"))),
         ax,
     )
     ax.set_yticklabels([style.label(band, 40) for band in grid.index], rotation=0)
@@ -69,7 +69,7 @@ def _heatmap(
         vmax=len(colours) - 0.5,
         annot=None if text is None else text.to_numpy(),
         fmt="",
-        annot_kws={"size": 7.5},
+        annot_kws={"size": 8.5, "color": style.INK},
         cbar=False,
         linewidths=0.5 if text is None else 1.5,
         ax=ax,

@@ -47,8 +47,9 @@ def read(sources: list[Source]) -> Reading:
     table = _table(dumps, renamed)
     # Gloo lists one group's ranks under an empty name: no use, except as a floor on the job's size.
     listed = [max(ranks) for dump in dumps.values() for ranks in set(dump.members.values())]
+    world_size = 1 + max([*paths, *listed])
     context = {
-        "world_size": 1 + max([*paths, *listed]),
+        "world_size": world_size,
         "dumps": list(dumps),
         "unreadable": unreadable,
         "members": members,
@@ -56,8 +57,8 @@ def read(sources: list[Source]) -> Reading:
     }
     if inferred := set(table.group.unique()) - members.keys():
         notes.append(
-            f"The dumps do not list the members of {wording.count(len(inferred), 'process group')}. "
-            f"Took the default group to hold ranks 0-{context['world_size'] - 1}, and any other "
+            f"The dumps list no members for {wording.count(len(inferred), 'process group')}. "
+            f"Took the default group to hold ranks 0-{world_size - 1}, and any other "
             "to hold the ranks that used it."
         )
     return table[COLUMNS], notes, context
@@ -118,7 +119,8 @@ def _groups(
         for name, ranks in dump.members.items():
             if name and rank in ranks:
                 claims.setdefault(name, {}).setdefault(ranks, rank)
-    members, shared = {}, {}
+    members: dict[str, list[int]] = {}
+    shared = {}
     for name, lists in claims.items():
         if sum(map(len, lists)) > len(set().union(*lists)):
             first, second = (paths[rank] for rank in list(lists.values())[:2])

@@ -14,7 +14,7 @@ _NAMES = r"all_?reduce|all_?gather|reduce_scatter|all_?to_?all|broadcast|barrier
 _OP = re.compile(rf"\b(?:(?:nccl|gloo|xccl|ucc):\w+(?: \d+ ?(?:->|<-) ?\d+)?|_?(?:{_NAMES})\w*)")
 _SIZES = re.compile(r"\[(?:\[[\d, ]*+\](?:, ?)?)*+\]")
 _DTYPES = re.compile(r"\[('\w+'(?:, ?'\w+')*+)\]")
-_TAG = re.compile(r"</?t[rdh]\b[^<>]*>|</?t(?:able|body|head)>")
+_TAG = re.compile(r'</?t[rdh]\b[^<>]*>|</?t(?:able|body|head)>|<?(?:style|align)="[^"]*">?')
 _NUMBER = re.compile(r"(?<![\w.])\d{1,15}(?![\w.])")
 _NUMERIC_HEADINGS = re.compile(r"rank|(?<!p2p_)seq|p2p_seq|record_id|pg_id|op_id", re.IGNORECASE)
 
@@ -100,7 +100,10 @@ def _roles(
         return None, 0, no_ranks
     distinct = [column for column in numbers if numbers[column].is_unique]
     if numbers.shape[1] == 2 and distinct:
-        note = "With no header, took the column of distinct numbers for ranks. If it only counts rows, ignore the ranks named here."
+        note = (
+            "With no header, took the column of distinct numbers for ranks. If it only counts "
+            "rows, ignore the ranks named here."
+        )
         return distinct[0], 1 - distinct[0], note
     raise source.error(
         "cannot tell which number is which. Add a header with rank and seq_id.", line

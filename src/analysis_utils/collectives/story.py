@@ -42,7 +42,10 @@ def call_figure(job: Job, cause: Cause) -> Figure | None:
     cells = _cells(job, cause)
     where = "" if job.is_pasted else f" of {job.group_name(cause.call.group)}"
     is_split = len(cause.sides) > 1
-    title = f"{'The ranks part ways' if is_split else 'Every rank is stuck'} at call #{cause.call.seq}{where}"
+    title = (
+        f"{'The ranks part ways' if is_split else 'Every rank is stuck'} at call "
+        f"#{cause.call.seq}{where}"
+    )
     return Figure(
         title,
         lambda canvas: plots.call_map(cells, canvas.subplots()),

@@ -59,7 +59,9 @@ def _peers_awaited(job: Job, head: Any) -> list[int]:
         return []
     peer = members[int(found[2])]  # the name counts ranks within the group
     other = job.heads.get(peer)
-    reply = other and other.group == head.group and _PEER.search(other.op)
+    if other is None or other.group != head.group:
+        return [peer]
+    reply = _PEER.search(other.op)
     has_met = reply and reply[2] == found[1] and ("send" in head.op) != ("send" in other.op)
     return [] if has_met else [peer]
 
