@@ -22,10 +22,17 @@ _READING = {
         help="GEMM logs: whether AxBxC is m, k, n (pytorch) or m, n, k (cutlass). "
         "Detected by default.",
     ),
+    "group": click.option("--group", metavar="COLUMN", help="Latency: the column to group by."),
+    "phases": click.option(
+        "--phases", metavar="A,B", help="Latency: the columns that add up to a request."
+    ),
+    "unit": click.option("--unit", metavar="s|ms|us|ns", help="Latency: the unit of the times."),
 }
 _ANALYSING = {
     "tile": click.option("--tile", metavar="MxN", help="GEMM: pin the tile, as in 256x128."),
     "sms": click.option("--sms", type=int, help="GEMM: pin the number of SMs."),
+    "ranks_per_node": click.option("--ranks-per-node", type=int, help="Ring: 8 by default."),
+    "price": click.option("--price", metavar="GROUP=1.5,...", help="Latency: hourly prices."),
 }
 
 

@@ -16,6 +16,8 @@ from analysis_utils.errors import InputError
 KINDS = {
     "collectives": "Flight Recorder dumps or a pasted table of collectives",
     "gemm": "a GEMM sweep (a log with TFLOP/s lines, or a table with m, n, k and a time)",
+    "ring": "ring-attention waits",
+    "latency": "request times as JSON or CSV",
 }
 
 

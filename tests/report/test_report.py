@@ -16,6 +16,7 @@ from samples import ROOT, small_log
 import analysis_utils as au
 from analysis_utils.report import Report
 from analysis_utils.report.export import execute
+from analysis_utils.ring.simulate import simulate as simulate_ring
 
 COMMAND = Path(sys.executable).with_name("analysis-utils")
 HOSTILE = '<img src=x onerror="alert(1)"> $\\frac{$ **b** {{7*7}}'
@@ -132,3 +133,30 @@ def test_a_hang_of_1024_ranks_in_a_browser(page, tmp_path):
 def test_every_fault_gets_a_whole_report(fault, tmp_path, capsys):
     simulate_job.save(simulate_job.simulate(2, 3, 2, fault=fault, culprit=4), tmp_path)
     assert ("ank 4" if fault else "No fault") in whole_report(au.analyse(au.load(tmp_path)), capsys)
+
+
+def test_group_names_stay_text(page, write, tmp_path):
+    requests = [{"gpu": [HOSTILE, "_b"][i % 2], "queue_ms": i, "$\\x{$_ms": 90} for i in range(40)]
+    assert HOSTILE in open_report(page, write(json.dumps(requests)), tmp_path)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("faults", "finding"),
+    [
+        ({}, "No straggler"),
+        ({"slow_ranks": {3: 1e-3}}, "Rank 3 is a straggler"),
+        ({"slow_links": {3: 2e-3}}, "link 3 → 4"),
+    ],
+)
+def test_every_ring_gets_a_whole_report(faults, finding, capsys):
+    assert finding in whole_report(au.analyse(simulate_ring(16, 40, **faults)), capsys)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "text",
+    ['{"latency_ms": 5}', '{"rank_3_fwd_wait_time_kv_step_1(ms)": 0}', "nccl:all_reduce [[8]] 1"],
+)
+def test_a_single_row_gets_a_whole_report(text, write, capsys):
+    assert " 1 " in whole_report(au.analyse(au.load(write(text))), capsys).replace("\n", " ")

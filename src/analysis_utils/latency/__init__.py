@@ -1,0 +1,1 @@
+"""Request latency: which group answers faster, by how much, and in which phase."""

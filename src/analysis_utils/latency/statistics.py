@@ -1,0 +1,96 @@
+"""Medians, ratios and drift of request times (docs/latency.md)."""
+
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+ALPHA = 0.05
+FEWEST = 6
+"""With fewer requests, even their range is no 95% interval for the median."""
+PERCENTILES = (90, 95, 99)
+_BLOCKS = 30
+_POWER = special.ndtri(0.8)
+
+PAIR_COLUMNS = ["faster", "slower", "ratio", "low", "high", "differs", "detectable"]
+DRIFT_COLUMNS = ["name", "change", "low", "high", "drifts"]
+
+
+def fewest_for(percentile: int) -> int:
+    """The sample in which a value above the percentile is all but sure (97.5%) to occur."""
+    return int(np.ceil(np.log(ALPHA / 2) / np.log(percentile / 100)))
+
+
+def describe(seconds: np.ndarray, resolution: float) -> dict[str, float]:
+    """The median with its order-statistic interval, and the percentiles that the sample bears."""
+    ordered, n = np.sort(seconds), len(seconds)
+    row = {"count": n, "median_seconds": np.median(ordered), "mean_seconds": ordered.mean()}
+    row |= dict.fromkeys(["low", "high", "log_error"], np.nan)
+    for percentile in PERCENTILES:
+        enough = n >= fewest_for(percentile)
+        row[f"p{percentile}"] = np.percentile(ordered, percentile) if enough else np.nan
+    row["mean_margin"] = (
+        special.stdtrit(n - 1, 1 - ALPHA / 2) * ordered.std(ddof=1) / np.sqrt(n)
+        if n > 1
+        else np.nan
+    )
+    if n >= FEWEST:
+        outside = max(int(special.bdtrik(ALPHA / 2, n, 0.5)), 0)
+        row["low"], row["high"] = ordered[outside], ordered[-1 - outside]
+        # McKean and Schrader's standard error; tied values must not make it zero.
+        z = -special.ndtri(special.bdtr(outside, n, 0.5))
+        error = np.log(row["high"] / row["low"]) / (2 * z)
+        row["log_error"] = max(error, resolution / row["median_seconds"] / np.sqrt(12))
+    return row
+
+
+def pairs(groups: pd.DataFrame) -> pd.DataFrame:
+    """The ratio of medians for each pair, with intervals that hold together (Bonferroni)."""
+    comparable = list(combinations(groups.dropna(subset="log_error").itertuples(), 2))
+    rows = []
+    for faster, slower in comparable:
+        freedom = faster.count + slower.count - 2
+        critical = special.stdtrit(freedom, 1 - ALPHA / 2 / len(comparable))
+        error, ratio = (
+            np.hypot(faster.log_error, slower.log_error),
+            slower.median_seconds / faster.median_seconds,
+        )
+        low, high = ratio * np.exp([-critical * error, critical * error])
+        rows.append(
+            (
+                faster.name,
+                slower.name,
+                ratio,
+                low,
+                high,
+                low > 1,
+                np.expm1((critical + _POWER) * error),
+            )
+        )
+    return pd.DataFrame(rows, columns=PAIR_COLUMNS).astype({"differs": bool})
+
+
+def block_medians(seconds: np.ndarray) -> pd.DataFrame:
+    """Medians of stretches of the run, which tame outliers and the ties between neighbours."""
+    blocks = np.array_split(seconds, min(len(seconds), _BLOCKS))
+    return pd.DataFrame(
+        {
+            "position": (np.arange(len(blocks)) + 0.5) / len(blocks),
+            "seconds": list(map(np.median, blocks)),
+        }
+    )
+
+
+def drift(samples: dict[str, np.ndarray]) -> pd.DataFrame:
+    """Each group's change from the start of the run to its end, from a line in log time."""
+    from statsmodels.regression.linear_model import OLS
+
+    rows = []
+    enough = {name: seconds for name, seconds in samples.items() if len(seconds) >= FEWEST}
+    for name, seconds in enough.items():
+        blocks = block_medians(seconds)
+        fit = OLS(np.log(blocks.seconds.to_numpy()), np.vander(blocks.position, 2)).fit()
+        change, low, high = np.expm1([fit.params[0], *fit.conf_int(ALPHA / len(enough))[0]])
+        rows.append((name, change, low, high, low > 1e-9 or high < -1e-9))
+    return pd.DataFrame(rows, columns=DRIFT_COLUMNS).astype({"drifts": bool})

@@ -1,0 +1,1 @@
+"""Ring-attention waits: where the ring waits, and for whom."""

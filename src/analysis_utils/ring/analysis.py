@@ -1,0 +1,137 @@
+"""The analysis of a ring-attention profile."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from analysis_utils import timers
+from analysis_utils.analysis import Analysis
+from analysis_utils.errors import InputError
+from analysis_utils.ring import delays, findings, regression
+from analysis_utils.runs import Run
+from analysis_utils.wording import count, duration, listing, ranges
+
+if TYPE_CHECKING:
+    from analysis_utils.report.blocks import Story
+
+OPTIONS = ("ranks_per_node",)
+_DEFAULT_RANKS_PER_NODE = 8
+_SPIKE_SIGMAS = 6
+_MOST_LISTED = 10_000
+
+
+def analyse(run: Run, ranks_per_node: int | None = None) -> RingAnalysis:
+    if ranks_per_node is not None and not (str(ranks_per_node).isdecimal() and int(ranks_per_node)):
+        raise InputError(f"ranks_per_node is a positive whole number, not {ranks_per_node!r}.")
+    return RingAnalysis(run, {"ranks_per_node": ranks_per_node})
+
+
+class RingAnalysis(Analysis):
+    def __init__(self, run: Run, options: dict[str, Any]) -> None:
+        super().__init__(run, options)
+        self.ranks_per_node = int(self.options.get("ranks_per_node", _DEFAULT_RANKS_PER_NODE))
+        self.resolution = timers.resolution(run.table.seconds)
+        self.grids = {
+            phase: delays.grid(own) for phase, own in run.table.groupby("phase", observed=True)
+        }
+        self._rings = {phase: grid for phase, grid in self.grids.items() if delays.can_follow(grid)}
+        found = [
+            o
+            for phase, grid in self._rings.items()
+            for o in delays.origins(grid, phase, self.resolution)
+        ]
+        self._origins = sorted(
+            found, key=lambda origin: (origin.kind == "one_off", -origin.seconds)
+        )
+
+    @cached_property
+    def spikes(self) -> pd.DataFrame:
+        """The waits far above those of their phase and buffer, longest first."""
+        table = self.run.table
+        kinds = [table.phase, table.buffer]
+        log = np.log(table.seconds + self.resolution).groupby(kinds, observed=True)
+        typical = table.seconds.groupby(kinds, observed=True).transform("median")
+        spread = (log.transform("median") - log.transform("quantile", 0.25)) / 0.6745
+        # Most waits are equal, so the spread is often zero: the timer's steps set a floor.
+        limit = np.maximum(
+            typical * np.maximum(np.exp(_SPIKE_SIGMAS * spread), 2), typical + 3.5 * self.resolution
+        )
+        return table[table.seconds > limit].sort_values("seconds", ascending=False, kind="stable")
+
+    @property
+    def stragglers(self) -> list[int]:
+        slow = (origin.sender for origin in self._origins if origin.kind.startswith("straggler"))
+        return sorted({rank for rank in slow if rank is not None})
+
+    @cached_property
+    def effects(self) -> dict[str, dict[str, Any]]:
+        """By phase: what goes with the step, the rank and the node boundary."""
+        return {
+            phase: regression.separate(grid, self.ranks_per_node)
+            for phase, grid in self._rings.items()
+        }
+
+    @cached_property
+    def missing(self) -> dict[str, Any]:
+        """Gaps below the highest rank and step seen. What lies above them cannot be known."""
+        table, gaps = self.run.table, []
+        ranks = set(table["rank"].unique().tolist())
+        for (phase, buffer), own in table.groupby(["phase", "buffer"], observed=True):
+            last = self.grids[phase].columns.max()
+            seen = own.drop_duplicates(["rank", "step"]).step.value_counts()
+            absent = np.setdiff1d(
+                np.arange(min(self.grids[phase].columns.min(), 1), last + 1), seen.index
+            )
+            partial = sorted(seen.index[seen < len(ranks)])
+            if len(absent) or partial:
+                gaps.append(
+                    {
+                        "phase": phase,
+                        "buffer": buffer,
+                        "steps": absent.tolist(),
+                        "steps_of_some_ranks": partial,
+                    }
+                )
+        return {"ranks": sorted(set(range(max(ranks))) - ranks), "steps": gaps}
+
+    @property
+    def description(self) -> str:
+        table = self.run.table
+        ranks = table["rank"].unique().tolist()
+        kinds = table.drop_duplicates(["phase", "buffer"])
+        return (
+            f"{count(len(table), 'wait')} of {'rank' if len(ranks) == 1 else 'ranks'} "
+            f"{ranges(ranks)} "
+            f"({listing(map(findings.kind_name, kinds.itertuples()))}), "
+            f"{duration(table.seconds.sum())} in all."
+        )
+
+    @cached_property
+    def findings(self) -> list[str]:
+        return findings.write(self)
+
+    def _details(self) -> dict[str, Any]:
+        total = self.run.table.seconds.sum()
+        return {
+            "stragglers": self.stragglers,
+            "spikes": self.spikes[["rank", "phase", "buffer", "step", "seconds"]].head(
+                _MOST_LISTED
+            ),
+            "spike_count": len(self.spikes),
+            "spike_share": self.spikes.seconds.sum() / total if total else None,
+            "resolution_seconds": self.resolution,
+            "typical_seconds": self.run.table.seconds.median(),
+            "origins": [asdict(origin) for origin in self._origins],
+            "effects": self.effects,
+            "missing": self.missing,
+        }
+
+    def _story(self) -> Story:
+        from analysis_utils.ring.story import tell
+
+        return tell(self)
