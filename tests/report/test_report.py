@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -159,4 +160,5 @@ def test_every_ring_gets_a_whole_report(faults, finding, capsys):
     ['{"latency_ms": 5}', '{"rank_3_fwd_wait_time_kv_step_1(ms)": 0}', "nccl:all_reduce [[8]] 1"],
 )
 def test_a_single_row_gets_a_whole_report(text, write, capsys):
-    assert " 1 " in whole_report(au.analyse(au.load(write(text))), capsys).replace("\n", " ")
+    shown = whole_report(au.analyse(au.load(write(text))), capsys)
+    assert re.search(r"\b1 (request|wait|pending collective)\b", shown)

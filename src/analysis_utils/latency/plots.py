@@ -69,7 +69,7 @@ def phases(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 
 def over_time(timed: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Each group's time along the run: single requests, or medians of stretches if there are many."""
+    """Each group's time along the run: single requests, or medians of stretches of many."""
     ax = style.axes(ax)
     groups = timed.groupby("group", observed=True).seconds
     for (name, seconds), colour, marker in zip(groups, style.COLOURS, "osD^vP", strict=False):

@@ -102,7 +102,7 @@ def origins(waits: pd.DataFrame, phase: str, resolution: float) -> list[Origin]:
 
 
 def _noise(fresh: pd.DataFrame, excess: pd.DataFrame, direction: int, resolution: float) -> float:
-    """The scatter of fresh delay. Where ranks wait, their jitter shows; elsewhere slack hides it."""
+    """The scatter of fresh delay. Jitter shows where ranks wait; elsewhere slack hides it."""
     quiet = max(fresh.abs().quantile(0.9, axis=1).quantile(0.4) / 1.645, resolution)
     is_busy = np.roll(excess > 3 * quiet, (direction, 1), axis=(0, 1)) & (excess > 3 * quiet)
     busy = fresh.where(is_busy).stack().dropna().abs()

@@ -28,7 +28,8 @@ def recognises(source: Source) -> bool:
 
 
 def read(sources: list[Source]) -> Reading:
-    tables, notes, others = [], [], {}
+    tables, notes = [], []
+    others: dict[str, object] = {}
     for source in sources:
         waits, other, own_notes = _read_one(source)
         tables.append(waits.assign(file=source.name) if len(sources) > 1 else waits)
@@ -51,7 +52,7 @@ def read(sources: list[Source]) -> Reading:
 
 
 def _pairs(text: str) -> tuple[pa.Array, pa.Array, np.ndarray]:
-    """Every key, the text after its colon, and its line. A fragment is no JSON, so none is parsed."""
+    """Every key, the text after its colon, and its line. This works on fragments too."""
     pieces = pc.split_pattern(pa.array([text], pa.large_string()), '"').flatten()
     is_value = pc.starts_with(pc.ascii_ltrim_whitespace(pieces), ":").to_numpy(zero_copy_only=False)
     at = np.flatnonzero(is_value[1:])

@@ -36,9 +36,9 @@ def simulate(
         arrived = np.maximum(np.roll(start, direction), start) + np.roll(transfer, direction)
         start = np.maximum(done, arrived)
         waits.append(start - done + _FLOOR * rng.lognormal(0, 0.15, ranks))
-    step, rank = np.indices((steps, ranks)).reshape(2, -1)
+    step_of, rank_of = np.indices((steps, ranks)).reshape(2, -1)
     seconds = np.round(np.ravel(waits) / _RESOLUTION) * _RESOLUTION
     table = pd.DataFrame(
-        {"rank": rank, "phase": "fwd", "buffer": "kv", "step": step, "seconds": seconds}
+        {"rank": rank_of, "phase": "fwd", "buffer": "kv", "step": step_of, "seconds": seconds}
     )
     return Run("ring", table, ["These waits are simulated."], name="simulated ring")
