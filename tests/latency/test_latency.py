@@ -68,6 +68,12 @@ def test_every_form_gives_the_same_table(write, text):
     assert any("line 22: truncated" in note for note in run.notes) == text.endswith('"gp')
 
 
+def test_an_array_keeps_its_lines_and_braces_in_names(write):
+    for name in ("a", "a},{b"):
+        table = au.load(write(json.dumps([{"gpu": name, "latency_ms": 5}] * 2, indent=1))).table
+        assert (table.line.tolist(), set(table.group)) == ([2, 6], {name})
+
+
 def test_detection_can_be_overridden(write):
     path = write(lines(request | {"zone": 1, "x": 7} for request in REQUESTS))
     table = au.load(path, group="zone", phases="x", unit="us").table

@@ -102,8 +102,9 @@ def _cost(analysis: LatencyAnalysis) -> str | None:
     if priced.empty:
         return None
     costs = (
-        f"{number(g.cost_per_thousand)}{f' ± {g.cost_margin:.2g}' if g.count > 1 else ''} on "
-        f"{g.name}"
+        number(g.cost_per_thousand)
+        + (f" (± {percent(g.cost_margin / g.cost_per_thousand)})" if g.cost_margin > 0 else "")
+        + f" on {g.name}"
         for g in priced.itertuples()
     )
     return (

@@ -17,7 +17,7 @@ _MOST_BROKEN = 1000
 
 def json_records(source: Source) -> tuple[pd.DataFrame, list[str]]:
     text = source.text
-    if (table := _plain_lines(text)) is not None:
+    if (table := _flat_objects(text)) is not None:
         return table, []
     decode, records, lines, broken = json.JSONDecoder().raw_decode, [], [], []
     position, counted, line = 0, 0, 1
@@ -50,17 +50,22 @@ def json_records(source: Source) -> tuple[pd.DataFrame, list[str]]:
     return table.set_axis(lines), notes
 
 
-def _plain_lines(text: str) -> pd.DataFrame | None:
-    """The usual case, one object on each line and nothing else, at Arrow's speed."""
-    if not text.startswith("{"):
-        return None
+def _flat_objects(text: str) -> pd.DataFrame | None:
+    """The usual case, flat objects in lines or in an array and nothing else, at Arrow's speed."""
+    data = body = text.encode()
+    if text.startswith("[") and data.rstrip().endswith(b"]"):
+        body = data.rstrip()[1:-1].replace(b"},", b"}\n")
     try:
-        table = pyarrow.json.read_json(pa.BufferReader(text.encode())).flatten()
+        options = pyarrow.json.ParseOptions(newlines_in_values=True)
+        table = pyarrow.json.read_json(pa.BufferReader(body), parse_options=options)
     except pa.ArrowException:
         return None
-    if len(table) == 1 or len(table) != text.count("\n") + (not text.endswith("\n")):
+    # Any further brace is nesting or lies in a string, and would spoil the edit and the lines.
+    if not len(table) == data.count(b"{") == data.count(b"}"):
         return None
-    return table.to_pandas().set_axis(np.arange(1, len(table) + 1))
+    characters = np.frombuffer(data, np.uint8)
+    starts, line_ends = (np.flatnonzero(characters == ord(mark)) for mark in "{\n")
+    return table.to_pandas().set_axis(1 + np.searchsorted(line_ends, starts))
 
 
 def csv_records(source: Source, header: delimited.Header) -> tuple[pd.DataFrame, list[str]]:
