@@ -4,8 +4,10 @@
 >>> au.analyse(au.load("cutlass-sweep")).summary["findings"]  # doctest: +SKIP
 """
 
+from analysis_utils.advice.entry import advise
 from analysis_utils.analysis import Analysis, analyse
+from analysis_utils.comparing.entry import compare
 from analysis_utils.errors import InputError
 from analysis_utils.runs import Run, load
 
-__all__ = ["Analysis", "InputError", "Run", "analyse", "load"]
+__all__ = ["Analysis", "InputError", "Run", "advise", "analyse", "compare", "load"]

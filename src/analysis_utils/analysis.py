@@ -11,6 +11,8 @@ from analysis_utils.errors import InputError
 from analysis_utils.runs import Run
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from analysis_utils.report.blocks import Story
 
 SUMMARY_VERSION = 1
@@ -48,11 +50,19 @@ class Analysis(ABC):
             "notes": self.run.notes,
             "findings": self.findings,
         }
-        return _plain(common | self._details())
+        return plain(common | self._details())
 
     @abstractmethod
     def _details(self) -> dict[str, Any]:
         """The summary's keys for this kind."""
+
+    def _measures(self) -> pd.DataFrame:
+        """What `compare` matches: key columns, `group` and `seconds`.
+
+        Optional are `error` (the standard error of log seconds), `tick` (the least change that
+        the timer shows, in log seconds) and `problem` (the name of a dip or fault).
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def _story(self) -> Story:
@@ -75,13 +85,13 @@ def analyse(run: Run, **options: Any) -> Analysis:
     return module.analyse(run, **kinds.given(options, module, run.kind))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if hasattr(value, "to_dict"):
-        return _plain(value.to_dict("records"))
+        return plain(value.to_dict("records"))
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from analysis_utils import InputError, analyse, load, wording
+from analysis_utils import Analysis, InputError, advise, analyse, compare, load, wording
+from analysis_utils.comparing.entry import THRESHOLD
 from analysis_utils.locations import NOTEBOOKS
 from analysis_utils.outputs import check_output, replacing, to_csv
 
@@ -89,17 +90,21 @@ def report(run: str, output: Path, **options: Any) -> None:
 def summary(run: str, as_json: bool, check: bool, **options: Any) -> None:
     """Print the findings on RUN, without starting a kernel."""
     analysis = analyse(load(run, **_only(_READING, options)), **_only(_ANALYSING, options))
-    if as_json:
-        click.echo(json.dumps(analysis.summary, indent=2, allow_nan=False))
-    else:
-        _print_wrapped(f"{analysis.run.name}: {analysis.description}")
-        for title, items in (("Findings", analysis.findings), ("Notes", analysis.run.notes)):
-            if items:
-                click.secho(f"\n{title}", bold=True)
-            for item in items:
-                _print_wrapped(f"- {item}", subsequent_indent="  ")
+    _print(analysis, as_json)
     if check and analysis.has_fault:
         sys.exit(1)
+
+
+def _print(analysis: Analysis, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(analysis.summary, indent=2, allow_nan=False))
+        return
+    _print_wrapped(f"{analysis.run.name}: {analysis.description}")
+    for title, items in (("Findings", analysis.findings), ("Notes", analysis.run.notes)):
+        if items:
+            click.secho(f"\n{title}", bold=True)
+        for item in items:
+            _print_wrapped(f"- {item}", subsequent_indent="  ")
 
 
 def _print_wrapped(text: str, subsequent_indent: str = "") -> None:
@@ -131,6 +136,63 @@ def table(run: str, output: Path | None, **options: Any) -> None:
                 scratch.write_text(to_csv(loaded.table), encoding="utf-8")
     for note in loaded.notes:
         click.echo(wording.printable(f"Note: {note}"), err=True)
+
+
+@main.command("advise")
+@click.argument("run")
+@click.option("--shape", metavar="[Bx]MxNxK", help="One GEMM; K is the reduction dimension.")
+@click.option("--config", type=Path, help="A Hugging Face config.json.")
+@click.option("--hidden-size", type=int)
+@click.option("--heads", "num_attention_heads", type=int)
+@click.option("--kv-heads", "num_key_value_heads", type=int)
+@click.option("--mlp-size", "intermediate_size", type=int)
+@click.option("--gated/--no-gated", default=None, help="Whether the MLP has a gate.")
+@click.option("--vocab-size", type=int)
+@click.option("--layers", "num_hidden_layers", type=int)
+@click.option("--sequence-length", type=int)
+@click.option("--micro-batch", type=int)
+@click.option("--tensor-parallel", type=int)
+@click.option("--budget", type=float, help="By how much the parameters may change. [default: 0.05]")
+@click.option("--dtype", help="The data type, if the run has several.")
+@click.option("--json", "as_json", is_flag=True, help="Print every number, as JSON.")
+@_READING["order"]
+def advise_command(run: str, as_json: bool, order: str | None, **question: Any) -> None:
+    """Propose faster sizes for a shape or a model, from the timings in RUN."""
+    advice = advise(load(run, kind="gemm", order=order), **question)
+    click.echo(json.dumps(advice.summary, indent=2, allow_nan=False) if as_json else repr(advice))
+
+
+@main.command("compare")
+@click.argument("baseline")
+@click.argument("run")
+@click.option("-o", "--output", type=Path, help="Also write a report to this HTML file.")
+@click.option("--json", "as_json", is_flag=True, help="Print every number, as JSON.")
+@click.option("--check", is_flag=True, help="Exit with status 1 on a regression.")
+@click.option("--threshold", default=THRESHOLD, show_default=True, help="The slowdown that counts.")
+@_with(_READING)
+def compare_command(
+    baseline: str,
+    run: str,
+    output: Path | None,
+    as_json: bool,
+    check: bool,
+    threshold: float,
+    **options: Any,
+) -> None:
+    """Say what changed from BASELINE to RUN."""
+    comparison = compare(load(baseline, **options), load(run, **options), threshold=threshold)
+    if output:
+        from analysis_utils.report.export import export
+
+        check_output(output, comparison.run.files)
+        export(
+            "compare.ipynb",
+            {"baseline": baseline, "run": run, "threshold": threshold} | options,
+            output,
+        )
+    _print(comparison, as_json)
+    if check and comparison.has_fault:
+        sys.exit(1)
 
 
 @main.command()

@@ -135,6 +135,10 @@ class HangAnalysis(Analysis):
             "stack": entry.stack.splitlines() if entry else [],
         }
 
+    def _measures(self) -> pd.DataFrame:
+        fault = self._causes[0].fault if self._causes else None
+        return pd.DataFrame({"job": ["job"], "group": "job", "problem": fault})
+
     def _story(self) -> Story:
         from analysis_utils.collectives.story import tell
 

@@ -16,7 +16,7 @@ from analysis_utils.gemm.fitting import fit
 from analysis_utils.gemm.model import CAUSES
 from analysis_utils.gemm.read_log import MISLEADING_NAMES
 from analysis_utils.gemm.shapes import SIZES
-from analysis_utils.gemm.sweeps import SHAPE
+from analysis_utils.gemm.sweeps import SETUP, SHAPE
 from analysis_utils.runs import Run
 
 if TYPE_CHECKING:
@@ -138,6 +138,13 @@ class GemmAnalysis(Analysis):
             "steps": self._fit.steps.drop(columns="tier"),
             "dips": self.dips.filter(dip_columns),
         }
+
+    def _measures(self) -> pd.DataFrame:
+        shapes = self._fit.shapes
+        # One setup on each side may differ on purpose, as two GPUs do; several must be matched.
+        keys = ["op", *(name for name in SETUP if shapes[name].nunique() > 1), *SIZES]
+        problem = self.model.explain(shapes).cause
+        return shapes[[*keys, "seconds"]].assign(group=shapes.series, problem=problem)
 
     def _story(self) -> Story:
         from analysis_utils.gemm.story import tell

@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 from analysis_utils.gemm import findings, plots
 from analysis_utils.gemm.hardware_text import tile_text
 from analysis_utils.gemm.model import CAUSES, Fit
+from analysis_utils.gemm.sweeps import SHAPE
 from analysis_utils.report import style
 from analysis_utils.report.blocks import Figure
 from analysis_utils.wording import count, listing, percent
@@ -64,7 +65,7 @@ def by_alignment(title: str, frames: list[pd.DataFrame]) -> Figure:
 def by_cause(title: str, frames: list[pd.DataFrame]) -> Figure:
     rows = pd.concat(frames[:MOST_PANELS])
     handles = plots.legend_handles(plots.CAUSE_LOOKS, plots.cause_of(rows))
-    if (rows.along != "").any():
+    if "attainable" in rows and (rows.along != "").any():
         if "modelled" in rows:
             handles.append(Line2D([], [], color=style.INK, linewidth=0.5, label="model"))
         handles.append(
@@ -120,9 +121,13 @@ def all_causes(fit: Fit, rows: pd.DataFrame) -> Figure:
     title = f"{count(tally.sum(), 'dip')}: {causes}" if len(tally) else "The model leaves no dip"
     if len(tally) == 1:
         title = f"Every dip is of one kind: {plots.CAUSE_NAMES[tally.index[0]]}"
+    return by_cause(title, panels(with_model(fit, rows)))
+
+
+def with_model(fit: Fit, rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows with their `tier`, and the throughput that the physical model gives them."""
     place = fit.shapes.assign(modelled=fit.shapes.tflops * np.exp(fit.shapes.residual))
-    keys = ["sweep", "size", "m", "n", "k", "batch"]
-    return by_cause(title, panels(rows.merge(place[[*keys, "tier", "modelled"]], "left", keys)))
+    return rows.merge(place[[*SHAPE, "tier", "modelled"]], "left", SHAPE)
 
 
 def effects(fit: Fit) -> Figure:

@@ -59,7 +59,7 @@ def causes(rows: pd.DataFrame, ax: Axes | None = None) -> Axes:
     ax = style.axes(ax)
     _scatter(rows, cause_of(rows), CAUSE_LOOKS, ax)
     on_sweeps = rows[rows.along != ""].sort_values("size")
-    for sweep in on_sweeps.sweep.unique()[:8]:
+    for sweep in on_sweeps.sweep.unique()[:8] if "attainable" in rows else ():
         own = on_sweeps[on_sweeps.sweep == sweep]
         ax.plot(own["size"], own.attainable, color=style.INK, linewidth=0.9, linestyle="--")
         if "modelled" in own:

@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 from scipy.stats import norm
 
+from analysis_utils.advice.result import gain_text
+from analysis_utils.advice.shape import advise_shape
 from analysis_utils.gemm import figures, findings, hardware_text
 from analysis_utils.gemm.families import sufficient_alignment
 from analysis_utils.gemm.model import Fit
 from analysis_utils.gemm.plots import CAUSE_NAMES
-from analysis_utils.gemm.shapes import DIMENSIONS, round_up, shape_text
+from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, round_up, shape_text
 from analysis_utils.gemm.sweeps import SHAPE
 from analysis_utils.report.blocks import Bullets, Heading, Paragraph, Part, Story, Table
 from analysis_utils.wording import count, duration, listing, number, percent
@@ -33,7 +35,12 @@ def tell(analysis: GemmAnalysis) -> Story:
         evidence.insert(0, Paragraph(shown))
     if fit.noise.sigma is not None:
         evidence += causes(analysis)
-    return Story(headline, evidence, model(analysis), [Bullets(_advice(fit, analysis.dips))])
+    return Story(
+        headline,
+        evidence,
+        model(analysis),
+        [Bullets(_advice(fit, analysis.dips)), *_faster_shapes(analysis)],
+    )
 
 
 def _alignment(fit: Fit, rows: pd.DataFrame, is_shown: bool) -> list[Part]:
@@ -78,8 +85,7 @@ def causes(analysis: GemmAnalysis) -> list[Part]:
     if dips.empty:
         return parts
     worst = dips.drop_duplicates([*SHAPE, "cause"]).groupby("cause").head(_DIPS_PER_CAUSE)
-    worst = worst.merge(fit.shapes[[*SHAPE, "tier"]], "left", SHAPE)
-    worst = worst.join(rows.groupby(SHAPE).tflops.agg(["min", "max"]), on=SHAPE)
+    worst = with_repeats(analysis, figures.with_model(fit, worst))
     place = worst.filter(["file", "line"]).astype(str).agg(": ".join, axis=1)
     table = {
         "line": place,
@@ -87,7 +93,7 @@ def causes(analysis: GemmAnalysis) -> list[Part]:
         "TFLOP/s": worst.tflops.map(number),
         "loss": worst.loss.map(percent),
         "cause": worst.cause.map(CAUSE_NAMES),
-        "why": [_reason(fit, row) for row in worst.itertuples()],
+        "why": [reason(fit, row) for row in worst.itertuples()],
     }
     return [
         *parts,
@@ -97,7 +103,27 @@ def causes(analysis: GemmAnalysis) -> list[Part]:
     ]
 
 
-def _reason(fit: Fit, row: Any) -> str:
+def with_repeats(analysis: GemmAnalysis, rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.join(analysis.rows.groupby(SHAPE).tflops.agg(["min", "max"]), on=SHAPE)
+
+
+def _faster_shapes(analysis: GemmAnalysis) -> list[Part]:
+    """What padding would do for the worst dips that have a cause."""
+    dips = analysis.dips[analysis.dips.cause.isin(["alignment", "kernel_switch"])]
+    rows = []
+    for dip in dips.drop_duplicates(["series", "cause"]).head(4).itertuples():
+        if dip.setup not in ("", dip.dtype):
+            continue  # advice is by data type only
+        sizes = [getattr(dip, name) for name in SIZES]
+        for best in advise_shape(analysis.model, sizes, dip.dtype).candidates[:1]:
+            changes = (f"{d} = {best[d]:,}" for d in DIMENSIONS if best[d] != getattr(dip, d))
+            rows.append((shape_text(dip), listing(changes), gain_text(best)))
+    names = ["a slow shape", "padded to", "speed-up in time (90% interval)"]
+    hint = Paragraph("For any other shape, or for a whole model, run analysis-utils advise.")
+    return [Table(pd.DataFrame(rows, columns=names)), hint] if rows else []
+
+
+def reason(fit: Fit, row: Any) -> str:
     kernel = fit.physics.kernel(row.series, row.tier)
     shape = pd.DataFrame([row._asdict()])
     if row.cause == "alignment":

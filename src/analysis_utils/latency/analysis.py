@@ -106,6 +106,12 @@ class LatencyAnalysis(Analysis):
             "drift": self.drift,
         }
 
+    def _measures(self) -> pd.DataFrame:
+        groups = self.groups
+        return groups[["name"]].assign(
+            group=groups.name, seconds=groups.median_seconds, error=groups.log_error
+        )
+
     def _story(self) -> Story:
         from analysis_utils.latency.story import tell
 

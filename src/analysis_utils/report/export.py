@@ -18,6 +18,8 @@ from analysis_utils.errors import InputError
 from analysis_utils.locations import NOTEBOOKS
 from analysis_utils.outputs import replacing
 
+# Shutting a kernel down interrupts it, which it would now and then log as an error.
+_QUIET = ["--IPKernelApp.log_level=CRITICAL"]
 _TEMPLATE = Path(__file__).with_name("page.html.j2")
 
 
@@ -36,7 +38,7 @@ def execute(notebook: Path, parameters: dict[str, Any]) -> nbformat.NotebookNode
         with _private_sockets() as config, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the file is not specified with any extension")
             return papermill.execute_notebook(
-                source, None, given, progress_bar=progress, config=config
+                source, None, given, progress_bar=progress, config=config, extra_arguments=_QUIET
             )
     except papermill.PapermillExecutionError as error:
         if error.ename == InputError.__name__:

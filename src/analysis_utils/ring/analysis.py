@@ -13,6 +13,7 @@ from analysis_utils import timers
 from analysis_utils.analysis import Analysis
 from analysis_utils.errors import InputError
 from analysis_utils.ring import delays, findings, regression
+from analysis_utils.ring.read import KEY
 from analysis_utils.runs import Run
 from analysis_utils.wording import count, duration, listing, ranges
 
@@ -130,6 +131,20 @@ class RingAnalysis(Analysis):
             "effects": self.effects,
             "missing": self.missing,
         }
+
+    def _measures(self) -> pd.DataFrame:
+        waits = (
+            self.run.table.astype({"phase": str, "buffer": str})
+            .groupby(KEY)
+            .seconds.mean()
+            .reset_index()
+        )
+        seconds = waits.seconds.clip(lower=self.resolution)
+        return waits.assign(
+            group=waits.phase + " " + waits.buffer,
+            seconds=seconds,
+            tick=self.resolution / seconds / 2,
+        )
 
     def _story(self) -> Story:
         from analysis_utils.ring.story import tell

@@ -1,0 +1,1 @@
+"""Which sizes to use instead, judged by a GEMM run's own measurements."""

@@ -1,0 +1,1 @@
+"""Two runs of one kind: what changed beyond noise."""

@@ -1,0 +1,27 @@
+"""`compare`: from two runs to their comparison."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from analysis_utils.analysis import analyse
+from analysis_utils.errors import InputError
+from analysis_utils.runs import Run
+
+if TYPE_CHECKING:
+    from analysis_utils.comparing.comparison import Comparison
+
+THRESHOLD = 0.03
+
+
+def compare(baseline: Run, run: Run, *, threshold: float = THRESHOLD) -> Comparison:
+    """What changed from `baseline` to `run`. A slowdown past `threshold` is a regression."""
+    from analysis_utils.comparing.comparison import Comparison
+
+    if baseline.kind != run.kind:
+        raise InputError(
+            f"{baseline.name} is a {baseline.kind} run, but {run.name} is a {run.kind} run."
+        )
+    if not isinstance(threshold, int | float) or not 0 <= threshold < 1:
+        raise InputError(f"The threshold is a fraction, such as 0.03, not {threshold!r}.")
+    return Comparison(analyse(baseline), analyse(run), threshold)

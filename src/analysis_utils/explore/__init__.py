@@ -1,0 +1,5 @@
+"""Explore a run with ipywidgets, in JupyterLab."""
+
+from analysis_utils.explore.explorer import Explorer
+
+__all__ = ["Explorer"]

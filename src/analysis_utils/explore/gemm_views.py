@@ -1,0 +1,96 @@
+"""The views of a GEMM run. They read the fit that the analysis already holds."""
+
+import ipywidgets as widgets
+import pandas as pd
+from matplotlib.figure import Figure as Canvas
+
+from analysis_utils.advice.entry import advise
+from analysis_utils.explore.view import WIDE_LABEL, View
+from analysis_utils.gemm import figures, story
+from analysis_utils.gemm.analysis import GemmAnalysis
+from analysis_utils.gemm.model import CAUSES
+from analysis_utils.gemm.plots import CAUSE_NAMES
+from analysis_utils.gemm.shapes import SIZES, shape_text
+from analysis_utils.report import style
+from analysis_utils.report.blocks import Figure, Paragraph
+from analysis_utils.wording import listing, number, percent
+
+# GPT-2, as a place to start.
+_MODEL = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
+_MODEL |= {"vocab_size": 50257, "num_hidden_layers": 12, "sequence_length": 1024, "micro_batch": 8}
+
+
+def curve(analysis: GemmAnalysis) -> View:
+    fit, rows = analysis._fit, figures.with_model(analysis._fit, analysis.rows)
+
+    def draw(
+        op: str, axis: str, span: tuple[int, int], model: bool, causes: bool, point: int
+    ) -> tuple[str, Figure | None]:
+        own = rows[rows.series == op]
+        if axis != "swept" or own.along.nunique() > 1:
+            axis = axis if axis != "swept" else own.along.mode()[0] or "n"
+            own = own.assign(along=axis, size=own[axis])
+        own = own[own["size"].between(*own["size"].quantile([span[0] / 100, span[1] / 100]))]
+        if own.empty:
+            return Paragraph("No size lies in this range.").html(), None
+        picked = (
+            own.nlargest(1, "loss")
+            if point == 0
+            else own.loc[[(own["size"] - point).abs().idxmin()]]
+        )
+        shown = own if model else own.drop(columns=["modelled", "attainable"])
+        figure = (figures.by_cause if causes else figures.by_alignment)(op, [shown])
+
+        def with_mark(canvas: Canvas) -> None:
+            figure.draw(canvas)
+            canvas.axes[0].plot(
+                picked["size"], picked.tflops, "o", markersize=14, fillstyle="none", color=style.INK
+            )
+
+        return Paragraph(_why(analysis, picked)).html(), Figure(op, with_mark, figure.height)
+
+    first = analysis.shapes_of().series.iloc[0]
+    return View(
+        draw,
+        op=widgets.Dropdown(
+            options=list(fit.shapes.series.unique()), value=first, description="Operation"
+        ),
+        axis=widgets.Dropdown(options=["swept", *SIZES], description="Axis"),
+        span=widgets.IntRangeSlider(
+            value=(0, 100), description="Range (%)", continuous_update=False
+        ),
+        point=widgets.IntText(0, description="Size to explain (0: the worst)", **WIDE_LABEL),
+        model=widgets.Checkbox(True, description="Model"),
+        causes=widgets.Checkbox(True, description="Causes"),
+    )
+
+
+def _why(analysis: GemmAnalysis, picked: pd.DataFrame) -> str:
+    row = next(story.with_repeats(analysis, picked).itertuples())
+    text = (
+        f"{shape_text(row)} ran at {number(row.tflops)} of an attainable {number(row.attainable)} "
+        "TFLOP/s."
+    )
+    if not isinstance(row.cause, str):
+        return f"{text} That is no dip."
+    parts = (
+        f"{CAUSE_NAMES[c]} {percent(getattr(row, c))}" for c in CAUSES if getattr(row, c) >= 0.005
+    )
+    return (
+        f"{text} It loses {percent(row.loss)}: {listing(parts)}. {story.reason(analysis._fit, row)}"
+    )
+
+
+def sizes(analysis: GemmAnalysis) -> View:
+    def draw(**values: int) -> tuple[str, None]:
+        return advise(
+            analysis.model, None, config=None, dtype=analysis._fit.shapes.dtype.mode()[0], **values
+        )._repr_html_(), None
+
+    return View(
+        draw,
+        **{
+            name: widgets.IntText(size, description=name, **WIDE_LABEL)
+            for name, size in _MODEL.items()
+        },
+    )

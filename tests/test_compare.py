@@ -1,0 +1,86 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from samples import ROOT, record, shared
+
+import analysis_utils as au
+from analysis_utils.cli import main
+from analysis_utils.ring.simulate import simulate
+
+
+def scaled(run, column, factor):
+    return replace(run, table=run.table.assign(**{column: run.table[column] * factor}))
+
+
+def test_a_slowdown_of_one_operation_is_found_and_noise_is_not():
+    run = au.load("cutlass-sweep")
+    noise = np.random.default_rng(0).lognormal(0, 0.008, len(run.table))
+    assert not au.compare(run, scaled(run, "tflops", noise)).has_fault
+
+    slowed = scaled(run, "tflops", noise * np.where(run.table.op == "mlp_4h_to_h", 0.95, 1))
+    found = au.compare(run, slowed).summary
+    assert [group["name"] for group in found["groups"] if group["regressed"]] == ["mlp_4h_to_h"]
+    assert found["groups"][0]["low"] < -0.05 < found["groups"][0]["high"]
+    named = [row["op"] == "mlp_4h_to_h" for row in found["regressions"]]
+    assert sum(named) > 300 and np.mean(named) > 0.95
+
+
+@pytest.mark.parametrize(
+    "name", ["vocabulary", "n_steps", "k_steps", "k_steps_tf32", "m_steps", "head_size", "n_waves"]
+)
+def test_the_two_repeats_of_a_real_sweep_pass(name):
+    path = shared(f"h200/{name}.csv")
+    run = au.load(path)
+    first, second = (
+        replace(run, table=rows) for _, rows in run.table.groupby(pd.read_csv(path).repeat)
+    )
+    comparison = au.compare(first, second)
+    assert not comparison.has_fault
+    ratios = (
+        second.table.set_index(["m", "n", "k"]).tflops
+        / first.table.set_index(["m", "n", "k"]).tflops
+    )
+    assert comparison.summary["change"] == pytest.approx(ratios.median() - 1)
+
+
+def test_dips_that_come_and_rows_without_a_partner(write, tmp_path):
+    def log(name, sizes, odd):
+        return str(
+            write(
+                "".join(record(f"512x{k}x512", odd if k % 4 else 200 + k % 7) for k in sizes), name
+            )
+        )
+
+    old, new = log("old", range(256, 384, 2), 200), log("new", range(260, 390, 2), 100)
+    arguments = ["compare", old, new, "--json", "--check", "-o", str(tmp_path / "out.html")]
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    found = json.loads(result.stdout)
+    assert (result.exit_code, len(found["came"]), found["went"]) == (1, 31, [])
+    assert [row["k"] for row in found["unmatched"]] == [256, 258, 384, 386, 388]
+    assert "Dips that came" in (tmp_path / "out.html").read_text()
+
+
+def test_the_other_kinds():
+    trace = au.load("inference-latency")
+    assert au.compare(trace, scaled(trace, "seconds", 1.25)).summary["change"] == pytest.approx(
+        -0.2
+    )
+    assert not au.compare(trace, scaled(trace, "seconds", 1.25), threshold=0.3).has_fault
+    assert not au.compare(simulate(16, 32), simulate(16, 32, seed=1)).has_fault
+    assert au.compare(simulate(16, 32), simulate(16, 32, slow_ranks={1: 1e-3})).has_fault
+    healthy, hung = (
+        au.load(ROOT / "tests/fixtures/gloo" / name / "json") for name in ("healthy", "victims")
+    )
+    assert au.compare(healthy, hung).summary["regressed"]
+    assert not au.compare(hung, healthy).has_fault
+
+
+def test_runs_with_nothing_in_common():
+    with pytest.raises(au.InputError, match="is a ring run"):
+        au.compare(au.load("h200-vocabulary"), au.load("ring-waits"))
+    with pytest.raises(au.InputError, match="nothing to compare"):
+        au.compare(simulate(4, 8), au.load("ring-waits"))
