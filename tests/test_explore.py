@@ -1,12 +1,13 @@
 import json
 import os
 import secrets
-import shutil
 import subprocess
 import sys
 import time
 
+import nbformat
 import pytest
+from nbconvert.preprocessors import ClearOutputPreprocessor
 from playwright.sync_api import expect
 from samples import ROOT, small_log
 
@@ -47,7 +48,11 @@ def test_the_other_kinds_have_a_view(run, control, value):
 @pytest.fixture
 def lab(tmp_path):
     """The address of explore.ipynb in a JupyterLab of its own, on loopback."""
-    shutil.copy(ROOT / "notebooks" / "explore.ipynb", tmp_path)
+    notebook = nbformat.read(ROOT / "notebooks" / "explore.ipynb", as_version=4)
+    notebook.metadata.pop("widgets", None)  # the stored picture must not pass for live widgets
+    nbformat.write(
+        ClearOutputPreprocessor().preprocess(notebook, {})[0], tmp_path / "explore.ipynb"
+    )
     folders = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR")
     token = secrets.token_hex()
     settings = [
@@ -82,6 +87,7 @@ def test_in_jupyterlab(page, lab, write):
     page.set_default_timeout(90_000)
     page.goto(lab)
     page.get_by_text("Python (analysis-utils) | Idle").wait_for()
+    page.add_style_tag(content=".Toastify { display: none }")  # JupyterLab's offer of news
     page.evaluate("void window.jupyterapp.commands.execute('notebook:run-all-cells')")
     figure, body = page.locator("img.widget-image").first, page.locator(".jp-Notebook")
     expect(body).to_contain_text("k is a multiple of only 2.")

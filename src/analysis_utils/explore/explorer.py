@@ -57,8 +57,9 @@ class Explorer:
         self._tabs.children = [
             *(view.widget for view in self._views.values()),
             widgets.HTML(analysis._repr_html_()),
+            widgets.HTML(analysis.run._repr_html_()),
         ]
-        self._tabs.titles = [*self._views, "Findings"]
+        self._tabs.titles = [*self._views, "Findings", "Rows and notes"]
         self._message.value = Paragraph(f"{analysis.run.name}: {analysis.description}").html()
 
     def _open_named(self, change: Any) -> None:
