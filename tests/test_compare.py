@@ -64,6 +64,15 @@ def test_dips_that_come_and_rows_without_a_partner(write, tmp_path):
     assert "Dips that came" in (tmp_path / "out.html").read_text()
 
 
+def test_a_few_shapes_are_judged_only_if_they_were_repeated(write):
+    once = "".join(record(f"op{i} (512x512x512)", 100) for i in range(3))
+    run = au.load(write(once))
+    assert "cannot show a regression" in au.compare(run, scaled(run, "tflops", 0.9)).findings[0]
+    run = au.load(write(once * 5))
+    assert au.compare(run, scaled(run, "tflops", 0.9)).has_fault
+    assert not au.compare(run, scaled(run, "tflops", 0.99)).has_fault
+
+
 def test_the_other_kinds():
     trace = au.load("inference-latency")
     assert au.compare(trace, scaled(trace, "seconds", 1.25)).summary["change"] == pytest.approx(

@@ -53,11 +53,12 @@ def test_the_seed(run):
         lines(REQUESTS),
         "Some page text\n" + lines(REQUESTS) + '{"id": 20, "gp',
         json.dumps(REQUESTS),
+        lines({key: str(value) for key, value in request.items()} for request in REQUESTS),
         json.dumps({"run": 1, "requests": REQUESTS}, indent=1),
         pd.DataFrame(REQUESTS).to_csv(index=False),
         pd.DataFrame(REQUESTS).to_csv(index=False, sep=";", decimal=","),
     ],
-    ids=["lines", "page", "array", "wrapped", "csv", "european"],
+    ids=["lines", "page", "array", "quoted", "wrapped", "csv", "european"],
 )
 def test_every_form_gives_the_same_table(write, text):
     run = au.load(write(text))

@@ -105,7 +105,17 @@ class Comparison(Analysis):
             ]
         bad, total = self.groups[self.groups.regressed], changes.overall(self.rows)
         limit = percent(self.options["threshold"])
-        lead = f"No regression of {limit} or more was found."
+        lead = (
+            f"No regression of {limit} or more was found. That is judged by whole groups, since "
+            "single rows stray in any repeat."
+        )
+        if len(unjudged := self.groups.name[self.groups.low.isna()]):
+            lead += f" There are too few rows to judge {listing(unjudged, limit=4)}."
+        if len(unjudged) == len(self.groups):
+            lead = (
+                "These runs cannot show a regression. Each group needs about ten matched rows, "
+                "or shapes that were timed five times."
+            )
         if len(bad):
             details = (
                 f"{g.name} by {percent(g.change, signed=True)} typically, with {g.slower:,} of "

@@ -144,7 +144,11 @@ class GemmAnalysis(Analysis):
         # One setup on each side may differ on purpose, as two GPUs do; several must be matched.
         keys = ["op", *(name for name in SETUP if shapes[name].nunique() > 1), *SIZES]
         problem = self.model.explain(shapes).cause
-        return shapes[[*keys, "seconds"]].assign(group=shapes.series, problem=problem)
+        log_time = np.log(self.rows.seconds).groupby([self.rows[name] for name in SHAPE])
+        spread = shapes.join(log_time.std().rename("spread"), on=SHAPE).spread
+        # A median's standard error, and a floor: repeats within a run share its clocks and heat.
+        error = np.hypot(1.25 * spread / np.sqrt(shapes.repeats), 0.005).where(shapes.repeats >= 5)
+        return shapes[[*keys, "seconds"]].assign(group=shapes.series, problem=problem, error=error)
 
     def _story(self) -> Story:
         from analysis_utils.gemm.story import tell

@@ -26,7 +26,7 @@ _CURL = {
 _HEY = ["DNS+dialup", "Request-write", "Response-delay", "Response-read"]  # DNS is in the first
 _SUCCESS = {"ok", "success", "succeeded", "successful", "true", "done", "completed", "yes", ""}
 _NO = {"", "0", "0.0", "false", "no", "none", "null", "nan"}
-_NUMERIC_KEY = re.compile(r'"([^"\n]{1,80})"\s{0,9}:\s{0,9}\d')
+_NUMERIC_KEY = re.compile(r'"([^"\n]{1,80})"\s{0,9}:\s{0,9}"?\d')
 
 Timings = tuple[pd.Series, pd.DataFrame, str]
 """The whole request and its phases, in seconds, and a note on how they were read."""
