@@ -60,6 +60,11 @@ def lines(numbers: Iterable[int]) -> str:
     return f"{'line' if len(distinct) == 1 else 'lines'} {ranges(distinct, limit=6)}"
 
 
+def headline(finding: str) -> str:
+    """A finding's first sentence, as a title."""
+    return finding.partition(". ")[0].rstrip(".")
+
+
 def shorten(text: str, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 
 from analysis_utils.report import style
 from analysis_utils.report.blocks import Figure, Heading, Paragraph, Part, Story, Table
-from analysis_utils.wording import duration, percent, percent_range
+from analysis_utils.wording import duration, headline, percent, percent_range
 
 if TYPE_CHECKING:
     from analysis_utils.comparing.comparison import Comparison
@@ -56,14 +56,14 @@ def changes(rows: pd.DataFrame, groups: pd.DataFrame, ax: Axes | None = None) ->
     ax.set(xlabel="change in speed against the baseline", ylabel="", ylim=(len(groups) - 0.5, -0.5))
     ax.axvline(0, color=style.INK, linewidth=0.5)
     style.format_axis(ax.xaxis, style.percents)
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), labelspacing=1)
+    style.legend_beside(ax, labelspacing=1)
     return ax
 
 
 def tell(comparison: Comparison) -> Story:
     groups = comparison.groups
-    title = comparison.findings[0].partition(". ")[0].rstrip(".")
-    headline = Figure(
+    title = headline(comparison.findings[0])
+    first = Figure(
         title,
         lambda canvas: changes(comparison.rows, groups, canvas.subplots()),
         1.8 + 0.4 * min(len(groups), _MOST_GROUPS),
@@ -93,7 +93,7 @@ def tell(comparison: Comparison) -> Story:
     }
     for name, table in tables.items():
         parts += [Heading(name, 3), Table(table, most_rows=8)] if len(table) else []
-    return Story(headline, parts)
+    return Story(first, parts)
 
 
 def _readable(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""What each alignment class costs: one statsmodels regression per series (docs/method.md).
+"""What each alignment class costs: one statsmodels regression per series (docs/gemm.md).
 
 notebooks/gemm_alignment.ipynb walks through these functions in order.
 """

@@ -44,7 +44,7 @@ def _grid(
             if len(frames) > 1:
                 ax.set_title(style.label(frame.series.iloc[0]))
         if legend and len(frames) == 1:
-            ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), **legend)
+            style.legend_beside(ax, **legend)
         elif legend:
             columns = len(legend["handles"])
             canvas.legend(

@@ -1,4 +1,4 @@
-"""`fit`: from a table of timings to a `Model`, one stage after another (docs/method.md)."""
+"""`fit`: from a table of timings to a `Model`, one stage after another (docs/gemm.md)."""
 
 import re
 from dataclasses import replace

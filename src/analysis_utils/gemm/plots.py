@@ -50,7 +50,7 @@ def throughput(rows: pd.DataFrame, ax: Axes | None = None) -> Axes:
     _scatter(rows, alignment_of(rows), ALIGNMENT_LOOKS, own)
     if ax is None:
         handles = legend_handles(ALIGNMENT_LOOKS, alignment_of(rows))
-        own.legend(handles=handles, title="alignment", loc="center left", bbox_to_anchor=(1, 0.5))
+        style.legend_beside(own, handles=handles, title="alignment")
     return own
 
 
@@ -158,7 +158,7 @@ def losses(rows: pd.DataFrame, ax: Axes | None = None) -> Axes:
     ax.grid(False, axis="y")
     style.format_axis(ax.xaxis, style.percents)
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+        style.legend_beside(ax)
     return ax
 
 

@@ -43,7 +43,7 @@ def medians(timed: pd.DataFrame, groups: pd.DataFrame, ax: Axes | None = None) -
         ax.set_xscale("log")
         style.format_axis(ax.xaxis, style.thousands)
     handles = {name: handle for handle, name in zip(*ax.get_legend_handles_labels(), strict=True)}
-    ax.legend(handles.values(), handles, loc="center left", bbox_to_anchor=(1, 0.5))
+    style.legend_beside(ax, handles.values(), handles)
     return ax
 
 
@@ -64,7 +64,7 @@ def phases(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     ax.set_yticks(range(len(shown)), map(style.label, shown.index))
     ax.set(xlabel="median time (s)", ylim=(len(shown) - 0.5, -0.5))
     ax.grid(False, axis="y")
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    style.legend_beside(ax)
     return ax
 
 
@@ -85,5 +85,5 @@ def over_time(timed: pd.DataFrame, ax: Axes | None = None) -> Axes:
         )
     ax.set(xlabel="position in the run", ylabel="time per request (s)", xlim=(0, 1))
     style.format_axis(ax.xaxis, style.percents)
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    style.legend_beside(ax)
     return ax

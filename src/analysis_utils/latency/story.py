@@ -10,7 +10,7 @@ import pandas as pd
 from analysis_utils.latency import findings, plots
 from analysis_utils.latency.statistics import PERCENTILES, fewest_for
 from analysis_utils.report.blocks import Bullets, Figure, Paragraph, Part, Story, Table
-from analysis_utils.wording import duration, listing, number, percent
+from analysis_utils.wording import duration, headline, listing, number, percent
 
 if TYPE_CHECKING:
     from analysis_utils.latency.analysis import LatencyAnalysis
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 def tell(analysis: LatencyAnalysis) -> Story:
     groups, timed, phases = analysis.groups, analysis.timed, analysis.phases
     height = 1.6 + 0.4 * min(len(groups), plots.MOST_GROUPS)
-    headline = Figure(
-        _lead(findings.ranking(analysis)),
+    first = Figure(
+        headline(findings.ranking(analysis)),
         lambda canvas: plots.medians(timed, groups, canvas.subplots()),
         height,
     )
@@ -32,18 +32,14 @@ def tell(analysis: LatencyAnalysis) -> Story:
         )
     if where := findings.where(analysis):
         evidence.append(
-            Figure(_lead(where), lambda canvas: plots.phases(phases, canvas.subplots()), height)
+            Figure(headline(where), lambda canvas: plots.phases(phases, canvas.subplots()), height)
         )
         evidence.append(Table(phases.map(duration).reset_index(names="median of group")))
     if drift := findings.drift(analysis):
         evidence.append(
-            Figure(_lead(drift), lambda canvas: plots.over_time(timed, canvas.subplots()), 3)
+            Figure(headline(drift), lambda canvas: plots.over_time(timed, canvas.subplots()), 3)
         )
-    return Story(headline, evidence, _pairs(analysis.pairs), [Bullets(_advice(analysis))])
-
-
-def _lead(finding: str) -> str:
-    return finding.partition(". ")[0].rstrip(".")
+    return Story(first, evidence, _pairs(analysis.pairs), [Bullets(_advice(analysis))])
 
 
 def _time(seconds: float) -> str:

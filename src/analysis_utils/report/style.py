@@ -68,6 +68,10 @@ def axes(ax: Axes | None) -> Axes:
     return plt.subplots(figsize=(WIDTH, 3.6), layout="constrained")[1]
 
 
+def legend_beside(ax: Axes, *entries: Any, **settings: Any) -> None:
+    ax.legend(*entries, loc="center left", bbox_to_anchor=(1, 0.5), **settings)
+
+
 def format_axis(axis: Any, formatter: Callable[[float], str]) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: formatter(value)))
     axis.set_minor_formatter(NullFormatter())

@@ -42,7 +42,7 @@ def by_step(waits: pd.DataFrame, spikes: pd.DataFrame, ax: Axes | None = None) -
         ylabel="longest wait of any rank (µs)" if several else "wait (µs)",
         ylim=(0, None),
     )
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    style.legend_beside(ax)
     return ax
 
 
