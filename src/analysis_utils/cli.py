@@ -23,12 +23,20 @@ _READING = {
         help="GEMM logs: whether AxBxC is m, k, n (pytorch) or m, n, k (cutlass). "
         "Detected by default.",
     ),
+    "columns": click.option(
+        "--columns", metavar="m=NAME,...", help="GEMM tables: which column is which."
+    ),
     "group": click.option("--group", metavar="COLUMN", help="Latency: the column to group by."),
     "phases": click.option(
         "--phases", metavar="A,B", help="Latency: the columns that add up to a request."
     ),
-    "unit": click.option("--unit", metavar="s|ms|us|ns", help="Latency: the unit of the times."),
+    "unit": click.option(
+        "--unit",
+        metavar="s|ms|us|ns|tflops|gflops",
+        help="Tables: the unit of timings that state none.",
+    ),
 }
+_READING_GEMM = {name: _READING[name] for name in ("order", "columns", "unit")}
 _ANALYSING = {
     "tile": click.option("--tile", metavar="MxN", help="GEMM: pin the tile, as in 256x128."),
     "sms": click.option("--sms", type=int, help="GEMM: pin the number of SMs."),
@@ -155,10 +163,11 @@ def table(run: str, output: Path | None, **options: Any) -> None:
 @click.option("--budget", type=float, help="By how much the parameters may change. [default: 0.05]")
 @click.option("--dtype", help="The data type, if the run has several.")
 @click.option("--json", "as_json", is_flag=True, help="Print every number, as JSON.")
-@_READING["order"]
-def advise_command(run: str, as_json: bool, order: str | None, **question: Any) -> None:
+@_with(_READING_GEMM)
+def advise_command(run: str, as_json: bool, **question: Any) -> None:
     """Propose faster sizes for a shape or a model, from the timings in RUN."""
-    advice = advise(load(run, kind="gemm", order=order), **question)
+    reading = {name: question.pop(name) for name in _READING_GEMM}
+    advice = advise(load(run, kind="gemm", **reading), **question)
     click.echo(json.dumps(advice.summary, indent=2, allow_nan=False) if as_json else repr(advice))
 
 

@@ -1,7 +1,7 @@
 """The table of kinds. A kind is a subpackage with a `read` and an `analysis` module.
 
-`read` has `recognises(source)`, `read(sources, **options)` and `OPTIONS`, the names of those
-options. `analysis` has `analyse(run, **options)` and its own `OPTIONS`. They are imported on
+`read` has `recognises(source, options)`, `read(sources, **options)` and `OPTIONS`, the names of
+those options. `analysis` has `analyse(run, **options)` and its own `OPTIONS`. They are imported on
 first use, so that starting the program costs nothing.
 """
 
@@ -12,6 +12,7 @@ from typing import Any
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
+from analysis_utils.sources import Source
 
 KINDS = {
     "collectives": "Flight Recorder dumps or a pasted table of collectives",
@@ -27,6 +28,10 @@ def reader(kind: str) -> ModuleType:
 
 def analyser(kind: str) -> ModuleType:
     return import_module(f"analysis_utils.{kind}.analysis")
+
+
+def of(source: Source, options: Mapping[str, Any]) -> str | None:
+    return next((kind for kind in KINDS if reader(kind).recognises(source, options)), None)
 
 
 def given(options: Mapping[str, Any], module: ModuleType, kind: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from analysis_utils.locations import processed_folder
 from analysis_utils.outputs import replacing
 from analysis_utils.runs import Run
 from analysis_utils.sources import Source, read_source
+from analysis_utils.tables import frames
 
 FORMAT_VERSION = 1
 _KEY = b"analysis_utils"
@@ -41,8 +42,7 @@ def open_saved(source: Source, fingerprint: str | None = None) -> Run | None:
     """The run in a file that `save` wrote; None for any other file or fingerprint."""
     if not source.head.startswith(b"PAR1"):
         return None
-    try:
-        parquet = pq.ParquetFile(pa.BufferReader(source.data))
+    with frames.parquet(source) as parquet:
         metadata = parquet.schema_arrow.metadata or {}
         if _KEY not in metadata:
             return None
@@ -52,8 +52,6 @@ def open_saved(source: Source, fingerprint: str | None = None) -> Run | None:
         is_newer = about["format_version"] > FORMAT_VERSION or about["kind"] not in KINDS
         run = Run(about["kind"], parquet.read().to_pandas(), about["notes"])
         run = replace(run, context=about.get("context", {}))
-    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
-        raise source.error("is a damaged or truncated Parquet file.") from None
     if is_newer:
         raise source.error("was saved by a newer analysis-utils. Upgrade to open it.")
     return run

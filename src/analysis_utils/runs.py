@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from analysis_utils import kinds, wording
 from analysis_utils.errors import InputError
-from analysis_utils.sources import Source, find_files, read_source
+from analysis_utils.sources import Source, as_name, find_files, read_source
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,44 +48,65 @@ class Run:
         return head.html() + Table(self.table.head()).html() + Bullets(self.notes).html()
 
 
-def load(run: str | os.PathLike[str], *, kind: str | None = None, **options: Any) -> Run:
-    """Read a bundled run, a file, a folder or a glob. The content decides the kind;
+def load(
+    run: str | os.PathLike[str] | pd.DataFrame, *, kind: str | None = None, **options: Any
+) -> Run:
+    """Read a bundled run, a file, a folder, a glob or a DataFrame. The content decides the kind;
     pass `kind` to refuse any other.
 
     For a GEMM log, `order="pytorch"` or `order="cutlass"` overrides the order in which its
-    labels are taken to print the dimensions.
+    labels are taken to print the dimensions. For a GEMM table, `columns={"m": "tokens"}` says
+    which column is which, and `unit="ms"` what the timings are in.
     """
-    from analysis_utils import processed
-    from analysis_utils.archives import unpack
+    import pandas as pd
 
-    if not isinstance(run, str | os.PathLike):
-        raise InputError(
-            f"A run is a name or a path, but this is the {type(run).__name__} {run!r:.40}. "
-            "papermill's -p turns digits into a number; -r keeps them as text."
-        )
+    from analysis_utils.tables import frames
+
+    options = {name: value for name, value in options.items() if value not in (None, "")}
+    if isinstance(run, pd.DataFrame):
+        return _read([frames.from_frame(run, Path("DataFrame"))], "DataFrame", kind, options)
+    run = as_name(run)
+    try:
+        return _load_files(run, kind, options)
+    except MemoryError:
+        raise InputError(f"{run}: needs more memory than this process has.") from None
+
+
+def _load_files(run: str | os.PathLike[str], kind: str | None, options: dict[str, Any]) -> Run:
+    from analysis_utils import archives, processed
+    from analysis_utils.tables import frames
+
     sources = [read_source(path) for path in find_files(run)]
-    name = os.fsencode(Path(run).absolute().name).decode(errors="replace")
-    files = {source.path: source.sha256 for source in sources}
-
+    name, files = name_of(run), {source.path: source.sha256 for source in sources}
     if len(sources) == 1 and (saved := processed.open_saved(sources[0])):
-        if any(options.values()):
+        if options:
             raise sources[0].error("is a tidy table already, so it takes no reading options.")
         _checked(saved.kind, kind, run)
         return replace(saved, name=name, files=files)
-
-    sources = [member for source in sources for member in unpack(source)]
-    found, readable = _kind_of(sources, run)
-    kind = _checked(found, kind, run)
-    reader = kinds.reader(kind)
-    options = kinds.given(options, reader, kind)
     if cached := processed.recall(name, files, options):
+        _checked(cached.kind, kind, run)
         return cached
-    table, notes, context = reader.read(readable, **options)
-    if skipped := sorted({s.path for s in sources} - {s.path for s in readable}):
-        notes.append(f"Skipped, as no {kind} data: {wording.listing(p.name for p in skipped)}.")
-    loaded = Run(kind, table, notes, name, files, options, context)
+
+    sources = [member for source in sources for member in archives.unpack(source)]
+    sources = [table for source in sources for table in frames.opened(source)]
+    loaded = replace(_read(sources, run, kind, options), name=name, files=files)
+    del sources  # their text is the larger part of the memory in use
     processed.remember(loaded)
     return loaded
+
+
+def name_of(run: str | os.PathLike[str]) -> str:
+    return os.fsencode(Path(run).absolute().name).decode(errors="replace")
+
+
+def _read(sources: list[Source], run: object, kind: str | None, options: dict[str, Any]) -> Run:
+    found, readable = _kind_of(sources, run, options)
+    kind = _checked(found, kind, run)
+    reader = kinds.reader(kind)
+    table, notes, context = reader.read(readable, **kinds.given(options, reader, kind))
+    if skipped := sorted({s.path for s in sources} - {s.path for s in readable}):
+        notes.append(f"Skipped, as no {kind} data: {wording.listing(p.name for p in skipped)}.")
+    return Run(kind, table, notes, options=options, context=context)
 
 
 def _checked(found: str, wanted: str | None, run: object) -> str:
@@ -94,11 +115,12 @@ def _checked(found: str, wanted: str | None, run: object) -> str:
     return found
 
 
-def _kind_of(sources: list[Source], run: str | os.PathLike[str]) -> tuple[str, list[Source]]:
+def _kind_of(
+    sources: list[Source], run: object, options: dict[str, Any]
+) -> tuple[str, list[Source]]:
     found: dict[str, list[Source]] = {}
     for source in sources:
-        kind = next((kind for kind in kinds.KINDS if kinds.reader(kind).recognises(source)), None)
-        if kind:
+        if kind := kinds.of(source, options):
             found.setdefault(kind, []).append(source)
     if len(found) == 1:
         return found.popitem()
@@ -110,8 +132,9 @@ def _kind_of(sources: list[Source], run: str | os.PathLike[str]) -> tuple[str, l
     if len(sources) > 1:
         raise InputError(f"{run}: no measurement in any of its {len(sources)} files. {expected}")
     (source,) = sources
-    if source.text.strip():
-        raise source.error(f"no measurement was recognised. {expected}")
-    if source.text or len(source.data) <= 4:  # at most a byte-order mark
+    if source.frame is not None or source.top.strip():
+        hint = "If this is a GEMM table with other names, map them: --columns m=rows,n=cols,k=depth"
+        raise source.error(f"no measurement was recognised. {expected} {hint}.")
+    if source.utf8 or source.size <= 4:  # at most a byte-order mark
         raise source.error("the file is empty.")
     raise source.error(f"is a binary file of no known format. {expected}")

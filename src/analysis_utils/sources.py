@@ -1,103 +1,141 @@
-"""From what the user typed to the files it names, and from their bytes to text."""
+"""From what the user typed to the files that it names."""
 
-import codecs
+from __future__ import annotations
+
 import difflib
 import glob
 import hashlib
+import io
 import os
-import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from analysis_utils import wording
+from analysis_utils import decoding, limits, wording
 from analysis_utils.errors import InputError
 from analysis_utils.locations import bundled_runs
 
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
-_NOT_TEXT = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f\ufffd]")
-_SAMPLE = 4096
+if TYPE_CHECKING:
+    import pandas as pd
+
+_TOP = 200_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     """One input file. It is read on demand, so that a thousand dumps never sit in memory."""
 
     path: Path
     content: bytes | None = None
     """For a member of an archive, or a pipe: what cannot be read from `path` again."""
+    frame: pd.DataFrame | None = None
+    """For Parquet or a DataFrame: the table, which has no text."""
 
     @property
     def name(self) -> str:
         return os.fsencode(self.path.name).decode(errors="replace")
 
+    @cached_property
+    def size(self) -> int:
+        with self._open() as file:
+            return file.seek(0, os.SEEK_END)
+
     @property
     def data(self) -> bytes:
-        return self._read(-1)
+        with self._open() as file:
+            return file.read()
 
     @cached_property
     def head(self) -> bytes:
-        return self._read(_SAMPLE)
+        with self._open() as file:
+            return file.read(decoding.SAMPLE)
 
     @cached_property
     def sha256(self) -> str:
-        return hashlib.sha256(self.data).hexdigest()
+        with self._open() as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
-    def _read(self, size: int) -> bytes:
-        if self.content is not None:
-            return self.content if size < 0 else self.content[:size]
+    @contextmanager
+    def _open(self) -> Iterator[io.BytesIO | io.BufferedReader]:
         try:
-            with self.path.open("rb") as file:
-                return file.read(size)
+            with self.path.open("rb") if self.content is None else io.BytesIO(self.content) as file:
+                if file.seek(0, os.SEEK_END) > limits.FILE_BYTES:
+                    limit = limits.size(limits.FILE_BYTES)
+                    raise self.error(f"is larger than {limit}, which is the limit. Split it.")
+                file.seek(0)
+                yield file
         except OSError as error:
             raise self.error(f"cannot be read ({error.strerror}).") from None
 
     @cached_property
-    def text(self) -> str:
+    def utf8(self) -> bytes:
         """The content with plain line ends and no colour codes; empty if the file is binary."""
-        text = _decode(self.data)
-        sample = text[:_SAMPLE].strip("\0")
-        if len(_NOT_TEXT.findall(sample)) > 0.05 * len(sample):
-            return ""
-        if "\r" in text:
-            # A lone CR in a file of LFs is a progress bar, and editors count no line for it.
-            text = re.sub(r"\r+\n", "\n", text)
-            text = text.replace("\r", " " if "\n" in text else "\n")
-        for odd, plain in (("\xa0", " "), ("\ufeff", ""), ("\0", "")):
-            text = text.replace(odd, plain)
-        return _COLOUR_CODE.sub("", text) if "\x1b" in text else text
+        text = decoding.clean(self.data) if decoding.is_text(self.head) else b""
+        start = 0
+        while len(text) - start > limits.LINE_BYTES:
+            end = text.rfind(b"\n", start, start + limits.LINE_BYTES + 1)
+            if end < 0 and b'":' not in text[start : start + decoding.SAMPLE]:
+                cause = f"is longer than {limits.size(limits.LINE_BYTES)}, which is the limit."
+                raise self.error(cause, text.count(b"\n", 0, start) + 1)
+            start = (end if end >= 0 else text.find(b"\n", start)) + 1 or len(text)
+        return text
+
+    @cached_property
+    def text(self) -> str:
+        return self.utf8.decode()
+
+    @cached_property
+    def top(self) -> str:
+        """The start of `text`, which is enough to recognise most formats."""
+        return self.utf8[:_TOP].decode(errors="ignore")
+
+    def release(self) -> None:
+        """Let go of the text, once it has been read."""
+        for name in ("utf8", "text"):
+            vars(self).pop(name, None)
 
     def error(self, cause: str, line: int | None = None) -> InputError:
-        return InputError(f"{self.path}{f', line {line}' if line else ''}: {cause}")
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    even, odd = data[0:_SAMPLE:2], data[1:_SAMPLE:2]
-    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if high.count(0) > 0.8 * len(high) and not low.count(0):
-            return data.decode(encoding, errors="replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        # One damaged or cut character does not turn a UTF-8 file into a Windows one.
-        text = data.decode("utf-8", errors="replace")
-        is_utf8 = not text.replace("\ufffd", "").isascii()
-        return text if is_utf8 else data.decode("cp1252", errors="replace")
+        place = f", {'line' if self.frame is None else 'row'} {line}" if line else ""
+        return InputError(f"{self.path}{place}: {cause}")
 
 
 def read_source(path: Path) -> Source:
     source = Source(path)
-    return source if path.is_file() else Source(path, source.data)
+    if path.is_file():
+        return source
+    content = io.BytesIO()
+    try:
+        with path.open("rb") as pipe:
+            while content.tell() <= limits.FILE_BYTES and content.write(pipe.read(2**20)):
+                pass
+    except OSError as error:
+        raise source.error(f"cannot be read ({error.strerror}).") from None
+    return Source(path, content.getvalue())
+
+
+def as_name(run: object) -> str | os.PathLike[str]:
+    """papermill's -p makes 7 of 007 and 1000.0 of 1e3. This finds the name that was typed."""
+    if isinstance(run, str | os.PathLike):
+        return run
+    if not isinstance(run, int | float):
+        raise InputError(f"A run is a name, a path or a DataFrame, not {run!r:.40}.")
+    names = sorted(path.name for path in Path().glob("*") if repr(_number(path.name)) == repr(run))
+    if len(names) == 1:
+        return names[0]
+    which = f"could be {wording.listing(names, 'or')}" if names else "names no file in this folder"
+    raise InputError(
+        f"The run {run!r} {which}. papermill's -p turns digits into a number; -r keeps the text."
+    )
+
+
+def _number(name: str) -> float | None:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(name)
+    return {"True": True, "False": False}.get(name)
 
 
 def find_files(run: str | os.PathLike[str]) -> list[Path]:

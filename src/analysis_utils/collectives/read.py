@@ -1,5 +1,8 @@
 """Collectives from either source, as one table with a row per rank and call."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from analysis_utils.collectives import read_dumps, read_pasted
 from analysis_utils.collectives.dump import is_dump
 from analysis_utils.errors import InputError
@@ -9,7 +12,7 @@ from analysis_utils.sources import Source
 OPTIONS = ()
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: Source, options: Mapping[str, Any]) -> bool:
     return is_dump(source) or read_pasted.is_pasted(source)
 
 

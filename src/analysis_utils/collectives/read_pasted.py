@@ -20,7 +20,7 @@ _NUMERIC_HEADINGS = re.compile(r"rank|(?<!p2p_)seq|p2p_seq|record_id|pg_id|op_id
 
 
 def is_pasted(source: Source) -> bool:
-    sample = source.text[:200_000]
+    sample = source.top
     return "[[" in sample and any(_row(line) for line in sample.split("\n") if "[[" in line)
 
 

@@ -13,10 +13,10 @@ from analysis_utils.analysis import Analysis
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import findings
 from analysis_utils.gemm.fitting import fit
+from analysis_utils.gemm.formats.log import MISLEADING_NAMES
 from analysis_utils.gemm.model import CAUSES
-from analysis_utils.gemm.read_log import MISLEADING_NAMES
-from analysis_utils.gemm.shapes import SIZES
-from analysis_utils.gemm.sweeps import SETUP, SHAPE
+from analysis_utils.gemm.shapes import SETUP, SIZES
+from analysis_utils.gemm.sweeps import SHAPE
 from analysis_utils.runs import Run
 
 if TYPE_CHECKING:

@@ -15,9 +15,9 @@ from analysis_utils.gemm.geometry import Evidence
 from analysis_utils.gemm.hardware import Hardware
 from analysis_utils.gemm.noise import Noise
 from analysis_utils.gemm.physics import Physics
-from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, Floats, flops
+from analysis_utils.gemm.shapes import DIMENSIONS, SETUP, SIZES, Floats, flops
 from analysis_utils.gemm.smoother import Smoother
-from analysis_utils.gemm.sweeps import SETUP, SHAPE, checked_seconds, checked_sizes, labels
+from analysis_utils.gemm.sweeps import SHAPE, checked_seconds, checked_sizes, labels
 
 CAUSES = ["alignment", "tile", "wave", "kernel_switch", "not_reproducible", "unexplained"]
 _NEARBY = 0.2  # in log size

@@ -11,9 +11,10 @@ Floats = NDArray[np.float64]
 
 DIMENSIONS = ["m", "n", "k"]
 SIZES = ["batch", *DIMENSIONS]
+SETUP = ["dtype", "layout", "device"]
 ALIGNMENTS = [1, 2, 4, 8, 16, 32, 64]
 LARGEST_SIZE = 2**40
-_NAMED_WIDTHS = {"half": 2, "float": 4, "double": 8, "e4m3": 1, "e5m2": 1}
+_NAMED_WIDTHS = {"half": 2, "float": 4, "double": 8}
 
 
 def flops(shapes: pd.DataFrame) -> pd.Series:
@@ -36,11 +37,13 @@ def padding(size: Any, tile: int) -> Any:
 
 def element_bytes(dtype: str) -> float | None:
     """The width of a type such as bfloat16, fp8_e4m3 or tf32; None if its name does not say."""
-    name = dtype.lower().removeprefix("torch.")
+    name = dtype.lower().removeprefix("torch.").partition("/")[0]  # the first is the input's
     if name in _NAMED_WIDTHS:
         return _NAMED_WIDTHS[name]
-    bits = re.search(r"[a-z](4|8|16|32|64)(?!\d)", name)
-    return int(bits[1]) / 8 if bits else None
+    if parts := re.search(r"e(\d)m(\d)", name):  # a sign, an exponent and a mantissa
+        return (1 + int(parts[1]) + int(parts[2])) / 8
+    bits = set(re.findall(r"[a-z](4|8|16|32|64)(?!\d)", name))
+    return int(bits.pop()) / 8 if len(bits) == 1 else None  # w4a16 has two widths
 
 
 def shape_text(row: Any) -> str:

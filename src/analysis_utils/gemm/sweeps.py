@@ -10,13 +10,13 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from analysis_utils import wording
+from analysis_utils import limits, wording
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.shapes import DIMENSIONS, LARGEST_SIZE, SIZES, alignment, flops
+from analysis_utils.gemm.shapes import DIMENSIONS, LARGEST_SIZE, SETUP, SIZES, alignment, flops
 
 SHAPE = ["series", *SIZES]
-SETUP = ["dtype", "layout", "device"]
 SHORTEST_SWEEP = 6
+_MOST_SEPARATE_SWEEPS = 30
 _DIRECTIONS = [list(c) for size in (1, 2, 3) for c in combinations("nkm", size)] + [["batch"]]
 # A repeat this much slower than the others was disturbed, and says nothing about the shape.
 _DISTURBED = 1.15
@@ -38,7 +38,8 @@ def checked_sizes(table: pd.DataFrame) -> pd.DataFrame:
 def labels(table: pd.DataFrame, column: str, default: str = "") -> list[str]:
     if column not in table:
         return [default] * len(table)
-    return [default if pd.isna(label) else str(label) for label in table[column].tolist()]
+    codes, distinct = pd.factorize(table[column])
+    return np.array([*map(str, distinct), default], object)[codes].tolist()
 
 
 def checked_seconds(table: pd.DataFrame, sizes: pd.DataFrame) -> np.ndarray:
@@ -54,6 +55,21 @@ def checked_seconds(table: pd.DataFrame, sizes: pd.DataFrame) -> np.ndarray:
     return seconds
 
 
+def fastest_kernels(table: pd.DataFrame) -> pd.DataFrame:
+    """Where a profiler tried several kernels on a shape, only the rows of the fastest.
+
+    The others are no repeats of it, and no library would run them.
+    """
+    if "kernel" not in table or table.kernel.nunique() < 2:
+        return table
+    rows = measurements(table)
+    shape = rows.groupby(SHAPE, sort=False).ngroup()
+    typical = rows.seconds.groupby([shape, rows.kernel]).transform("median")
+    fastest = typical.where(rows.kernel != "", np.inf).groupby(shape).transform("idxmin")
+    kernel = rows.kernel.to_numpy(object)
+    return table[(kernel == kernel[fastest]) | (kernel == "")]
+
+
 def measurements(table: pd.DataFrame) -> pd.DataFrame:
     """The table's rows, checked, with the series that each belongs to."""
     if table.empty:
@@ -67,6 +83,11 @@ def measurements(table: pd.DataFrame) -> pd.DataFrame:
     for name in SETUP:
         if rows[name].nunique() > 1:
             rows["setup"] = (rows.setup + " " + rows[name]).str.strip()
+    if rows.setup.nunique() > limits.SETUPS:
+        raise InputError(
+            f"The table has {rows.setup.nunique():,} combinations of data type, layout and device; "
+            f"the limit is {limits.SETUPS}. Split it, or rename a column that is none of these."
+        )
     rows["series"] = rows.op.where(rows.setup == "", rows.op + " (" + rows.setup + ")")
     return rows
 
@@ -85,6 +106,12 @@ def distinct_shapes(rows: pd.DataFrame) -> pd.DataFrame:
     shapes = rows.assign(seconds=typical).drop_duplicates(SHAPE).reset_index(drop=True)
     shapes["tflops"] = flops(shapes) / shapes.seconds / 1e12
     return _along_sweeps(shapes)
+
+
+def is_grid(shapes: pd.DataFrame) -> pd.Series:
+    """Whether each shape's sweep is one of very many along the same size in its series."""
+    parallel = shapes.groupby(["series", "moving"]).sweep.transform("nunique")
+    return (parallel > _MOST_SEPARATE_SWEEPS) & shapes.moving.isin(DIMENSIONS)
 
 
 def _along_sweeps(shapes: pd.DataFrame) -> pd.DataFrame:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from analysis_utils.delimited import SECONDS_PER, words
+from analysis_utils.tables.names import SECONDS_PER, key, words
 
 _TOTAL = {"total", "e2e", "latency", "duration", "elapsed", "rtt"}
 _TIME = _TOTAL | {"time", "connect", "dns", "tls", "upload", "download", "byte", "ttfb", "ttft"}
@@ -15,10 +15,6 @@ _GROUP = ["gpu", "group", "device", "hardware", "instance", "backend", "model", 
 OUTCOMES = {"status", "statuscode", "httpcode", "httpstatus", "responsecode", "ok", "success"}
 ERRORS = {"error", "err", "errormsg", "errormessage", "exitcode", "failed"}
 _MOST_GROUPS = 50
-
-
-def key(name: str) -> str:
-    return "".join(words(name))
 
 
 def stated_unit(name: str) -> str | None:

@@ -1,16 +1,19 @@
 """Request traces as one table: group, seconds, cold, failed, line, and a column for each phase."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from analysis_utils import delimited, wording
-from analysis_utils.delimited import SECONDS_PER
-from analysis_utils.latency import columns, records
+from analysis_utils import joining, wording
+from analysis_utils.latency import columns
 from analysis_utils.runs import Reading
 from analysis_utils.sources import Source
+from analysis_utils.tables import delimited, json_records
+from analysis_utils.tables.cells import Table, numbers
+from analysis_utils.tables.names import SECONDS_PER, key
 
 OPTIONS = ("group", "phases", "unit")
 PHASE = "phase "
@@ -26,7 +29,6 @@ _CURL = {
 _HEY = ["DNS+dialup", "Request-write", "Response-delay", "Response-read"]  # DNS is in the first
 _SUCCESS = {"ok", "success", "succeeded", "successful", "true", "done", "completed", "yes", ""}
 _NO = {"", "0", "0.0", "false", "no", "none", "null", "nan"}
-_NUMERIC_KEY = re.compile(r'"([^"\n]{1,80})"\s{0,9}:\s{0,9}"?\d')
 
 Timings = tuple[pd.Series, pd.DataFrame, str]
 """The whole request and its phases, in seconds, and a note on how they were read."""
@@ -42,13 +44,12 @@ def _header(source: Source, also: Sequence[str] = ()) -> delimited.Header | None
     return delimited.find_header(source, is_header)
 
 
-def recognises(source: Source) -> bool:
-    top = source.text[:100_000]
-    names = set(_NUMERIC_KEY.findall(top)) if records.OBJECT.search(top) else set()
-    header = _header(source)
-    if header and re.search(r"\d", "".join(top.split("\n")[header.line : header.line + 5])):
-        names |= set(header.names)
-    are_matrices = {"m", "n"} <= set(map(columns.key, names))  # timed, but no requests
+def recognises(source: Source, options: Mapping[str, Any]) -> bool:
+    names = set(json_records.numeric_keys(source) if source.frame is None else source.frame)
+    if header := _header(source):
+        below = source.top.split("\n")[header.line : header.line + 5]
+        names |= set(header.names) if re.search(r"\d", "".join(below)) else set()
+    are_matrices = {"m", "n"} <= set(map(key, names))  # timed, but no requests
     return any(map(columns.is_duration, names)) and not are_matrices
 
 
@@ -65,25 +66,40 @@ def read(
     )
     if unit is not None and unit not in SECONDS_PER:
         raise sources[0].error(f"the unit is s, ms, us or ns, not {unit!r}.")
-    tables, notes = [], []
-    for source in sources:
-        table, own = _read_one(
+    table, notes = joining.join(
+        sources,
+        lambda source: _read_one(
             source, group, named, unit, fallback=source.name if len(sources) > 1 else "all requests"
-        )
-        tables.append(table.assign(file=source.name) if len(sources) > 1 else table)
-        notes += [f"{source.name}: {note}" if len(sources) > 1 else note for note in own]
-    table = pd.concat(tables, ignore_index=True)
+        ),
+    )
     if len(sources) > 1 and table.group.nunique() == 1:
         table["group"] = table.file
         notes.append("All requests had one group, so grouped them by file instead.")
     return table, notes, {}
 
 
+def _table(source: Source, phases: list[str]) -> Table:
+    if source.frame is not None:
+        return Table(source.frame.apply(_plain))
+    if not (header := _header(source, phases)):
+        return json_records.read(source)
+    table = delimited.read(source, header)
+    for name, cells in table.cells.items():
+        filled = cells[cells != ""].head(1000)
+        if filled.str.fullmatch(r"[-+]?[\d.,' ]+(?:[eE][-+]?\d+)?").mean() > 0.5:
+            table.cells[name] = numbers(cells, source)
+    return table
+
+
+def _plain(column: pd.Series) -> pd.Series:
+    return column.astype(object) if isinstance(column.dtype, pd.CategoricalDtype) else column
+
+
 def _read_one(
     source: Source, group: str | None, phases: list[str], unit: str | None, fallback: str
 ) -> tuple[pd.DataFrame, list[str]]:
-    header = _header(source, phases)
-    raw, notes = records.csv_records(source, header) if header else records.json_records(source)
+    found = _table(source, phases)
+    raw, notes = found.cells, found.notes
     if unknown := [name for name in [group, *phases] if name is not None and name not in raw]:
         known = wording.listing(raw.columns, limit=30)
         raise source.error(f"has no column {wording.listing(unknown, 'or')}. It has {known}.")
@@ -190,11 +206,11 @@ def _per_text(column: pd.Series, accepted: set[str]) -> pd.Series:
 def _failed(raw: pd.DataFrame) -> pd.Series:
     failed = pd.Series(False, raw.index)
     for name in raw:
-        if columns.key(name) in columns.ERRORS:
+        if key(name) in columns.ERRORS:
             failed |= ~_per_text(raw[name], _NO)
-        elif columns.key(name) in ("ok", "success"):
+        elif key(name) in ("ok", "success"):
             failed |= ~_per_text(raw[name], _SUCCESS | {"1", "1.0"})
-        elif columns.key(name) in columns.OUTCOMES:
+        elif key(name) in columns.OUTCOMES:
             code = pd.to_numeric(raw[name], errors="coerce")
             is_http = code.between(100, 599).any()  # otherwise 0 is success, as in an exit status
             failed |= (~code.between(100, 399) if is_http else code != 0).where(
@@ -207,7 +223,7 @@ def _cold(
     raw: pd.DataFrame, parts: pd.DataFrame, seconds: pd.Series, names: pd.Series
 ) -> tuple[pd.Series, str]:
     for name in raw:
-        if columns.key(name) in ("cold", "iscold", "coldstart", "numconnects"):
+        if key(name) in ("cold", "iscold", "coldstart", "numconnects"):
             return ~_per_text(raw[name], _NO), f"A request is cold where {name} says so."
     for name in parts:
         if re.search("connect|dial", name, re.IGNORECASE) and (parts[name] == 0).any():

@@ -1,17 +1,19 @@
 """Profiles with keys such as "rank_0_bwd_wait_time_dkv_step_094(second)", whole or in fragments."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from analysis_utils import wording
-from analysis_utils.delimited import SECONDS_PER
+from analysis_utils import joining, wording
 from analysis_utils.errors import InputError
 from analysis_utils.runs import Reading
 from analysis_utils.sources import Source
+from analysis_utils.tables.names import SECONDS_PER
 
 OPTIONS = ()
 KEY = ["rank", "phase", "buffer", "step"]
@@ -23,19 +25,14 @@ _RANK_IN_NAME = re.compile(r"(\d{1,5})\D*$")
 _MOST_OTHER_KEYS = 10_000
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: Source, options: Mapping[str, Any]) -> bool:
     return bool(_A_WAIT.search(source.text))
 
 
 def read(sources: list[Source]) -> Reading:
-    tables, notes = [], []
     others: dict[str, object] = {}
-    for source in sources:
-        waits, other, own_notes = _read_one(source)
-        tables.append(waits.assign(file=source.name) if len(sources) > 1 else waits)
-        others |= other
-        notes += [f"{source.name}: {note}" if len(sources) > 1 else note for note in own_notes]
-    table = pd.concat(tables, ignore_index=True).astype({"phase": "category", "buffer": "category"})
+    table, notes = joining.join(sources, lambda source: _read_one(source, others))
+    table = table.astype({"phase": "category", "buffer": "category"})
     if table.empty:
         raise InputError(" ".join([f"{sources[0].path}: holds no usable wait.", *notes]))
     if others:
@@ -65,7 +62,8 @@ def _pairs(text: str) -> tuple[pa.Array, pa.Array, np.ndarray]:
     return pieces.take(at), values, line[at]
 
 
-def _read_one(source: Source) -> tuple[pd.DataFrame, dict[str, object], list[str]]:
+def _read_one(source: Source, others: dict[str, object]) -> tuple[pd.DataFrame, list[str]]:
+    """The waits and notes. Every other key goes into `others`."""
     keys, values, line = _pairs(source.text)
     # Each half of a key has few distinct values, so each is parsed once.
     halves = pc.split_pattern(
@@ -109,11 +107,11 @@ def _read_one(source: Source) -> tuple[pd.DataFrame, dict[str, object], list[str
             "line": line,
         }
     )
-    other = {
+    others |= {
         keys[i].as_py(): float(numbers[i]) if np.isfinite(numbers[i]) else values[i].as_py()[:200]
         for i in np.flatnonzero(~is_wait)[:_MOST_OTHER_KEYS]
     }
-    return table[is_wait & is_valid], other, notes
+    return table[is_wait & is_valid], notes
 
 
 def _parsed(texts: pa.Array, pattern: re.Pattern[str], names: list[str]) -> pd.DataFrame:

@@ -1,0 +1,70 @@
+"""The CUTLASS profiler's CSV, as --output writes it or as it ends the printed report."""
+
+import re
+from dataclasses import replace
+
+import pandas as pd
+
+from analysis_utils import wording
+from analysis_utils.sources import Source
+from analysis_utils.tables import printed
+from analysis_utils.tables.cells import Table, labels
+
+_MARK = re.compile("OperationKind")
+_ALWAYS = {"Provider", "OperationKind", "Operation", "Disposition", "Status", "Runtime"}
+_RAN = ["passed", "not_verified", "not verified"]
+# With these a kernel of one name is another candidate.
+_SETTINGS = ["split_k_mode", "split_k_slices", "raster_order", "swizzle_size"]
+_SETTINGS += [f"cluster_{name}" for name in "mnk"]
+
+
+def _is_header(names: list[str]) -> bool:
+    return {*names} >= _ALWAYS
+
+
+def recognises(source: Source) -> bool:
+    return b"OperationKind" in source.utf8 and printed.has_header(source.text, _MARK, _is_header)
+
+
+def read(source: Source) -> Table:
+    return printed.joined(source, list(printed.sections(source, _MARK, _is_header)))
+
+
+def translated(table: Table, source: Source) -> Table:
+    if not _is_header(list(table.cells)):
+        return table
+    text = table.cells.apply(labels)
+    is_gemm = text.OperationKind.str.contains("^(?:block.*)?gemm$", case=False)
+    has_run = (text.Status.str.lower() == "success") & text.Disposition.str.lower().isin(_RAN)
+    notes = [
+        "Read the CUTLASS profiler's Runtime as milliseconds. Its GFLOPs also counts the epilogue, "
+        "so it is a little higher than the throughput here."
+    ]
+    if not is_gemm.all():
+        kinds = wording.listing(text.OperationKind[~is_gemm].unique())
+        notes.append(f"Left out {wording.lines(text.index[~is_gemm])}: {kinds} is no plain GEMM.")
+    if (failed := is_gemm & ~has_run).any():
+        notes.append(f"Dropped {wording.lines(text.index[failed])}: not run, or a wrong result.")
+    if not (is_gemm & has_run).any():
+        raise source.error(" ".join(["holds no GEMM measurement.", *notes[1:]]))
+
+    text = text[is_gemm & has_run]
+    tags = list(text.columns[: text.columns.get_loc("Provider")].drop("Problem", errors="ignore"))
+    cells = table.cells.loc[text.index].filter([*tags, "m", "n", "k", "batch_count", "Runtime"])
+    cells = cells.rename(columns={"Runtime": "Runtime (ms)"})
+    kernel = text.Operation
+    for name in (name for name in _SETTINGS if name in text):
+        if text[name].groupby(text.Operation).nunique().max() > 1:
+            kernel = kernel + f" {name}=" + text[name]
+    cells = cells.assign(provider=text.Provider, kernel=kernel, **_operands(text))
+    return replace(table, cells=cells, notes=table.notes + notes)
+
+
+def _operands(text: pd.DataFrame) -> dict[str, pd.Series]:
+    """From cells such as "f16:row". In BLAS's letters, a column-major matrix is N."""
+    if not {"A", "B", "C"} <= set(text):
+        return {}
+    a, b, c = (text[name].str.partition(":") for name in "ABC")
+    first, second = (own[2].replace({"column": "N", "row": "T"}) for own in (a, b))
+    types = {"a_type": a[0], "b_type": b[0], "c_type": c[0]}
+    return types | {"layout": first + second, "compute_type": text.get("accum", "")}

@@ -1,0 +1,1 @@
+"""Tables as people and tools save them, as frames of their own columns, indexed by line."""

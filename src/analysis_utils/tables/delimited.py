@@ -1,0 +1,98 @@
+"""Delimited text as people save it: any separator, title rows, blank rows, log prefixes."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pandas as pd
+
+from analysis_utils import wording
+from analysis_utils.sources import Source
+from analysis_utils.tables import prefixes
+from analysis_utils.tables.cells import IsHeader, Table, check_names, check_size
+
+_SEPARATORS = ",;\t|"
+_HEADER_SEARCH_LINES = 100
+_LONGEST_HEADER = 100_000
+_SUMMARY_WORDS = {"total", "totals", "grand total", "subtotal"}
+_RULE = re.compile(r"[-:=+ ]*")  # under the header of a Markdown table
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    separator: str
+    names: list[str]
+    is_prefixed: bool
+
+
+def split(text: str, separator: str) -> list[str]:
+    """The cells of one line."""
+    return [cell.strip() for cell in next(_reader(text[:_LONGEST_HEADER], separator), [])]
+
+
+def as_header(text: str, line: int, is_header: IsHeader) -> Header | None:
+    bare = prefixes.strip(text)
+    for separator in sorted(filter(bare.count, _SEPARATORS), key=bare.count, reverse=True):
+        names = split(bare, separator)
+        if len(names) > 1 and is_header(names):
+            return Header(line, separator, names, is_prefixed=bare != text)
+    return None
+
+
+def find_header(source: Source, is_header: IsHeader) -> Header | None:
+    top = enumerate(source.top.split("\n")[:_HEADER_SEARCH_LINES], start=1)
+    return next(filter(None, (as_header(text, line, is_header) for line, text in top)), None)
+
+
+def read(source: Source, header: Header) -> Table:
+    """The text of every cell under the header."""
+    check_names(source, header.names, header.line)
+    check_size(source, source.utf8.count(b"\n"), len(header.names))
+    width = max(i for i, name in enumerate(header.names) if name) + 1
+    rows: dict[int, list[str]] = {}
+    short, headers = [], []
+    for line, cells in _rows(source, header):
+        if any(cells[len(header.names) :]):
+            cause = f"has {len(cells)} cells, but the header has {len(header.names)}"
+            raise source.error(f"{cause}. Is a separator inside a value not quoted?", line)
+        if cells[:width] == header.names[:width]:
+            headers.append(line)
+        elif len(cells) < width:
+            short.append(line)
+        elif line > header.line + 1 or not _RULE.fullmatch("".join(cells)):
+            rows[line] = cells[:width]
+
+    notes = []
+    if rows and _SUMMARY_WORDS & {cell.lower().rstrip(":") for cell in rows[max(rows)]}:
+        notes.append(f"Dropped line {rows.popitem()[0]}: it sums up the rows above it.")
+    if headers:
+        notes.append(f"Skipped the repeated header on {wording.lines(headers)}.")
+    if short:
+        notes.append(f"Dropped {wording.lines(short)}: cut short, or no row of the table.")
+    table = pd.DataFrame(list(rows.values()), list(rows), header.names[:width], dtype=str)
+    open_end = None if source.utf8.endswith(b"\n") else header.names[-1]
+    return Table(table[list(filter(None, header.names))], notes, header.line, open_end)
+
+
+def _reader(text: str, separator: str) -> Iterator[list[str]]:
+    return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+
+
+def _rows(source: Source, header: Header) -> Iterator[tuple[int, list[str]]]:
+    body = "".join(source.text.split("\n", header.line)[header.line :])
+    line = header.line + 1
+    try:
+        for cells in _reader(
+            prefixes.strip(body) if header.is_prefixed else body, header.separator
+        ):
+            spanned = "".join(cells).count("\n")
+            if spanned and any(cell.count(header.separator) >= len(header.names) for cell in cells):
+                raise source.error("a quote opens here and swallows the rows after it.", line)
+            if any(stripped := [cell.strip() for cell in cells]):
+                yield line, stripped
+            line += 1 + spanned
+    except csv.Error as error:
+        raise source.error(f"is not a valid table ({error}).", line) from None

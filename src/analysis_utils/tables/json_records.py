@@ -1,0 +1,135 @@
+"""JSON lines and JSON arrays as a frame of their own columns, indexed by line."""
+
+import json
+import re
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.json
+
+from analysis_utils import limits, wording
+from analysis_utils.errors import InputError
+from analysis_utils.sources import Source
+from analysis_utils.tables.cells import Table, check_size
+
+_OBJECT = re.compile(r'\{\s{0,200}"')
+_KEY = re.compile(r'"([^"\n]{1,80})"\s{0,9}:\s{0,9}\[?\s{0,99}"?-?\d')
+_MOST_BROKEN = 1000
+_FEW_KEYS = 100
+
+
+def numeric_keys(source: Source) -> list[str]:
+    """The keys near the top of the file that hold numbers; none unless it is JSON."""
+    return list(dict.fromkeys(_KEY.findall(source.top))) if _OBJECT.search(source.top) else []
+
+
+def too_deep(source: Source, line: int | None = None) -> InputError:
+    return source.error(f"nests more than {limits.NESTING} levels deep, which is the limit.", line)
+
+
+def read(source: Source) -> Table:
+    if (cells := _flat_objects(source.utf8)) is not None:
+        return Table(cells)
+    records, lines, broken = _objects(source)
+    if len(records) == 1:
+        records = _rows_inside(records[0])
+        lines *= len(records)
+    if records and any(isinstance(value, dict) for value in records[0].values()):
+        records = [_flattened(record) for record in records]
+    check_size(source, len(records), len(set(chain.from_iterable(records))))
+    notes = [f"Dropped {wording.lines(broken)}: truncated, or not valid JSON."] if broken else []
+    return Table(pd.DataFrame(records, lines, dtype=object).apply(_typed), notes)
+
+
+def _objects(source: Source) -> tuple[list[dict[str, Any]], list[int], list[int]]:
+    """Object by object, which also reads arrays, page text, and curl's output with no line ends."""
+    text, decode = source.text, json.JSONDecoder().raw_decode
+    records, lines, broken = [], [], []
+    position, counted, line = 0, 0, 1
+    while found := _OBJECT.search(text, position):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        try:
+            record, position = decode(text, counted)
+        except RecursionError:
+            raise too_deep(source, line) from None
+        except ValueError:
+            broken.append(line)
+            position = found.end()
+            if len(broken) > _MOST_BROKEN:
+                cause = "is not valid JSON, here and on many more lines."
+                raise source.error(cause, broken[0]) from None
+            continue
+        if position - counted > 2 * limits.NESTING and _nests_too_deep(record):
+            raise too_deep(source, line)
+        records.append(record)
+        lines.append(line)
+    return records, lines, broken
+
+
+def _nests_too_deep(record: object) -> bool:
+    level = [record]
+    for _ in range(limits.NESTING):
+        inside = chain.from_iterable(v.values() if isinstance(v, dict) else v for v in level)  # type: ignore[misc]
+        if not (level := [value for value in inside if isinstance(value, dict | list)]):
+            return False
+    return True
+
+
+def _rows_inside(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """One object may hold the whole table, as a list of rows or as a list for each column."""
+    lists = [value for value in record.values() if isinstance(value, list) and value]
+    if tables := [rows for rows in lists if all(isinstance(row, dict) for row in rows)]:
+        return max(tables, key=len)
+    if len(lists) == len(record) and len(set(map(len, lists))) == 1:
+        return [dict(zip(record, row, strict=True)) for row in zip(*lists, strict=True)]
+    return [record]
+
+
+def _flattened(record: dict[str, Any], prefix: str = "", levels: int = 3) -> dict[str, Any]:
+    flat = {}
+    for name, value in record.items():
+        if isinstance(value, dict) and levels:
+            flat |= _flattened(value, f"{prefix}{name}.", levels - 1)
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def _typed(column: pd.Series) -> pd.Series:
+    try:
+        return column.infer_objects()
+    except (OverflowError, UnicodeError):  # JSON allows any integer, and half a surrogate pair
+        return column.map(lambda cell: str(cell).encode(errors="replace").decode(), "ignore")
+
+
+def _flat_objects(data: bytes) -> pd.DataFrame | None:
+    """The usual case, flat objects in lines or in an array and nothing else, at Arrow's speed."""
+    body = data
+    if data.startswith(b"[") and data.rstrip().endswith(b"]"):
+        body = data.rstrip()[1:-1].replace(b"},", b"}\n")
+    characters = np.frombuffer(data, np.uint8)
+    starts, ends, line_ends = (np.flatnonzero(characters == mark) for mark in b"{}\n")
+    # Arrow has no limit on nesting or on columns, so it sees neither.
+    if b"[" in body or len(starts) != len(ends) or (starts[1:] < ends[:-1]).any():
+        return None
+    if _has_many_keys(data, characters):
+        return None
+    try:
+        options = pyarrow.json.ParseOptions(newlines_in_values=True)
+        table = pyarrow.json.read_json(pa.BufferReader(body), parse_options=options)
+        # A further brace lies in a string, and would spoil the edit and the lines.
+        if len(table) != len(starts):
+            return None
+        return table.to_pandas().set_axis(1 + np.searchsorted(line_ends, starts))
+    except (pa.ArrowException, UnicodeError):
+        return None
+
+
+def _has_many_keys(data: bytes, characters: np.ndarray) -> bool:
+    colons = np.flatnonzero(characters == ord(":"))
+    sample = np.random.default_rng(0).choice(colons, min(len(colons), 20_000)).tolist()
+    ends = (end for end in sample if not data[end - 1 : end].isdigit())  # not a time of day
+    return len({data[max(end - 80, 0) : end].rsplit(b'"', 2)[-2:][0] for end in ends}) > _FEW_KEYS
