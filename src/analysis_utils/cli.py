@@ -162,6 +162,8 @@ def table(run: str, output: Path | None, **options: Any) -> None:
 @click.option("--tensor-parallel", type=int)
 @click.option("--budget", type=float, help="By how much the parameters may change. [default: 0.05]")
 @click.option("--dtype", help="The data type, if the run has several.")
+@click.option("--layout", help="The layout, if the run has several.")
+@click.option("--device", help="The device, if the run has several.")
 @click.option("--json", "as_json", is_flag=True, help="Print every number, as JSON.")
 @_with(_READING_GEMM)
 def advise_command(run: str, as_json: bool, **question: Any) -> None:

@@ -1,5 +1,6 @@
 """Numbers and lists, as a sentence needs them."""
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -24,7 +25,9 @@ def percent_range(low: float, high: float) -> str:
 
 
 def number(value: float) -> str:
-    """Three significant digits, with no exponent for large values."""
+    """Three significant digits, with no exponent."""
+    if 0 < abs(value) < 1e-4:
+        return f"{value:.{2 - math.floor(math.log10(abs(value)))}f}".replace("-", "−")
     return (f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}").replace("-", "−")
 
 

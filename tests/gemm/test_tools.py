@@ -44,7 +44,7 @@ def test_prefixes_change_nothing(write, writer, prefix):
 @every_tool
 def test_a_file_cut_in_its_last_row_gives_no_wrong_row(write, writer):
     text = writer(TRUTH[:12])
-    for length in range(len(text) - 45, len(text)):
+    for length in range(text.rindex("\n", 0, -1), len(text)):
         run = au.load(write(text[:length]))
         table = run.table[run.table.op == run.table.op[0]]
         assert table.k.tolist() == TRUTH.k[: len(table)].tolist()

@@ -126,7 +126,7 @@ def test_hey(write):
 
 
 def test_gemm_timings_are_not_taken_for_requests(write):
-    with pytest.raises(au.InputError, match="no measurement"):
+    with pytest.raises(au.InputError, match="has no column k"):
         au.load(write("m,n,time_us\n8,8,1.5\n"))
 
 

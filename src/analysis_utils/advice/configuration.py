@@ -29,19 +29,18 @@ def advise_config(
     micro_batch: int | None = None,
     tensor_parallel: int = 1,
     budget: float = 0.05,
-    dtype: str | None = None,
 ) -> Advice:
     if not 0 <= budget < 1:
         raise InputError(f"The budget is a fraction of the parameters, such as 0.05, not {budget}.")
     base, names = from_config(config, tensor_parallel)
-    sequence, batch = _workload(model, base, config, sequence_length, micro_batch, dtype)
+    sequence, batch = _workload(model, base, config, sequence_length, micro_batch)
     nearby = [*base.padded_vocabularies(), *base.other_architectures()]
     options = list(
         dict.fromkeys(
             [base, *(o for o in nearby if abs(o.parameters / base.parameters - 1) <= budget)]
         )
     )
-    own, *others = _timed(model, [(option, sequence, batch) for option in options], dtype)
+    own, *others = _timed(model, [(option, sequence, batch) for option in options])
 
     found = [
         _changes(base, option, names) | gain
@@ -83,11 +82,9 @@ def advise_config(
     return Advice(findings, candidates, size_records(own[~own.covered]), tables, details | listed)
 
 
-def _timed(
-    model: Model, jobs: list[tuple[Transformer, int, int]], dtype: str | None
-) -> list[pd.DataFrame]:
+def _timed(model: Model, jobs: list[tuple[Transformer, int, int]]) -> list[pd.DataFrame]:
     rows = [gemm for option, sequence, batch in jobs for gemm in option.gemms(sequence, batch)]
-    timed = estimate(model, pd.DataFrame(rows, columns=["op", "calls", *SIZES]).assign(dtype=dtype))
+    timed = estimate(model, pd.DataFrame(rows, columns=["op", "calls", *SIZES]))
     each = len(rows) // len(jobs)
     return [
         timed.iloc[start : start + each].reset_index(drop=True)
@@ -101,7 +98,6 @@ def _workload(
     config: Mapping[str, Any],
     sequence: int | None,
     batch: int | None,
-    dtype: str | None,
 ) -> tuple[int, int]:
     """The sequence length and micro-batch; where not given, those that the run covers best."""
     limit = config.get("max_position_embeddings") or config.get("n_positions") or 2048
@@ -117,8 +113,7 @@ def _workload(
         for b in batches
     ]
     fits = [
-        (g.covered.sum(), -np.abs(np.log(g.scale[g.covered])).sum())
-        for g in _timed(model, jobs, dtype)
+        (g.covered.sum(), -np.abs(np.log(g.scale[g.covered])).sum()) for g in _timed(model, jobs)
     ]
     return jobs[fits.index(max(fits))][1:]
 

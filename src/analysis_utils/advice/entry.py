@@ -22,6 +22,8 @@ def advise(
     *,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     dtype: str | None = None,
+    layout: str | None = None,
+    device: str | None = None,
     **sizes: Any,
 ) -> Advice:
     """Faster sizes for a `shape` ("MxNxK"), or for a transformer's `config` (a path or a dict).
@@ -29,6 +31,7 @@ def advise(
     `sizes` override the config under Hugging Face's names, such as `vocab_size`. They may also be
     `gated`, `sequence_length`, `micro_batch`, `tensor_parallel`, and `budget`, the fraction by
     which the parameters may change. Pass a fitted model instead of the run to spare the fit.
+    `dtype`, `layout` and `device` say which is meant, where the run has several.
     """
     from analysis_utils import gemm
     from analysis_utils.advice.configuration import advise_config
@@ -49,6 +52,7 @@ def advise(
         settings[next((key for key in aliases if key in settings), name)] = value
 
     model = gemm.fit(run.table) if isinstance(run, Run) else run
+    model = model._in_setup(dtype=dtype, layout=layout, device=device)
     if shape is not None:
-        return advise_shape(model, shape, dtype)
-    return advise_config(model, settings, dtype=dtype, **workload)
+        return advise_shape(model, shape)
+    return advise_config(model, settings, **workload)

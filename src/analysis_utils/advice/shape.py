@@ -20,11 +20,11 @@ _REACH = 1.15  # measured shapes up to this much larger are tried too: a slow ke
 _SHOWN = 5
 
 
-def advise_shape(model: Model, shape: str | Sequence[int], dtype: str | None = None) -> Advice:
+def advise_shape(model: Model, shape: str | Sequence[int]) -> Advice:
     sizes = _parse(shape)
     if len(sizes) == 3:
         sizes = [_likely_batch(model, sizes), *sizes]
-    options = estimate(model, _options(model, sizes).assign(dtype=dtype))
+    options = estimate(model, _options(model, sizes))
     own, others = options.iloc[0], options.iloc[1:]
     name = shape_text(next(options.itertuples()))
     if not own.covered:

@@ -20,20 +20,17 @@ def estimate(model: Model, shapes: pd.DataFrame) -> pd.DataFrame:
     shapes = shapes.reset_index(drop=True)
     query = shapes.drop(columns="op", errors="ignore")
     twin = query.copy()
-    near = model._fit.shapes.iloc[model._locate(query).nearest].reset_index(drop=True)
-    by_sweep = model._fit.shapes.groupby("sweep")
-    for name in ("batch", "m"):
-        lowest, highest = (near.sweep.map(by_sweep[name].agg(end)) for end in ("min", "max"))
+    for name, (lowest, highest) in model._range_nearby(query, ["batch", "m"]).items():
         twin[name] = query[name].clip(lowest, highest)
     scale = query.batch * query.m / (twin.batch * twin.m)
     stretch = np.abs(np.log(query[["batch", "m"]] / twin[["batch", "m"]])).sum(axis=1)
-    predicted = model.predict(twin)
+    predicted = model._assess(twin)
     # Padding the last size of a sweep goes a little past it, which is no leap.
-    is_beside = (model._locate(twin).distance <= _BESIDE) & (predicted.high < 2 * predicted.low)
+    is_beside = (predicted.distance <= _BESIDE) & (predicted.high < 2 * predicted.low)
     return shapes.assign(
         seconds=predicted.seconds * scale,
         margin=np.hypot(np.log(predicted.high / predicted.low) / 2, _SCALING_DOUBT * stretch),
-        loss=model.explain(twin.assign(tflops=predicted.tflops)).loss,
+        loss=predicted.loss,
         covered=(~predicted.outside | is_beside) & (stretch <= np.log(MOST_SCALING) + 1e-9),
         scale=scale,
     )

@@ -5,6 +5,8 @@ import pandas as pd
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
+from analysis_utils.intervals import median_interval
+
 FALSE_DISCOVERIES = 0.05
 _FEWEST = 6
 _LEAST_NOISE = 0.002
@@ -40,8 +42,7 @@ def overall(rows: pd.DataFrame, alpha: float = 0.05) -> dict[str, float]:
         centre = gain.mean()
         bounds = centre + margin * np.linalg.norm(rows.error) / len(rows)
     else:
-        centre, outside = np.median(gain), int(stats.binom.ppf(alpha / 2, len(gain), 0.5)) - 1
-        bounds = gain[[outside, -1 - outside]] if outside >= 0 else margin * np.nan
+        centre, bounds = np.median(gain), median_interval(gain, alpha)
     return dict(zip(["change", "low", "high"], np.expm1([centre, *bounds]), strict=True))
 
 

@@ -1,5 +1,7 @@
 """The views of a GEMM run. They read the fit that the analysis already holds."""
 
+from typing import Any
+
 import ipywidgets as widgets
 import pandas as pd
 from matplotlib.figure import Figure as Canvas
@@ -10,7 +12,7 @@ from analysis_utils.gemm import figures, story
 from analysis_utils.gemm.analysis import GemmAnalysis
 from analysis_utils.gemm.model import CAUSES
 from analysis_utils.gemm.plots import CAUSE_NAMES
-from analysis_utils.gemm.shapes import SIZES, shape_text
+from analysis_utils.gemm.shapes import SETUP, SIZES, shape_text
 from analysis_utils.report import style
 from analysis_utils.report.blocks import Figure, Paragraph
 from analysis_utils.wording import listing, number, percent
@@ -26,7 +28,7 @@ def curve(analysis: GemmAnalysis) -> View:
     def draw(
         op: str, axis: str, span: tuple[int, int], model: bool, causes: bool, point: int
     ) -> tuple[str, Figure | None]:
-        own = rows[rows.series == op]
+        own = figures.thinned(rows[rows.series == op])
         if axis != "swept" or own.along.nunique() > 1:
             axis = axis if axis != "swept" else own.along.mode()[0] or "n"
             own = own.assign(along=axis, size=own[axis])
@@ -82,10 +84,11 @@ def _why(analysis: GemmAnalysis, picked: pd.DataFrame) -> str:
 
 
 def sizes(analysis: GemmAnalysis) -> View:
-    def draw(**values: int) -> tuple[str, None]:
-        return advise(
-            analysis.model, None, config=None, dtype=analysis._fit.shapes.dtype.mode()[0], **values
-        )._repr_html_(), None
+    commonest = analysis._fit.shapes.value_counts(SETUP).idxmax()
+    model = analysis.model._in_setup(**dict(zip(SETUP, commonest, strict=True)))
+
+    def draw(**values: Any) -> tuple[str, None]:
+        return advise(model, None, config=None, **values)._repr_html_(), None
 
     return View(
         draw,

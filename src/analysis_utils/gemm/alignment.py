@@ -4,7 +4,7 @@ notebooks/gemm_alignment.ipynb walks through these functions in order.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -17,7 +17,15 @@ from statsmodels.robust.robust_linear_model import RLM
 from statsmodels.stats.sandwich_covariance import cov_hac
 
 from analysis_utils import wording
-from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, flops, padding
+from analysis_utils.gemm import grids
+from analysis_utils.gemm.shapes import (
+    DIMENSIONS,
+    SIZES,
+    VECTOR_BYTES,
+    element_bytes,
+    flops,
+    padding,
+)
 
 MATERIAL = 0.05
 """A smaller loss is estimated and listed, but never called a finding or a dip."""
@@ -26,6 +34,8 @@ EFFECT_COLUMNS = ["series", "op", "dimension", "dimensions", "alignment", "refer
 EFFECT_COLUMNS += ["effect", "low", "high", "p_value"]
 _TILES = (32, 64, 128, 256)
 _MOST_BLOCKS = 60
+_FEWEST_DENSE = 24
+_NEAR = 1.35
 _SPARE_ROWS = 5
 _OUTLIER_SIGMAS = 4
 _OWN_VARIANCE = 15
@@ -47,33 +57,67 @@ def estimate(shapes: pd.DataFrame) -> Alignment:
     tables, caveats = [], {}
     for series, own in shapes.groupby("series", sort=False):
         caveats[series] = _design_caveats(own)
-        if not varying(own):
-            continue
-        data = design(own)
-        model = formula(data)
-        if not has_room(data):
-            caveats[series].append("There are too few shapes to tell alignment from size.")
-            continue
-        data["weight"] = robust_weights(model, data)
-        kept = data[data.weight > 0]
-        with warnings.catch_warnings(action="ignore"):  # redundant controls are harmless
-            result = WLS.from_formula(model, kept, weights=kept.weight).fit()
-        table = effects(result)
-        caveats[series] += _inseparable(table)
-        tables.append(table.dropna(subset="effect"))
+        for data in _designs(own) if varying(own) else ():
+            if not has_room(data):
+                caveats[series].append("There are too few shapes to tell alignment from size.")
+                continue
+            model = formula(data)
+            data["weight"] = robust_weights(model, data)
+            kept = data[data.weight > 0]
+            with warnings.catch_warnings(action="ignore"):  # redundant controls are harmless
+                result = WLS.from_formula(model, kept, weights=kept.weight).fit()
+            table = effects(result)
+            caveats[series] += _inseparable(table)
+            tables.append(table.dropna(subset="effect"))
     found = [table for table in tables if len(table)]
     table = pd.concat(found, ignore_index=True) if found else _effects_table([])
     return Alignment(_judge(table), {s: c for s, c in caveats.items() if c})
 
 
 def design(shapes: pd.DataFrame) -> pd.DataFrame:
-    """The shapes of one series, with the response and the controls as columns."""
+    """The shapes of one series, with the response and the controls as columns.
+
+    Of a grid, that is its typical sweep: hundreds of sweeps over the same sizes are no more
+    evidence on what sets those sizes apart than one sweep without noise.
+    """
+    return next(_designs(shapes))
+
+
+def _designs(shapes: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """One; or for a grid, one along its sweeps and one across them."""
+    grid = grids.large_sweeps(shapes)
+    along = None if grid is None else _with_controls(grids.typical_sweep(grid))
+    if along is None or not (varying(along) and has_room(along)):
+        yield _with_controls(shapes)
+        return
+    yield along
+    aligned = shapes[f"align_{along.along.iloc[0]}"]
+    across = shapes[aligned == aligned.max()]
+    if any(_has_neighbour(across, d, a) for d in DIMENSIONS for a in across[f"align_{d}"].unique()):
+        yield _with_controls(across)
+
+
+def _with_controls(shapes: pd.DataFrame) -> pd.DataFrame:
+    shapes = _dense_part(shapes)
     work = np.log(flops(shapes))
     columns = {"log_tflops": np.log(shapes.tflops), "log_work": work - work.mean()}
     for name, tile in product(DIMENSIONS, _TILES):
         columns[f"pad_{name}_{tile}"] = padding(shapes[name].to_numpy(), tile)
     data = shapes.join(pd.DataFrame(columns | {"block": _blocks(shapes)}))
     return _with_worse_alignment(data)
+
+
+def _dense_part(shapes: pd.DataFrame) -> pd.DataFrame:
+    """Without the sizes that lie far apart, if the others hold every class.
+
+    A lone 513 differs from 512 by a tile as well, which no smooth control can make up for.
+    """
+    cell = shapes.groupby([shapes.sweep, np.ceil(shapes["size"] / 64)]).sweep.transform("size")
+    dense = shapes[(cell >= 4) & (shapes.along != "")]
+    classes = [f"align_{name}" for name in DIMENSIONS]
+    is_whole = dense[classes].nunique().equals(shapes[classes].nunique())
+    is_enough = _FEWEST_DENSE <= len(dense) < 0.75 * len(shapes)
+    return dense if is_whole and is_enough else shapes
 
 
 def _with_worse_alignment(data: pd.DataFrame) -> pd.DataFrame:
@@ -83,7 +127,7 @@ def _with_worse_alignment(data: pd.DataFrame) -> pd.DataFrame:
     """
     if (
         not {"n", "k"} <= varying(data).keys()
-        or (data[["align_n", "align_k"]] < 8).all(axis=1).mean() < 0.1
+        or (data[["align_n", "align_k"]] < _full_speed(data)).all(axis=1).mean() < 0.1
     ):
         return data
     options = [data, data.assign(align_nk=np.minimum(data.align_n, data.align_k))]
@@ -91,6 +135,11 @@ def _with_worse_alignment(data: pd.DataFrame) -> pd.DataFrame:
         return data
     with warnings.catch_warnings(action="ignore"):
         return min(options, key=lambda own: WLS.from_formula(formula(own), own).fit().aic)
+
+
+def _full_speed(data: pd.DataFrame) -> float:
+    """The alignment at which tensor cores usually need no slower kernel, in elements."""
+    return max(VECTOR_BYTES / (element_bytes(data.dtype.iloc[0]) or 2), 2)
 
 
 def _blocks(data: pd.DataFrame) -> pd.Series:
@@ -171,15 +220,15 @@ def _padding_terms(data: pd.DataFrame) -> list[str]:
 def robust_weights(model: str, data: pd.DataFrame) -> pd.Series:
     """A weight for each shape: 0 for an outlier, else one over the variance of its kind.
 
-    Misaligned sizes run other kernels, which scatter differently, so odd sizes, multiples of 2
-    and 4, and multiples of 8 each get their own variance where there are enough of them.
+    Misaligned sizes run other kernels, which scatter differently, so odd sizes, sizes below
+    16 bytes and all others each get their own variance where there are enough of them.
     """
     if len(data) < 2 * _SPARE_ROWS:
         return pd.Series(1.0, data.index)
     plain = WLS.from_formula(model, data)
     data = data.loc[plain.data.row_labels]
     columns = [f"align_{name}" for name in varying(data)]
-    kind = np.digitize(data[columns].min(axis=1).fillna(64), [2, 8])
+    kind = np.digitize(data[columns].min(axis=1).fillna(64), [2, _full_speed(data)])
     spread = pd.Series(3.0**-kind, data.index)  # where the kinds disagree, trust the aligned one
     for _ in range(2):
         residual = _huber_residuals(plain.endog / spread, plain.exog / spread.to_numpy()[:, None])
@@ -243,7 +292,8 @@ def effects(result: Any) -> pd.DataFrame:
             row = {"series": data.series.iloc[0], "op": data.op.iloc[0], "dimension": name}
             row |= {"dimensions": together, "alignment": level, "reference": reference}
             row["shapes"] = shapes
-            if _is_separable(result, name, precision, level, reference):
+            is_comparable = _has_neighbour(data, name, level)
+            if is_comparable and _is_separable(result, name, precision, level, reference):
                 contrast = _contrast(result, name, level, reference)
                 row |= _estimate(result, covariances, contrast)
                 row["p_value"] = 1.0
@@ -272,6 +322,18 @@ def _is_separable(result: Any, name: str, precision: pd.Series, level: int, refe
     is_estimable = np.allclose(weights @ result.model.wexog, contrast, atol=1e-4)
     inflation = weights @ weights / (1 / precision[level] + 1 / precision[reference])
     return bool(is_estimable and inflation < _MOST_INFLATION)
+
+
+def _has_neighbour(data: pd.DataFrame, name: str, level: int) -> bool:
+    """Whether a better-aligned size lies near one of this class. 32 is not 64 misaligned."""
+    if name not in DIMENSIONS:
+        return True
+    classes = data[f"align_{name}"]
+    own, better = (
+        np.log(np.unique(data[name][rows])) for rows in (classes == level, classes > level)
+    )
+    first, last = (np.searchsorted(better, own + sign * np.log(_NEAR)) for sign in (-1, 1))
+    return bool((last > first).any())
 
 
 def _reference(result: Any, name: str, precision: pd.Series) -> int:

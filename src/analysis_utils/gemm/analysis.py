@@ -14,9 +14,10 @@ from analysis_utils.errors import InputError
 from analysis_utils.gemm import findings
 from analysis_utils.gemm.fitting import fit
 from analysis_utils.gemm.formats.log import MISLEADING_NAMES
+from analysis_utils.gemm.hardware import Hardware
 from analysis_utils.gemm.model import CAUSES
-from analysis_utils.gemm.shapes import SETUP, SIZES
-from analysis_utils.gemm.sweeps import SHAPE
+from analysis_utils.gemm.shapes import SETUP, SIZES, element_bytes
+from analysis_utils.gemm.sweeps import SHAPE, fastest_kernels
 from analysis_utils.runs import Run
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 OPTIONS = ("tile", "sms")
 _FEWEST_TO_HOLD_OUT = 20
+_MOST_HELD_OUT = 3000
 
 
 def analyse(run: Run, tile: Any = None, sms: int | None = None) -> GemmAnalysis:
@@ -39,7 +41,7 @@ class GemmAnalysis(Analysis):
     @cached_property
     def rows(self) -> pd.DataFrame:
         """Each measurement, with its place in a sweep and the split of its loss."""
-        table = self.run.table.reset_index(drop=True)
+        table = fastest_kernels(self.run.table).reset_index(drop=True)
         place = self._fit.shapes[[*SHAPE, "sweep", "along", "size", "repeats"]]
         extras = table.filter(["line", "file", "tflops"])
         return self._fit.rows.merge(place, "left", SHAPE).join([extras, self.model.explain(table)])
@@ -51,13 +53,16 @@ class GemmAnalysis(Analysis):
 
     @cached_property
     def held_out(self) -> pd.DataFrame | None:
-        """A fifth of the shapes, predicted by a model that never saw them; None if too few."""
+        """Up to a fifth of the shapes, predicted by a model that never saw them; else None."""
         shape = self.rows.groupby(SHAPE).ngroup()
         if shape.nunique() < _FEWEST_TO_HOLD_OUT:
             return None
-        is_hidden = np.random.default_rng(0).permutation(shape.nunique())[shape] % 5 == 0
+        every = max(5, shape.nunique() // _MOST_HELD_OUT)
+        is_hidden = np.random.default_rng(0).permutation(shape.nunique())[shape] % every == 0
         # A setup that the fit would not see at all cannot be predicted.
-        is_hidden &= self.rows.setup.isin(self.rows.setup[~is_hidden]).to_numpy()
+        is_hidden &= self.rows.setup.isin(self.rows.setup[~is_hidden].unique()).to_numpy()
+        if not is_hidden.any():
+            return None
         hidden = self.rows[is_hidden]
         predicted = fit(self.rows[~is_hidden], **self.options).predict(hidden)
         return hidden.assign(
@@ -83,6 +88,17 @@ class GemmAnalysis(Analysis):
             + (f" of {series[0]}" if len(series) == 1 and series[0] != "gemm" else "")
             + (f" ({wording.listing(types)})" if types else "")
             + f", at {' to '.join(speeds)} TFLOP/s. A shape is (m × k) @ (k × n)."
+            + "".join(
+                f" Its {count:,} {plural} are analysed apart."
+                for name, plural in (("layout", "layouts"), ("device", "devices"))
+                if (count := rows[name].nunique()) > 1
+            )
+            + (
+                f" Where several kernels ran a shape, only the fastest counts: that leaves out "
+                f"{wording.count(outrun, 'timing')}."
+                if (outrun := len(self.run.table) - len(rows))
+                else ""
+            )
             + (" Some operations ran each other's shapes: see the notes." if is_exchanged else "")
         )
 
@@ -116,26 +132,21 @@ class GemmAnalysis(Analysis):
         single = effects.assign(dimension=effects.dimension.map(list))[~is_joint].explode(
             "dimension"
         )
-        hardware = self.model.hardware
+        width = self._fit.shapes.groupby("series").dtype.first().map(element_bytes).astype(float)
+        single["bytes"] = single.alignment * single.series.map(width).astype(float)
+        devices = self.model.devices
         dip_columns = ["line", "file", "op", "series", *SIZES, "tflops", "loss", "cause"]
         return {
-            "alignment": single[["op", "series", "dimension", *numbers]],
+            "alignment": single[["op", "series", "dimension", *numbers, "bytes"]],
             "joint_alignment": effects[is_joint][["op", "series", "dimensions", *numbers]],
             "alignment_caveats": self._fit.alignment.caveats,
-            "hardware": {
-                "tile": hardware.tile,
-                "sms": hardware.sms,
-                "overhead_seconds": hardware.overhead_seconds,
-                "overhead_interval": hardware.overhead_interval,
-                "sms_source": hardware.sms_source,
-                "assumed": hardware.assumed,
-                "candidates": [{"tile": k.tile, "sms": k.sms} for k in hardware.candidates],
-                "to_measure": hardware.to_measure,
-            },
+            "hardware": _hardware(self.model.hardware),
+            "devices": {name: _hardware(own) for name, own in devices.items() if len(devices) > 1},
             "noise": self.model.noise,
             "noise_source": self._fit.noise.source,
             "losses": self.rows.groupby(["op", "series"], sort=False)[CAUSES].mean().reset_index(),
-            "steps": self._fit.steps.drop(columns="tier"),
+            "steps": self._fit.steps.drop(columns=["tier", "sweep"]),
+            "boundaries": self._fit.boundaries.drop(columns="material"),
             "dips": self.dips.filter(dip_columns),
         }
 
@@ -154,3 +165,11 @@ class GemmAnalysis(Analysis):
         from analysis_utils.gemm.story import tell
 
         return tell(self)
+
+
+def _hardware(found: Hardware) -> dict[str, Any]:
+    names = ["tile", "sms", "overhead_seconds", "overhead_interval", "sms_source", "assumed"]
+    return {name: getattr(found, name) for name in names} | {
+        "candidates": [{"tile": kernel.tile, "sms": kernel.sms} for kernel in found.candidates],
+        "to_measure": found.to_measure,
+    }

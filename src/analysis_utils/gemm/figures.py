@@ -9,23 +9,38 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.lines import Line2D
 
-from analysis_utils.gemm import findings, plots
+from analysis_utils.gemm import boundary_text, findings, plots
 from analysis_utils.gemm.hardware_text import tile_text
-from analysis_utils.gemm.model import CAUSES, Fit
+from analysis_utils.gemm.model import CAUSES, Device, Fit
 from analysis_utils.gemm.sweeps import SHAPE
 from analysis_utils.report import style
 from analysis_utils.report.blocks import Figure
 from analysis_utils.wording import count, listing, percent
 
 MOST_PANELS = 8
+_MOST_SWEEPS = 8
+_MOST_STEP_PANELS = 3
 
 
 def panels(rows: pd.DataFrame) -> list[pd.DataFrame]:
     """The rows of each series and swept dimension, costliest first; one panel if none is swept."""
     if (rows.along == "").all() and rows.groupby("series")["size"].nunique().max() < 12:
         return [rows]
-    groups = [own for _, own in rows.groupby(["series", "along"])]
+    groups = [thinned(own) for _, own in rows.groupby(["series", "along"])]
     return sorted(groups, key=lambda own: (own.along.iloc[0] == "", -own.loss.mean()))
+
+
+def thinned(rows: pd.DataFrame) -> pd.DataFrame:
+    """Hundreds of sweeps would make a cloud. Of their larger half, this is the median by loss."""
+    sweeps = rows.groupby("sweep").agg(loss=("loss", "mean"), speed=("tflops", "median"))
+    if len(sweeps) <= _MOST_SWEEPS:
+        return rows
+    large = sweeps.nlargest(len(sweeps) // 2, "speed").sort_values("loss")
+    return rows[rows.sweep == large.index[len(large) // 2]]
+
+
+def is_thinned(rows: pd.DataFrame) -> bool:
+    return bool(rows.groupby(["series", "along"]).sweep.nunique().max() > _MOST_SWEEPS)
 
 
 def _grid(
@@ -75,7 +90,7 @@ def by_cause(title: str, frames: list[pd.DataFrame]) -> Figure:
 
 
 def headline(fit: Fit, rows: pd.DataFrame) -> tuple[Figure, str]:
-    """The figure for the first finding, and whether it is coloured by "alignment" or "cause"."""
+    """The figure for the first finding, and what it shows: "alignment", "cause" or "boundary"."""
     frames, costly = panels(rows), findings.costly_alignments(fit)
     present = [
         cause for cause in [*findings.by_cost(rows), *CAUSES[-2:]] if (rows.cause == cause).any()
@@ -89,11 +104,16 @@ def headline(fit: Fit, rows: pd.DataFrame) -> tuple[Figure, str]:
             f"{findings.within(fit, worst.series)}"
         )
         return by_alignment(title, [frame]), "alignment"
+    if present[:1] in (["tile"], [], ["unexplained"]) and (steps := boundaries(fit)):
+        return steps, "boundary"
     if not present:
         return by_cause(
             f"No dip stands out{findings.within(fit, frames[0].series)}", frames[:1]
         ), "cause"
     cause = present[0]
+    if is_thinned(rows):
+        worst = rows[cause][rows.cause == cause].groupby(rows.sweep).sum().idxmax()
+        frames = [rows[rows.sweep == worst]]
     frame = max(frames, key=lambda own: own[cause][own.cause == cause].sum())
     lost = percent(frame.loss[frame.cause == cause].max())
     point = {
@@ -110,6 +130,8 @@ def headline(fit: Fit, rows: pd.DataFrame) -> tuple[Figure, str]:
 def all_alignments(fit: Fit, rows: pd.DataFrame) -> Figure:
     costly = [own.series.iloc[0] for own in findings.costly_alignments(fit)]
     title = "No alignment class is shown to be much slower than the best"
+    if boundary_text.costly(fit):
+        title = "The slower sizes lie just past a tile; their alignment is not shown to matter"
     if costly:
         title = f"Alignment splits the curve{findings.within(fit, costly)}"
     return by_alignment(title, panels(rows))
@@ -127,7 +149,7 @@ def all_causes(fit: Fit, rows: pd.DataFrame) -> Figure:
 def with_model(fit: Fit, rows: pd.DataFrame) -> pd.DataFrame:
     """The rows with their `tier`, and the throughput that the physical model gives them."""
     place = fit.shapes.assign(modelled=fit.shapes.tflops * np.exp(fit.shapes.residual))
-    return rows.merge(place[[*SHAPE, "tier", "modelled"]], "left", SHAPE)
+    return rows.merge(place[[*SHAPE, "tier", "is_past", "modelled"]], "left", SHAPE)
 
 
 def effects(fit: Fit) -> Figure:
@@ -145,6 +167,24 @@ def effects(fit: Fit) -> Figure:
         plots.effects(own, ax).set_xlabel(f"alignment of {findings.subject(own.iloc[0])}")
 
     return _grid(title, frames, plot)
+
+
+def boundaries(fit: Fit) -> Figure | None:
+    if not (costly := boundary_text.costly(fit)[:_MOST_STEP_PANELS]):
+        return None
+
+    def draw(canvas: Canvas) -> None:
+        axes = canvas.subplots(1, len(costly), squeeze=False)[0]
+        for steps, ax in zip(costly, axes, strict=True):
+            plots.boundary_steps(steps, ax)
+            ax.set_title(style.label(steps.series.iloc[0], 36) if len(costly) > 1 else "")
+        axes[0].set_ylabel("extra time for the next size")
+        handles = plots.legend_handles(plots.STEP_LOOKS, plots.STEP_LOOKS)
+        canvas.legend(handles=handles, loc="outside lower center", ncols=2)
+
+    worst = percent(costly[0].slowdown[costly[0].material].max())
+    title = f"Just past a multiple of 64, the time jumps by up to {worst} (medians, 95% intervals)"
+    return Figure(title, draw, 3.2)
 
 
 def losses(fit: Fit, rows: pd.DataFrame) -> Figure:
@@ -166,9 +206,9 @@ def losses(fit: Fit, rows: pd.DataFrame) -> Figure:
     return Figure(title, lambda canvas: plots.losses(rows, canvas.subplots()), height)
 
 
-def hardware(fit: Fit) -> Figure | None:
-    evidence, found = fit.evidence, fit.hardware
-    used = {kernel.sms for kernel in fit.physics.kernels.values()} - {None}
+def hardware(device: Device, place: str) -> Figure | None:
+    evidence, found = device.evidence, device.hardware
+    used = {kernel.sms for kernel in device.kernels.values()} - {None}
     if not used or not evidence.families or len(evidence.sm_counts) == 1:
         return None
     (sms,) = used
@@ -188,7 +228,7 @@ def hardware(fit: Fit) -> Figure | None:
         if found.sms
         else "Several SM counts fit the steps"
     )
-    return Figure(title, draw, 3.2)
+    return Figure(title + place, draw, 3.2)
 
 
 def held_out(rows: pd.DataFrame, noise: float | None) -> Figure:

@@ -4,11 +4,11 @@ from typing import Any
 
 import pandas as pd
 
-from analysis_utils.gemm import hardware_text
+from analysis_utils.gemm import boundary_text, hardware_text
 from analysis_utils.gemm.alignment import MATERIAL
 from analysis_utils.gemm.families import sufficient_alignment
 from analysis_utils.gemm.model import Fit
-from analysis_utils.gemm.shapes import DIMENSIONS, element_bytes
+from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, VECTOR_BYTES, element_bytes
 from analysis_utils.wording import count, listing, number, percent, percent_range
 
 _MOST_ALIGNMENT_FINDINGS = 2
@@ -19,7 +19,7 @@ def write(fit: Fit, rows: pd.DataFrame) -> list[str]:
     dips = rows.dropna(subset="cause")
     explained = {
         "alignment": _alignment(fit),
-        "tile": _tile(fit, dips[dips.cause == "tile"]),
+        "tile": boundary_text.findings(fit) or _tile(fit, dips[dips.cause == "tile"]),
         "wave": _wave(fit, dips[dips.cause == "wave"]),
         "kernel_switch": _kernel_switch(fit, dips[dips.cause == "kernel_switch"]),
     }
@@ -27,8 +27,8 @@ def write(fit: Fit, rows: pd.DataFrame) -> list[str]:
     causes += _without_a_cause(fit, dips)
     findings = causes or [_no_dip(fit)]
     if not explained["alignment"]:
-        findings.append(no_alignment_loss(fit))
-    return [*findings, hardware_text.finding(fit)]
+        findings += boundary_text.inside_tiles(fit) or [no_alignment_loss(fit)]
+    return findings + hardware_text.for_each(fit, hardware_text.finding)
 
 
 def by_cost(rows: pd.DataFrame) -> list[str]:
@@ -98,11 +98,21 @@ def _deepest(steps: pd.DataFrame, cause: str) -> Any:
     return None if own.empty else own.sort_values(["tier", "change"]).iloc[0]
 
 
+def at(fit: Fit, step: Any) -> str:
+    """ " at n = 512", where the series has too many sweeps for a size alone to place a step."""
+    own = fit.shapes[(fit.shapes.series == step.series) & (fit.shapes.along == step.dimension)]
+    if own.sweep.nunique() <= 2:
+        return ""
+    sweep = own[own.sweep == step.sweep]
+    fixed = [name for name in SIZES if sweep[name].nunique() == 1 < own[name].nunique()]
+    return f" at {listing(f'{name} = {sweep[name].iloc[0]:,}' for name in fixed)}" * bool(fixed)
+
+
 def _fall(fit: Fit, step: Any, named: Any = ()) -> str:
     place = "" if list(dict.fromkeys(named)) == [step.series] else within(fit, step.series)
     return (
-        f"from {step.dimension} = {step.before:,} to {step.after:,}{place}, throughput "
-        f"{'falls' if step.change < 0 else 'rises'} from {number(step.tflops_before)} to "
+        f"from {step.dimension} = {step.before:,} to {step.after:,}{place}{at(fit, step)}, "
+        f"throughput {'falls' if step.change < 0 else 'rises'} from {number(step.tflops_before)} to "
         f"{number(step.tflops_after)} TFLOP/s"
     )
 
@@ -154,7 +164,7 @@ def _wave(fit: Fit, dips: pd.DataFrame) -> list[str]:
     if step is None:
         return [text + "."]
     own = fit.steps[(fit.steps.cause == "wave") & (fit.steps.series == step.series)]
-    own = own[(own.dimension == step.dimension) & (own.tier == step.tier)]
+    own = own[(own.sweep == step.sweep) & (own.tier == step.tier)]
     text += f": {_fall(fit, step, series)}."
     if len(own) > 1:
         text += f" Such drops follow {step.dimension} = {listing(f'{s:,}' for s in own.before)}."
@@ -164,16 +174,22 @@ def _wave(fit: Fit, dips: pd.DataFrame) -> list[str]:
 def slow_ranges(fit: Fit, dips: pd.DataFrame) -> list[str]:
     """The unbroken stretches of each sweep that lost to a kernel switch, costliest first."""
     ranges = []
+    sweeps = fit.shapes.groupby("sweep")
     for sweep, own in dips.groupby("sweep"):
-        shapes = fit.shapes[fit.shapes.sweep == sweep]
+        shapes = sweeps.get_group(sweep)
         stretch = pd.Series((shapes.switch == 0).cumsum().to_numpy(), shapes["size"])
         for _, part in own.groupby(own["size"].map(stretch)):
             first, last = int(part["size"].min()), int(part["size"].max())
+            ranges.append((-part.loss.sum(), part.series.iloc[0], part.along.iloc[0], first, last))
+    texts = []
+    listed: list[tuple[tuple[str, str], int, int]] = []
+    for _, series, name, first, last in sorted(ranges):
+        # The sweeps of a grid switch at the same sizes.
+        if not any(own == (series, name) and a <= first <= last <= b for own, a, b in listed):
             span = f"= {first:,}" if first == last else f"from {first:,} to {last:,}"
-            ranges.append(
-                (-part.loss.sum(), f"{part.along.iloc[0]} {span}{within(fit, part.series)}")
-            )
-    return [text for _, text in sorted(ranges)]
+            texts.append(f"{name} {span}{within(fit, series)}")
+            listed.append(((series, name), first, last))
+    return texts
 
 
 def _kernel_switch(fit: Fit, dips: pd.DataFrame) -> list[str]:
@@ -241,6 +257,18 @@ def _no_dip(fit: Fit) -> str:
     )
 
 
+def _below_a_vector(shapes: pd.DataFrame) -> str:
+    """The usual rule, for a run that cannot test it."""
+    width = shapes.dtype.map({name: element_bytes(name) for name in shapes.dtype.unique()})
+    is_below = shapes[["align_n", "align_k"]].min(axis=1) * width.astype(float) < VECTOR_BYTES
+    if not is_below.any():
+        return ""
+    return (
+        f". In {count(is_below.sum(), 'shape')} n or k is no multiple of {VECTOR_BYTES} bytes, "
+        "which often costs speed"
+    )
+
+
 def no_alignment_loss(fit: Fit) -> str:
     effects = fit.alignment.effects
     if effects.empty:
@@ -254,6 +282,7 @@ def no_alignment_loss(fit: Fit) -> str:
             why = "These sizes cannot separate it from size and tile padding"
         else:
             why = "It never varies within an operation"
+        why += _below_a_vector(fit.shapes)
         return f"These data cannot tell what alignment costs. {why}."
     names = listing(dict.fromkeys(subject(row) for row in effects.itertuples()), "or")
     bound = f"The 95% intervals allow a loss of at most {percent(max(-effects.low.min(), 0))}."

@@ -7,14 +7,23 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.errors import InputError
-from analysis_utils.gemm import alignment, baselines, families, geometry, hardware, noise
+from analysis_utils.gemm import (
+    alignment,
+    baselines,
+    boundaries,
+    families,
+    geometry,
+    hardware,
+    noise,
+)
+from analysis_utils.gemm.geometry import Evidence
 from analysis_utils.gemm.kernel_names import persistent_blocks
-from analysis_utils.gemm.model import Fit, Model
+from analysis_utils.gemm.model import Device, Fit, Model
 from analysis_utils.gemm.pairs import neighbours
-from analysis_utils.gemm.physics import Kernel, Physics
-from analysis_utils.gemm.shapes import flops
+from analysis_utils.gemm.physics import Kernel, Kernels, Physics
+from analysis_utils.gemm.shapes import Floats, flops
 from analysis_utils.gemm.steps import locate
-from analysis_utils.gemm.sweeps import distinct_shapes, measurements
+from analysis_utils.gemm.sweeps import distinct_shapes, fastest_kernels, measurements
 
 
 def fit(
@@ -25,7 +34,7 @@ def fit(
     The tile (along m, along n) and the SM count are inferred from the timings, unless pinned.
     """
     pinned = Kernel(_checked_tile(tile), _checked_sms(sms))
-    rows = measurements(table)
+    rows = measurements(fastest_kernels(table))
     shapes = distinct_shapes(rows)
     effects = alignment.estimate(shapes)
     penalties = families.penalties(shapes, effects.effects)
@@ -34,29 +43,45 @@ def fit(
     # What a model without steps leaves over is the evidence for steps.
     work = flops(shapes)
     model = Physics(list(shapes.setup.unique()), penalties, (work.min(), work.max())).fitted(shapes)
-    pairs = neighbours(shapes, model.residual(shapes))
-    grid_sms = persistent_blocks(shapes)
-    evidence = geometry.weigh(pairs, pinned.tile, pinned.sms or grid_sms)
-    kernels = geometry.choose(evidence, pairs, force_waves=bool(pinned.sms))
-    if pinned.tile:
-        kernels = dict.fromkeys(shapes.groupby(["series", "tier"]).indices, pinned) | kernels
-
+    residual = model.residual(shapes)
+    searches = {
+        device: _search(shapes.iloc[own], residual[own], pinned)
+        for device, own in shapes.groupby("device").indices.items()
+    }
+    kernels = {family: k for _, own in searches.values() for family, k in own.items()}
     if any(kernel.tile or kernel.tile_k for kernel in kernels.values()):
         model = replace(model, kernels=kernels).fitted(shapes)
 
     stages = model.stages(shapes)
     shapes["padding"], shapes["misalignment"] = stages.tile + stages.wave, stages.alignment
     shapes["residual"] = np.log(shapes.seconds / stages.ideal) - shapes.padding - stages.alignment
+    edges = boundaries.measure(shapes)
+    shapes["is_past"] = boundaries.is_past(shapes, edges)
+    shapes["local_tile"] = boundaries.unmodelled(shapes)
     floor = noise.estimate(rows, shapes)
     levels, switches = baselines.trace(shapes, floor)
 
-    misfit = float(np.median(np.abs(shapes.residual)))
-    one_kernel_fits = not switches and misfit <= max(0.015, 1.5 * (floor.sigma or 0))
-    found = hardware.conclude(shapes, evidence, kernels, one_kernel_fits, pinned, grid_sms)
-    if interval := model.overhead_interval(shapes):
-        found = replace(found, overhead_seconds=float(model.costs[0]), overhead_interval=interval)
+    devices = {}
+    for device, (evidence, own_kernels) in searches.items():
+        own = shapes[shapes.device == device]
+        fits = np.median(np.abs(own.residual)) <= max(0.015, 1.5 * (floor.sigma or 0))
+        one_kernel_fits = bool(fits) and not own.index.isin([i for i, _ in switches]).any()
+        found = hardware.conclude(own, evidence, own_kernels, one_kernel_fits, pinned)
+        if overhead := model.overhead(own):
+            found = replace(found, overhead_seconds=overhead[0], overhead_interval=overhead[1:])
+        devices[device] = Device(own, own_kernels, evidence, found)
     steps = locate(shapes, model, floor, switches)
-    return Model(Fit(rows, shapes.join(levels), effects, model, evidence, found, floor, steps))
+    return Model(Fit(rows, shapes.join(levels), effects, model, devices, floor, steps, edges))
+
+
+def _search(shapes: pd.DataFrame, residual: Floats, pinned: Kernel) -> tuple[Evidence, Kernels]:
+    """The kernels of one device, whose families share an SM count."""
+    pairs = neighbours(shapes, residual)
+    evidence = geometry.weigh(pairs, pinned.tile, pinned.sms or persistent_blocks(shapes))
+    kernels = geometry.choose(evidence, pairs, force_waves=bool(pinned.sms))
+    if pinned.tile:
+        kernels = dict.fromkeys(shapes.groupby(["series", "tier"]).indices, pinned) | kernels
+    return evidence, kernels
 
 
 def _checked_tile(tile: object) -> tuple[int, int] | None:

@@ -43,8 +43,8 @@ def conclude(
     kernels: Kernels,
     one_kernel_fits: bool,
     pinned: Kernel,
-    grid_sms: int | None,
 ) -> Hardware:
+    grid_sms = kernel_names.persistent_blocks(shapes)
     has_waves = any(kernel.sms for kernel in kernels.values())
     ranked = _ranked(evidence) if has_waves else []
     likely = [kernel for kernel, rank, _ in ranked if rank > ranked[0][1] - _MARGIN]

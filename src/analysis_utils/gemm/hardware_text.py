@@ -1,6 +1,9 @@
 """What is known about the kernel and the GPU, in words."""
 
-from analysis_utils.gemm.model import Fit
+from collections.abc import Callable
+
+from analysis_utils.gemm.alignment import MATERIAL
+from analysis_utils.gemm.model import Device, Fit
 from analysis_utils.gemm.physics import Kernel
 from analysis_utils.wording import duration, listing
 
@@ -13,8 +16,19 @@ def _reading(kernel: Kernel) -> str:
     return f"{kernel.sms} SMs with {tile_text(kernel.tile)}"
 
 
-def finding(fit: Fit) -> str:
-    found = fit.hardware
+def for_each(fit: Fit, write: Callable[[Device], str | None]) -> list[str]:
+    """A text on each device, under the names of those that it holds for, if there are several."""
+    names_of: dict[str, list[str]] = {}
+    for name, device in fit.devices.items():
+        if text := write(device):
+            names_of.setdefault(text, []).append(name or "the unnamed device")
+    if len(fit.devices) == 1:
+        return list(names_of)
+    return [f"On {listing(names)}: {text}" for text, names in names_of.items()]
+
+
+def finding(device: Device) -> str:
+    found = device.hardware
     tile = found.tile and f"a {tile_text(found.tile)} tile"
     sms = found.sms and f"{found.sms} SMs"
     overhead = found.overhead_seconds and f"{duration(found.overhead_seconds)} of overhead per call"
@@ -48,9 +62,9 @@ def finding(fit: Fit) -> str:
     return " ".join(text)
 
 
-def evidence(fit: Fit) -> str:
+def evidence(device: Device) -> str:
     """Why the tile and the SM count are, or are not, identified."""
-    found, shapes = fit.hardware, fit.shapes
+    found, shapes = device.hardware, device.shapes
     sides = listing(f"{side} along {name}" for name, side in found.tile_sides.items())
     text = []
     if found.sms_source == "grid":
@@ -58,7 +72,7 @@ def evidence(fit: Fit) -> str:
             f"Some kernels launch {found.sms} blocks for many more tiles than that, as persistent "
             "kernels do with one block per SM."
         )
-    if any(kernel.sms for kernel in fit.physics.kernels.values()):
+    if any(kernel.sms for kernel in device.kernels.values()):
         text.append(
             "Every tile and SM count predicts at which sizes one more wave begins. Each was scored "
             "on how well those places match the steps between neighbouring sizes."
@@ -72,7 +86,7 @@ def evidence(fit: Fit) -> str:
         text.append("No operation varies m, n or the batch, so there can be no wave steps to see.")
     else:
         text.append("No SM count accounts for the steps in these timings, so no waves are claimed.")
-    if sides and not found.tile and (fit.steps.cause == "tile").any():
+    if sides and not found.tile and shapes.padding.max() > MATERIAL:
         text.append(f"The steps do show a tile side of {sides}.")
     if found.named_tiles:
         text.append(
@@ -83,8 +97,8 @@ def evidence(fit: Fit) -> str:
     return " ".join(text)
 
 
-def to_settle(fit: Fit) -> str | None:
-    found = fit.hardware
+def to_settle(device: Device) -> str | None:
+    found = device.hardware
     if found.to_measure and (found.assumed or not (found.sms and found.tile)):
         shapes = (f"{s['m']:,} × {s['n']:,}" for s in found.to_measure)
         return (

@@ -1,5 +1,6 @@
 """The fitted model: `predict` for any shape, `explain` for any measurement."""
 
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +15,7 @@ from analysis_utils.gemm.alignment import Alignment
 from analysis_utils.gemm.geometry import Evidence
 from analysis_utils.gemm.hardware import Hardware
 from analysis_utils.gemm.noise import Noise
-from analysis_utils.gemm.physics import Physics
+from analysis_utils.gemm.physics import Kernels, Physics
 from analysis_utils.gemm.shapes import DIMENSIONS, SETUP, SIZES, Floats, flops
 from analysis_utils.gemm.smoother import Smoother
 from analysis_utils.gemm.sweeps import SHAPE, checked_seconds, checked_sizes, labels
@@ -25,6 +26,16 @@ _ERRATIC = 0.08
 
 
 @dataclass(frozen=True)
+class Device:
+    """One GPU of a run. Most runs have one."""
+
+    shapes: pd.DataFrame
+    kernels: Kernels
+    evidence: Evidence
+    hardware: Hardware
+
+
+@dataclass(frozen=True)
 class Fit:
     """Everything that fitting found. The report reads it; it is not public."""
 
@@ -32,10 +43,10 @@ class Fit:
     shapes: pd.DataFrame
     alignment: Alignment
     physics: Physics
-    evidence: Evidence
-    hardware: Hardware
+    devices: dict[str, Device]
     noise: Noise
     steps: pd.DataFrame
+    boundaries: pd.DataFrame
 
 
 class Model:
@@ -43,11 +54,21 @@ class Model:
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
+        self._setup: dict[str, str] = {}
 
     @property
     def hardware(self) -> Hardware:
-        """The tile, SM count and overhead per call, each None unless the data identify it."""
-        return self._fit.hardware
+        """The tile, SM count and overhead per call, each None unless the data identify it.
+
+        Several devices have none in common: see `devices`.
+        """
+        first, *others = self.devices.values()
+        return Hardware() if others else first
+
+    @property
+    def devices(self) -> dict[str, Hardware]:
+        """`hardware` for each value of the device column."""
+        return {name: device.hardware for name, device in self._fit.devices.items()}
 
     @property
     def noise(self) -> float | None:
@@ -60,7 +81,9 @@ class Model:
         `tflops`, with `low` and `high`, a 90% interval for one new measurement; `seconds`; and
         `outside`, true for a shape unlike any measured, where the interval is only a guess.
         """
-        query = self._locate(shapes)
+        return self._predict(self._locate(shapes)).set_axis(shapes.index)
+
+    def _predict(self, query: pd.DataFrame) -> pd.DataFrame:
         residual, bounds = self._smoother.predict(query)
         seconds = self._fit.physics.seconds(query) * np.exp(residual)
         outside, doubt = self._extrapolation(query)
@@ -68,7 +91,7 @@ class Model:
         tflops = flops(query).to_numpy() / seconds / 1e12
         low, high = tflops * np.exp(-bounds[:, 1]), tflops * np.exp(-bounds[:, 0])
         columns = {"tflops": tflops, "low": low, "high": high, "seconds": seconds}
-        return pd.DataFrame(columns | {"outside": outside}, index=shapes.index)
+        return pd.DataFrame(columns | {"outside": outside})
 
     def explain(self, table: pd.DataFrame) -> pd.DataFrame:
         """For each measurement, on the same index, where its throughput went:
@@ -86,6 +109,12 @@ class Model:
         local = near.local_alignment.where(near.penalty == query.penalty, 0)
         parts = stages[["alignment", "tile", "wave"]].assign(kernel_switch=near.switch)
         parts["alignment"] = np.maximum(parts.alignment + local, 0)
+        parts["tile"] = np.maximum(parts.tile + near.local_tile.where(query.distance == 0, 0), 0)
+        kernel = np.array(labels(table, "kernel"), object)
+        is_rival = (
+            (query.distance == 0) & (kernel != near.kernel) & (kernel != "") & (near.kernel != "")
+        )
+        parts["kernel_switch"] += np.log(seconds / near.seconds).clip(lower=0).where(is_rival, 0)
         modelled = parts.sum(axis=1)
         parts = parts.mul(np.minimum(total / np.maximum(modelled, 1e-12), 1), axis=0)
         rest = np.maximum(total - modelled, 0)
@@ -114,11 +143,35 @@ class Model:
         ]
         return f"<GEMM model: {', '.join(str(fact) for fact in facts if fact)}>"
 
+    def _assess(self, shapes: pd.DataFrame) -> pd.DataFrame:
+        """For advice: `predict`, the `loss` at that speed, and the `distance` to a measurement."""
+        query = self._locate(shapes)
+        predicted = self._predict(query)
+        baseline = self._fit.shapes.baseline.to_numpy()[query.nearest]
+        attainable = self._fit.physics.stages(query).ideal * np.exp(baseline)
+        loss = np.maximum(1 - attainable / predicted.seconds, 0)
+        return predicted.assign(loss=loss, distance=query.distance)
+
+    def _range_nearby(self, shapes: pd.DataFrame, sizes: list[str]) -> dict[str, np.ndarray]:
+        """For each size, its lowest and highest value on the sweep nearest to each shape."""
+        sweep = self._fit.shapes.sweep.to_numpy()[self._locate(shapes).nearest]
+        ranges = self._fit.shapes.groupby("sweep")[sizes].agg(["min", "max"]).loc[sweep]
+        return {name: ranges[name].to_numpy().T for name in sizes}
+
+    def _in_setup(self, **setup: str | None) -> "Model":
+        """The same model, which takes shapes with no dtype, layout or device to have these."""
+        model = copy(self)
+        vars(model)["_smoother"] = self._smoother
+        model._setup = self._setup | {name: str(value) for name, value in setup.items() if value}
+        return model
+
     def _locate(self, table: pd.DataFrame) -> pd.DataFrame:
         """The sizes, each placed in a fitted series and beside the fitted shape most like it."""
         query = checked_sizes(table)
         names = ["op", *SETUP]
-        asked = pd.DataFrame({name: labels(table, name) for name in names}, dtype=str)
+        asked = pd.DataFrame(
+            {name: labels(table, name, self._setup.get(name, "")) for name in names}, dtype=str
+        )
         nearest = np.zeros(len(query), dtype=int)
         for key, rows in asked.groupby(names).indices.items():
             options = self._options(dict(zip(names, key, strict=True)))
@@ -146,8 +199,8 @@ class Model:
                 options = options[options[name] == asked[name]]
             elif len(measured) > 1 or (measured and asked[name]):
                 raise InputError(
-                    f"Give the shapes a {name} column with one that was measured: "
-                    f"{wording.listing(measured, 'or')}."
+                    f"Say which {name} is meant, in a {name} column or with --{name}. The run has "
+                    f"{wording.listing(measured)}."
                 )
         same_op = options[options.op == asked["op"]]
         return same_op if len(same_op) else options

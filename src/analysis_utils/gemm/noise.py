@@ -32,6 +32,7 @@ def estimate(rows: pd.DataFrame, shapes: pd.DataFrame) -> Noise:
     # A few shapes that were run again were run again for a reason, and are no fair sample.
     if len(differences) >= _FEWEST and repeated >= min(_FEWEST, len(shapes) / 2):
         return Noise(float(differences.abs().median() * _MEDIAN_TO_SIGMA / np.sqrt(2)), "repeats")
+    shapes = shapes[~shapes.is_past]
     lanes = [shapes.sweep, shapes.penalty]
     bends = shapes.residual.groupby(lanes).diff().groupby(lanes).diff().dropna()
     if len(bends) >= _FEWEST:

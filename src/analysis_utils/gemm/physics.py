@@ -23,7 +23,9 @@ from analysis_utils.gemm.families import Penalty
 from analysis_utils.gemm.shapes import SIZES, Floats, padding
 
 _FEWEST_SHAPES = 10
+_MANY_SHAPES = 5000
 _REFINEMENTS = 3
+_SETUP_TERMS = ["overhead", "traffic", "tile", "loop", "drift"]
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ Kernels = dict[tuple[str, int], Kernel]
 
 @dataclass(frozen=True)
 class Physics:
-    """The terms: overhead; per setup traffic, tile, loop and drift; per penalty tile and loop."""
+    """The terms: `_SETUP_TERMS` for each setup, then tile and loop for each penalty."""
 
     setups: list[str]
     penalties: list[Penalty]
@@ -106,7 +108,7 @@ class Physics:
     def stages(self, shapes: pd.DataFrame) -> pd.DataFrame:
         """The `ideal` time, and the log factor that tiles, waves and alignment then add in turn."""
         plain, paid = self._unpadded(shapes), np.multiply(*self._paddings(shapes))
-        aligned = self.costs * (np.arange(len(self.costs)) <= 4 * len(self.setups))
+        aligned = self.costs * (np.arange(len(self.costs)) < len(_SETUP_TERMS) * len(self.setups))
         padded = self._padded(plain, paid)
         times = [plain @ aligned, self._padded(plain, paid * [1, 0, 1]) @ aligned]
         times += [padded @ aligned, padded @ self.costs]
@@ -132,32 +134,40 @@ class Physics:
         aligned = loop[0] + drift * np.log(self.work_range[1] / self.work_range[0]) / 2
         return aligned, list(zip(self.penalties, loop[len(self.setups) :], strict=True))
 
-    def overhead_interval(self, shapes: pd.DataFrame) -> tuple[float, float] | None:
-        """A 95% interval for the overhead per call; None if other terms could stand in for it."""
-        overhead = self.costs[0]
+    def overhead(self, shapes: pd.DataFrame) -> tuple[float, float, float] | None:
+        """The overhead per call with a 95% interval, for some of the fitted shapes.
+
+        None if other terms could stand in for it, or if their setups disagree on it.
+        """
+        found = [self._overhead(setup, own) for setup, own in shapes.groupby("setup")]
+        estimates, lows, highs = np.transpose(found)
+        overhead, low, high = float(estimates.mean()), float(lows.min()), float(highs.max())
+        return (overhead, low, high) if high - low < 0.5 * overhead else None
+
+    def _overhead(self, setup: str, shapes: pd.DataFrame) -> tuple[float, float, float]:
+        overhead = self.costs[len(_SETUP_TERMS) * self.setups.index(setup)]
         if overhead <= 0 or len(shapes) < 3 * _FEWEST_SHAPES:
-            return None
+            return overhead, -np.inf, np.inf
         # Terms whose cost came out as zero, and the paid shares, are possible stand-ins too.
         terms = self.terms(shapes)
         steps = terms * self.costs @ self._grows_with.T * self._paddings(shapes)[0]
-        weight = np.sqrt(self.weight) / (terms @ self.costs)
+        weight = np.sqrt(self.weight[shapes.index]) / (terms @ self.costs)
         terms = np.hstack([terms, steps]) * weight[:, None]
         terms = terms[:, terms.any(axis=0)]
         unit = np.linalg.norm(terms, axis=0)
         terms, seconds = terms / unit, shapes.seconds.to_numpy() * weight
         inverse = np.linalg.pinv(terms, rcond=1e-9)
         if not np.isclose(inverse[0] @ terms[:, 0], 1, atol=1e-3):
-            return None
+            return overhead, -np.inf, np.inf
         solution = inverse @ seconds
         influence = inverse[0] * (seconds - terms @ solution) / unit[0]
         margin = 1.96 * np.sqrt(S_hac_simple(influence, nlags=min(len(shapes) // 10, 100)).item())
         low, high = np.sort([overhead, solution[0] / unit[0]]) + np.array([-margin, margin])
-        return (float(low), float(high)) if high - low < 0.5 * overhead else None
+        return overhead, low, high
 
     @cached_property
     def _roles(self) -> np.ndarray:
-        per_setup = ["traffic", "tile", "loop", "drift"] * len(self.setups)
-        return np.array(["overhead", *per_setup, *["tile", "loop"] * len(self.penalties)])
+        return np.array(_SETUP_TERMS * len(self.setups) + ["tile", "loop"] * len(self.penalties))
 
     @cached_property
     def _grows_with(self) -> Floats:
@@ -168,10 +178,12 @@ class Physics:
         batch, m, n, k = (shapes[name].to_numpy(float) for name in SIZES)
         output, work = batch * m * n, 2 * batch * m * n * k
         drift = work * np.log(np.clip(work, *self.work_range) / self.work_range[0])
-        columns = [np.ones(len(shapes))]
+        columns = []
         for setup in self.setups:
             own = (shapes.setup == setup).to_numpy()
-            columns += [own * term for term in (output + batch * k * (m + n), output, work, drift)]
+            columns += [
+                own * term for term in (1.0, output + batch * k * (m + n), output, work, drift)
+            ]
         for penalty in self.penalties:
             own = penalty.applies(shapes)
             columns += [own * output, own * work]
@@ -200,13 +212,22 @@ def _robust_nnls(terms: Floats, seconds: Floats) -> tuple[Floats, Floats]:
     for norm in [HuberT()] * 8 + [TukeyBiweight(6)] * 6:
         root = np.sqrt(weight)
         target = 1 + np.clip(residual, -0.7, 3)
-        solution = nnls(scaled * (root / fitted)[:, None], target * root, maxiter=10_000)[0]
+        solution = _nnls(scaled * (root / fitted)[:, None], target * root)
         fitted = np.maximum(scaled @ solution, 1e-3 * seconds)
         residual = np.log(seconds / fitted)
         scale = max(1.4826 * np.median(np.abs(residual)), 2e-3)
         # No weight is quite 0, so that a class whose rows all misfit still gets its cost.
         weight = np.maximum(norm.weights(residual / scale), 1e-4)
     return solution / unit, weight
+
+
+def _nnls(design: Floats, target: Floats) -> Floats:
+    if len(design) > _MANY_SHAPES:  # a square system with the same solution is far quicker
+        values, vectors = np.linalg.eigh(design.T @ design)
+        is_spanned = values > 1e-13 * values[-1]
+        roots, vectors = np.sqrt(values[is_spanned]), vectors[:, is_spanned].T
+        design, target = roots[:, None] * vectors, vectors @ (target @ design) / roots
+    return nnls(design, target, maxiter=10_000)[0]
 
 
 def _refined(

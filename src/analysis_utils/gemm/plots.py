@@ -7,7 +7,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from analysis_utils import wording
 from analysis_utils.gemm.model import CAUSES
@@ -23,6 +23,7 @@ CAUSE_LOOKS = {NO_DIP: (style.GREY, "o")} | dict(
 )
 _RAMP = ["#7F2704", style.RED, style.ORANGE, style.SKY, "#2B8CBE", "#08589E", "#081D58"]
 ALIGNMENT_LOOKS = dict(zip(ALIGNMENTS, zip(_RAMP, "Xv^oDPs", strict=True), strict=True))
+STEP_LOOKS = {"past a multiple of 64": (style.BLUE, "s"), "elsewhere": (style.ORANGE, "o")}
 _MOST_POINTS = 5000
 
 
@@ -82,7 +83,9 @@ def _scatter(
             )
     along = rows.along.iloc[0]
     ax.set(xlabel=size_label(rows), ylabel="throughput (TFLOP/s)")
-    if along:
+    if along and _is_geometric(rows["size"]):
+        _log_sizes(ax)
+    elif along:
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         style.format_axis(ax.xaxis, style.thousands)
     else:
@@ -90,6 +93,33 @@ def _scatter(
     # Differences of a percent or two must not fill the panel and look like dips.
     low, high = ax.get_ylim()
     ax.set_ylim(max(min(low, 0.8 * rows.tflops.max()), 0), max(high, 1.04 * rows.tflops.max()))
+
+
+def _is_geometric(sizes: pd.Series) -> bool:
+    """Whether a linear axis would crowd half of the sizes into its first tenth."""
+    return bool(sizes.drop_duplicates().median() < 0.1 * sizes.max())
+
+
+def _log_sizes(ax: Axes) -> None:
+    ax.set_xscale("log", base=2)
+    low, high = ax.dataLim.intervalx
+    ax.xaxis.set_major_locator(LogLocator(base=4 if high < 2000 * low else 8, numticks=20))
+    style.format_axis(ax.xaxis, style.thousands)
+
+
+def boundary_steps(steps: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """The extra time of the size just past each aligned one, in one series of a grid."""
+    ax = style.axes(ax)
+    ax.axhline(0, color=style.INK, linewidth=0.8)
+    for is_boundary, (colour, marker) in zip((True, False), STEP_LOOKS.values(), strict=True):
+        own = steps[steps.is_boundary == is_boundary]
+        ax.vlines(own.before, own.low, own.high, color=colour, linewidth=1)
+        ax.plot(own.before, own.slowdown, marker, color=colour, markersize=4)
+    if steps.before.max() > 16 * steps.before.min():
+        _log_sizes(ax)
+    ax.set_xlabel(f"{steps.dimension.iloc[0]} before the step")
+    style.format_axis(ax.yaxis, style.percents)
+    return ax
 
 
 def size_label(rows: pd.DataFrame) -> str:

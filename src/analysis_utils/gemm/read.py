@@ -92,8 +92,10 @@ def _beyond_the_peak(table: pd.DataFrame) -> list[str]:
     if len(table) < 20:
         return []
     setup = [table[name] for name in ("dtype", "device") if name in table]
+    # In a wide grid, 19 shapes in 20 can be too small to come near the peak.
+    share = 0.95 if len(table) < 10_000 else 0.995
     speed = table.tflops
-    top = speed.groupby(setup).transform("quantile", 0.95) if setup else speed.quantile(0.95)
+    top = speed.groupby(setup).transform("quantile", share) if setup else speed.quantile(share)
     suspect = table[speed > 1.5 * top]
     if suspect.empty:
         return []

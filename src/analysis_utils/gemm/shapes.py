@@ -13,6 +13,7 @@ DIMENSIONS = ["m", "n", "k"]
 SIZES = ["batch", *DIMENSIONS]
 SETUP = ["dtype", "layout", "device"]
 ALIGNMENTS = [1, 2, 4, 8, 16, 32, 64]
+VECTOR_BYTES = 16
 LARGEST_SIZE = 2**40
 _NAMED_WIDTHS = {"half": 2, "float": 4, "double": 8}
 

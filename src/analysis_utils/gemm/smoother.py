@@ -18,6 +18,7 @@ _COUNTS = (3, 5, 9, 17, 33)
 _BLEND = 6
 _OWN_BLEND = 30
 _TAIL = 0.05
+_MOST_CHECKED = 6000
 
 _LIKENESS: list[Callable[[pd.DataFrame], list[pd.Series]]] = [
     lambda s: [s.tier],
@@ -38,11 +39,16 @@ class Smoother:
         self._series = pd.Index(shapes.series.unique())
         self._residual = shapes.residual.to_numpy()
         self._trees = [KDTree(self._place(shapes, likeness)) for likeness in _LIKENESS]
-        estimates = self._estimates(shapes, leave_out=True)
+        if len(shapes) > _MOST_CHECKED:  # the blend and the interval need no more
+            checked = np.random.default_rng(0).permutation(len(shapes)) < _MOST_CHECKED
+            shapes, row_residual = shapes[checked], row_residual[checked[row_shape]]
+            row_shape = (checked.cumsum() - 1)[row_shape[checked[row_shape]]]
+        estimates, residual = self._estimates(shapes, leave_out=True), shapes.residual.to_numpy()
+        self._checked = KDTree(self._place(shapes, _LIKENESS[0]))
 
-        pooled = _blend(estimates, self._residual)
+        pooled = _blend(estimates, residual)
         self._blends = {
-            family: _blend(estimates[rows], self._residual[rows])
+            family: _blend(estimates[rows], residual[rows])
             for family, rows in shapes.groupby(["series", "tier"]).indices.items()
             if len(rows) >= _OWN_BLEND
         } | {None: pooled}
@@ -66,19 +72,18 @@ class Smoother:
         return np.hstack([np.log(shapes[SIZES].to_numpy(float)), _APART * keys])
 
     def _near(
-        self, which: int, shapes: pd.DataFrame, values: Floats, leave_out: bool
+        self, tree: KDTree, places: Floats, values: Floats, leave_out: bool
     ) -> tuple[Floats, Floats]:
         """Distances to the nearest like shapes and their values; inf and NaN where they run out."""
         ranks = np.arange(1, _COUNTS[-1] + 1) + leave_out
-        distance, index = self._trees[which].query(
-            self._place(shapes, _LIKENESS[which]), k=ranks, distance_upper_bound=_APART / 2
-        )
+        distance, index = tree.query(places, k=ranks, distance_upper_bound=_APART / 2)
         return distance, np.append(values, np.nan)[index]
 
     def _estimates(self, shapes: pd.DataFrame, leave_out: bool) -> Floats:
         columns: list[Floats] = []
-        for which in range(len(_LIKENESS)):
-            distance, values = self._near(which, shapes, self._residual, leave_out)
+        for tree, likeness in zip(self._trees, _LIKENESS, strict=True):
+            places = self._place(shapes, likeness)
+            distance, values = self._near(tree, places, self._residual, leave_out)
             weight = 1 / (distance[:, :2] + 1e-9)
             between = np.nansum(weight * values[:, :2], axis=1) / (weight.sum(axis=1) + 1e-300)
             own = [between, *(_middle(values[:, :count]) for count in _COUNTS)]
@@ -96,7 +101,8 @@ class Smoother:
 
     def _spread(self, shapes: pd.DataFrame, leave_out: bool) -> Floats:
         """How large the errors are around each shape."""
-        _, sizes = self._near(0, shapes, self._error_size, leave_out)
+        places = self._place(shapes, _LIKENESS[0])
+        _, sizes = self._near(self._checked, places, self._error_size, leave_out)
         local = _middle(sizes[:, :12])
         return np.where(np.isnan(local), 1, 0.25) * self._typical_error + 0.75 * np.nan_to_num(
             local

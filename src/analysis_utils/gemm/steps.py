@@ -7,7 +7,7 @@ from analysis_utils.gemm.noise import Noise
 from analysis_utils.gemm.physics import Physics
 
 COLUMNS = ["series", "op", "dimension", "before", "after", "tflops_before", "tflops_after"]
-COLUMNS += ["change", "cause", "tier", "waves", "kernels"]
+COLUMNS += ["change", "cause", "tier", "waves", "kernels", "sweep"]
 
 
 def locate(
@@ -27,7 +27,8 @@ def locate(
     )
     previous = shapes.index.to_series().groupby(lanes).shift()
 
-    found = [(int(previous[i]), i, predicted.loc[i].idxmax()) for i in shapes.index[is_step]]
+    causes = predicted[is_step].idxmax(axis=1)
+    found = [(int(previous[i]), i, cause) for i, cause in causes.items()]
     found += [(before, after, "kernel_switch") for before, after in switches]
     rows = []
     for i, j, cause in sorted(found):
@@ -37,5 +38,17 @@ def locate(
         kernels = [before.kernel, after.kernel] if before.kernel and after.kernel else None
         change = after.tflops / before.tflops - 1
         where = (before.series, before.op, before.along)
-        rows.append((*where, *sizes, *speeds, change, cause, before.tier, wave_counts, kernels))
+        rows.append(
+            (
+                *where,
+                *sizes,
+                *speeds,
+                change,
+                cause,
+                before.tier,
+                wave_counts,
+                kernels,
+                before.sweep,
+            )
+        )
     return pd.DataFrame(rows, columns=COLUMNS)

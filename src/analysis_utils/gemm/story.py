@@ -10,14 +10,14 @@ from scipy.stats import norm
 
 from analysis_utils.advice.result import gain_text
 from analysis_utils.advice.shape import advise_shape
-from analysis_utils.gemm import figures, findings, hardware_text
+from analysis_utils.gemm import boundary_text, figures, findings, hardware_text
 from analysis_utils.gemm.families import sufficient_alignment
 from analysis_utils.gemm.model import Fit
 from analysis_utils.gemm.plots import CAUSE_NAMES
-from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, round_up, shape_text
+from analysis_utils.gemm.shapes import DIMENSIONS, SETUP, SIZES, round_up, shape_text
 from analysis_utils.gemm.sweeps import SHAPE
 from analysis_utils.report.blocks import Bullets, Heading, Paragraph, Part, Story, Table
-from analysis_utils.wording import count, duration, listing, number, percent
+from analysis_utils.wording import count, duration, listing, number, percent, percent_range
 
 if TYPE_CHECKING:
     from analysis_utils.gemm.analysis import GemmAnalysis
@@ -33,6 +33,11 @@ def tell(analysis: GemmAnalysis) -> Story:
     if panels > figures.MOST_PANELS:
         shown = f"The figures show the {figures.MOST_PANELS} of {panels} sweeps that lose most."
         evidence.insert(0, Paragraph(shown))
+    if figures.is_thinned(rows):
+        sweeps = count(rows.sweep.nunique(), "sweep")
+        shown = f"The run has {sweeps}. Curves show a typical one of each kind; numbers use all."
+        evidence.insert(0, Paragraph(shown))
+    evidence += _boundaries(fit, is_shown=coloured_by == "boundary") + _setups(rows)
     if fit.noise.sigma is not None:
         evidence += causes(analysis)
     return Story(
@@ -67,6 +72,41 @@ def _alignment(fit: Fit, rows: pd.DataFrame, is_shown: bool) -> list[Part]:
     return (
         [*parts, Paragraph("What these sizes cannot show:"), Bullets(limits)] if limits else parts
     )
+
+
+def _boundaries(fit: Fit, is_shown: bool) -> list[Part]:
+    if not (figure := figures.boundaries(fit)):
+        return []
+    steps = pd.concat(boundary_text.costly(fit)[:4])
+    steps = steps[steps.before.isin(np.unique(steps.before)[:16])]
+    cells = steps.assign(
+        step=[f"{s.dimension} = {s.before:,} to {s.after:,}" for s in steps.itertuples()],
+        cost=[
+            f"{percent(s.slowdown, signed=True)} ({percent_range(s.low, s.high)})"
+            for s in steps.itertuples()
+        ],
+    )
+    table = cells.pivot(index=["before", "step"], columns="series", values="cost").fillna("")
+    text = Paragraph(
+        "The extra time from an aligned size to the very next: the median over the sweeps whose "
+        "other sizes are largest, with its 95% interval. Misalignment would cost about the same at "
+        "every such step. A cost that comes only past a multiple of 64 is a new row of tiles, "
+        "often with one more wave or another kernel."
+    )
+    parts: list[Part] = [Heading("Steps past a tile", 3), text, *[figure] * (not is_shown)]
+    return [*parts, Table(table.droplevel("before").reset_index())]
+
+
+def _setups(rows: pd.DataFrame) -> list[Part]:
+    if rows.setup.nunique() < 2:
+        return []
+    speeds = rows.groupby("setup").tflops
+    table = {
+        "timings": speeds.size().map("{:,}".format),
+        "median TFLOP/s": speeds.median().map(number),
+        "best TFLOP/s": speeds.max().map(number),
+    }
+    return [Heading("The setups", 3), Table(pd.DataFrame(table).reset_index())]
 
 
 def causes(analysis: GemmAnalysis) -> list[Part]:
@@ -112,12 +152,12 @@ def _faster_shapes(analysis: GemmAnalysis) -> list[Part]:
     dips = analysis.dips[analysis.dips.cause.isin(["alignment", "kernel_switch"])]
     rows = []
     for dip in dips.drop_duplicates(["series", "cause"]).head(4).itertuples():
-        if dip.setup not in ("", dip.dtype):
-            continue  # advice is by data type only
+        model = analysis.model._in_setup(**{name: getattr(dip, name) for name in SETUP})
         sizes = [getattr(dip, name) for name in SIZES]
-        for best in advise_shape(analysis.model, sizes, dip.dtype).candidates[:1]:
+        for best in advise_shape(model, sizes).candidates[:1]:
             changes = (f"{d} = {best[d]:,}" for d in DIMENSIONS if best[d] != getattr(dip, d))
-            rows.append((shape_text(dip), listing(changes), gain_text(best)))
+            shape = shape_text(dip) + f" ({dip.setup})" * bool(dip.setup)
+            rows.append((shape, listing(changes), gain_text(best)))
     names = ["a slow shape", "padded to", "speed-up in time (90% interval)"]
     hint = Paragraph("For any other shape, or for a whole model, run analysis-utils advise.")
     return [Table(pd.DataFrame(rows, columns=names)), hint] if rows else []
@@ -138,6 +178,8 @@ def reason(fit: Fit, row: Any) -> str:
             if a < 64
         )
         return f"{listing(words)}."
+    if row.cause == "tile" and row.is_past:
+        return f"{row.along} = {row.size:,.0f} has just begun a new tile."
     if row.cause == "tile":
         sides = zip(DIMENSIONS, (*(kernel.tile or (1, 1)), kernel.tile_k or 1), strict=True)
         padded = [
@@ -148,7 +190,7 @@ def reason(fit: Fit, row: Any) -> str:
         return f"Whole tiles pad {listing(f'{name} to {size:,.0f}' for name, size in padded)}."
     if row.cause == "wave":
         tiles = int(kernel.tiles(shape)[0])
-        if not (kernel.sms and kernel.sms == fit.hardware.sms):
+        if not (kernel.sms and kernel.sms == fit.devices[row.device].hardware.sms):
             return "The last wave of tiles leaves most SMs idle."
         last = tiles % kernel.sms or kernel.sms
         return f"The last wave of its {count(tiles, 'tile')} keeps {last} of {kernel.sms} SMs busy."
@@ -178,8 +220,8 @@ def model(analysis: GemmAnalysis) -> list[Part]:
         return [Paragraph(f"With {shapes}, there are too few to fit and test a model. {noise}")]
     errors = held_out.error.abs()
     score = (
-        f"The model was fitted again without a random fifth of the shapes, and then predicted "
-        f"those {count(len(held_out), 'row')}. Its median error is {percent(errors.median())}, "
+        f"The model was fitted again without {count(len(held_out), 'row')}, of shapes picked at "
+        f"random, and then predicted those. Its median error is {percent(errors.median())}, "
         f"the 90th percentile is {percent(errors.quantile(0.9))}, and its 90% intervals hold "
         f"{held_out.covered.sum():,} of them ({percent(held_out.covered.mean())}). {noise}"
     )
@@ -191,8 +233,11 @@ def model(analysis: GemmAnalysis) -> list[Part]:
         ),
         _parameters(fit),
         Heading("The tile and the SM count", 3),
-        Paragraph(hardware_text.evidence(fit)),
-        figures.hardware(fit),
+        *map(Paragraph, hardware_text.for_each(fit, hardware_text.evidence)),
+        *(
+            figures.hardware(device, f" ({name})" * (len(fit.devices) > 1))
+            for name, device in list(fit.devices.items())[: figures.MOST_PANELS]
+        ),
         Heading("Error on held-out shapes", 3),
         Paragraph(score),
         figures.held_out(held_out, fit.noise.sigma),
@@ -201,7 +246,10 @@ def model(analysis: GemmAnalysis) -> list[Part]:
 
 
 def _parameters(fit: Fit) -> Table | None:
-    found, unknown = fit.hardware, "not identified"
+    (device, *others), unknown = fit.devices.values(), "not identified"
+    if others:  # the findings have each device's
+        return None
+    found = device.hardware
     overhead = unknown
     if found.overhead_seconds and found.overhead_interval:
         low, high = map(duration, found.overhead_interval)
@@ -235,6 +283,7 @@ def _advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
             f"Make {name} {findings.enough(fit, effects)}{findings.within(fit, effects.series)}."
             + _padding_example(fit, effects)
         )
+    advice += boundary_text.advice(fit)
     if len(tile := dips[dips.cause == "tile"]):
         series = findings.main_series(tile, "tile")
         if multiples := findings.tile_multiples(fit, series):
@@ -244,11 +293,12 @@ def _advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
                 "time; only rounding down saves time."
             )
     steps = fit.steps[fit.steps.cause == "wave"]
-    for (series, name), own in list(steps.groupby(["series", "dimension"]))[:3]:
+    for _, deepest in steps.sort_values("change").drop_duplicates("series")[:3].iterrows():
+        own, name, series = steps[steps.sweep == deepest.sweep], deepest.dimension, deepest.series
         sizes = listing((f"{size:,}" for size in sorted(set(own.before))), "or")
         advice.append(
-            f"Stay at or just below {name} = {sizes}{findings.within(fit, series)}: "
-            "the next size starts another wave."
+            f"Stay at or just below {name} = {sizes}{findings.within(fit, series)}"
+            f"{findings.at(fit, deepest)}: the next size starts another wave."
         )
     if len(switched := dips[dips.cause == "kernel_switch"]):
         ranges = listing(findings.slow_ranges(fit, switched), limit=4)
@@ -262,7 +312,9 @@ def _advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
         advice.append(
             "To learn what alignment costs, sweep n or k in steps of 1 over 130 sizes or more."
         )
-    return [*advice, *filter(None, [hardware_text.to_settle(fit)])] or ["No size needs changing."]
+    return advice + hardware_text.for_each(fit, hardware_text.to_settle) or [
+        "No size needs changing."
+    ]
 
 
 def _padding_example(fit: Fit, effects: pd.DataFrame) -> str:

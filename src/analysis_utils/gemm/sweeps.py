@@ -16,7 +16,6 @@ from analysis_utils.gemm.shapes import DIMENSIONS, LARGEST_SIZE, SETUP, SIZES, a
 
 SHAPE = ["series", *SIZES]
 SHORTEST_SWEEP = 6
-_MOST_SEPARATE_SWEEPS = 30
 _DIRECTIONS = [list(c) for size in (1, 2, 3) for c in combinations("nkm", size)] + [["batch"]]
 # A repeat this much slower than the others was disturbed, and says nothing about the shape.
 _DISTURBED = 1.15
@@ -106,12 +105,6 @@ def distinct_shapes(rows: pd.DataFrame) -> pd.DataFrame:
     shapes = rows.assign(seconds=typical).drop_duplicates(SHAPE).reset_index(drop=True)
     shapes["tflops"] = flops(shapes) / shapes.seconds / 1e12
     return _along_sweeps(shapes)
-
-
-def is_grid(shapes: pd.DataFrame) -> pd.Series:
-    """Whether each shape's sweep is one of very many along the same size in its series."""
-    parallel = shapes.groupby(["series", "moving"]).sweep.transform("nunique")
-    return (parallel > _MOST_SEPARATE_SWEEPS) & shapes.moving.isin(DIMENSIONS)
 
 
 def _along_sweeps(shapes: pd.DataFrame) -> pd.DataFrame:

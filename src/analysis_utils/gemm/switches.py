@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
-from analysis_utils.gemm.shapes import Floats, flops
+from analysis_utils.arrays import Columns
+from analysis_utils.gemm.shapes import Floats
 
 REACH = 2.0
 """A kernel's speed is taken to say something about sizes within this factor."""
@@ -21,12 +21,11 @@ class Switch:
     is_named: bool
 
 
-def find(lane: pd.DataFrame, level: Floats, threshold: float) -> list[Switch]:
+def find(lane: Columns, level: Floats, threshold: float) -> list[Switch]:
     """The switches along one sweep's well-aligned shapes, whose residuals run at `level`."""
-    residual, names = lane.residual.to_numpy(), lane.kernel.to_numpy(object)
-    work = np.log(flops(lane).to_numpy())
-    slowness = np.log(lane.seconds.to_numpy()) - work
-    measured, penalty = np.diff(slowness), lane.penalty.to_numpy()
+    residual, names, work, penalty = (lane[c] for c in ("residual", "kernel", "work", "penalty"))
+    slowness = np.log(lane["seconds"]) - work
+    measured = np.diff(slowness)
     is_named = (names[:-1] != "") & (names[1:] != "")
     is_candidate = np.where(
         is_named, names[:-1] != names[1:], np.abs(np.diff(level)) > threshold / 2
@@ -34,7 +33,7 @@ def find(lane: pd.DataFrame, level: Floats, threshold: float) -> list[Switch]:
 
     steps = []
     for i in np.flatnonzero(is_candidate).tolist():
-        left, right = np.arange(max(i + 1 - _SIDE, 0), i + 1), np.arange(i + 1, len(lane))[:_SIDE]
+        left, right = np.arange(max(i + 1 - _SIDE, 0), i + 1), np.arange(i + 1, len(level))[:_SIDE]
         if is_named[i]:
             left, right = left[names[left] == names[i]], right[names[right] == names[i + 1]]
         jump = float(np.median(residual[right]) - np.median(residual[left]))

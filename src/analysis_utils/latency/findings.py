@@ -5,8 +5,8 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from analysis_utils.tables.names import words
 from analysis_utils.latency.statistics import FEWEST
+from analysis_utils.tables.names import words
 from analysis_utils.wording import count, duration, listing, number, percent, percent_range
 
 if TYPE_CHECKING:

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from analysis_utils.intervals import outside_count
+
 ALPHA = 0.05
 FEWEST = 6
 """With fewer requests, even their range is no 95% interval for the median."""
@@ -36,7 +38,7 @@ def describe(seconds: np.ndarray, resolution: float) -> dict[str, float]:
         else np.nan
     )
     if n >= FEWEST:
-        outside = max(int(special.bdtrik(ALPHA / 2, n, 0.5)), 0)
+        outside = outside_count(n, ALPHA)
         row["low"], row["high"] = ordered[outside], ordered[-1 - outside]
         # McKean and Schrader's standard error; tied values must not make it zero.
         z = -special.ndtri(special.bdtr(outside, n, 0.5))

@@ -69,10 +69,10 @@ def _objects(source: Source) -> tuple[list[dict[str, Any]], list[int], list[int]
     return records, lines, broken
 
 
-def _nests_too_deep(record: object) -> bool:
+def _nests_too_deep(record: Any) -> bool:
     level = [record]
     for _ in range(limits.NESTING):
-        inside = chain.from_iterable(v.values() if isinstance(v, dict) else v for v in level)  # type: ignore[misc]
+        inside = chain.from_iterable(v.values() if isinstance(v, dict) else v for v in level)
         if not (level := [value for value in inside if isinstance(value, dict | list)]):
             return False
     return True
@@ -89,7 +89,7 @@ def _rows_inside(record: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _flattened(record: dict[str, Any], prefix: str = "", levels: int = 3) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, dict) and levels:
             flat |= _flattened(value, f"{prefix}{name}.", levels - 1)

@@ -11,16 +11,15 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.arrays import Columns, take
 from analysis_utils.errors import InputError
 from analysis_utils.gemm.formats.log_scan import (
     ELAPSED,
     LABEL,
     PROFILED,
     THROUGHPUT,
-    Columns,
     Scan,
     scan,
-    take,
 )
 from analysis_utils.gemm.shapes import flops
 from analysis_utils.sources import Source

@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from analysis_utils.arrays import Columns, take
+
 THROUGHPUT, ELAPSED, HEADER = (
     b"Throughput (in TFLOP/s) for ",
     b"Elapsed time for ",
@@ -32,14 +34,6 @@ _KERNEL = re.compile(r"(?<!\S)(\d{1,15}): (?:void )?(?:cutlass::Kernel2?<)?([A-Z
 _ECHO = re.compile(rb"b: \d{1,15}, m: \d{1,15}, n: \d{1,15}, k: \d")
 _STARTS = {marker[:i].decode() for marker in _MARKERS[:2] for i in range(1, len(marker) + 1)}
 _SHAPE_START = r"^\d+x[\dx]*,? ?B?$"
-
-
-Columns = dict[str, np.ndarray]
-"""A table. DataFrames would take a third of the time, and hold the interpreter while they do."""
-
-
-def take(table: Columns, rows: np.ndarray) -> Columns:
-    return {name: column[rows] for name, column in table.items()}
 
 
 @dataclass

@@ -95,7 +95,7 @@ def read(
     if len(measured) == 1:
         notes += _contradictions(parts[0], found, spare, source)
         notes += _hidden_differences(table, found, spare)
-    if found.open_end in (timing.column for timing in measured) and _is_cut(found):
+    if found.open_end in [timing.column for timing in measured] and _is_cut(found):
         notes.append(f"Dropped line {table.line.iloc[-1]}: the file seems truncated inside it.")
         parts = [part.iloc[:-1] for part in parts]
     table = pd.concat(parts).sort_values("line", kind="stable")
