@@ -9,7 +9,7 @@ override RUN := $(value RUN)
 override OUT := $(value OUT)
 export RUN OUT
 
-.PHONY: report test lint lab notebooks benchmarks constraints
+.PHONY: report test lint lab notebooks benchmarks fuzz constraints
 
 report: $(READY)
 	$(BIN)/analysis-utils report -o "$$OUT" -- "$$RUN"
@@ -32,6 +32,10 @@ notebooks: $(READY)
 benchmarks: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
 	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done
+
+fuzz: $(READY)
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python tests/fuzz/fuzz_readers.py -max_total_time=600
 
 constraints:
 	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \

@@ -11,7 +11,9 @@ from measuring import SHARED, header, python, row, side_by_side
 def floor(folder):
     notebook = nbformat.v4.new_notebook(
         cells=[nbformat.v4.new_code_cell("import pandas, seaborn, statsmodels")],
-        metadata={"kernelspec": {"name": "analysis-utils", "display_name": "", "language": "python"}},
+        metadata={
+            "kernelspec": {"name": "analysis-utils", "display_name": "", "language": "python"}
+        },
     )
     nbformat.write(notebook, folder / "imports.ipynb")
     execute = python("-m", "papermill", folder / "imports.ipynb", folder / "out.ipynb")

@@ -1,11 +1,15 @@
 """Inputs that several tests use."""
 
+import gzip
+import io
 import os
+import tarfile
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import pytest
+import simulate_tools as tools
 
 import analysis_utils as au
 
@@ -39,3 +43,37 @@ def small_log(op="scores", rows=30):
         record(f"{op} (8x512x{k}x512)", (200 + k / 10 + k % 7 / 10) * (0.7 if k % 8 else 1))
         for k in range(258, 258 + 2 * rows, 2)
     )
+
+
+def every_format():
+    """A small valid file of each format, by name."""
+    timings = tools.timings(rows=8)
+    frame = timings[["m", "n", "k", "dtype", "seconds"]]
+    frame.to_excel(workbook := io.BytesIO(), index=False)
+    with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w") as archive:
+        archive.add(ROOT / "data" / "raw" / "inference-latency.txt", "requests")
+    dumps = ROOT / "tests" / "fixtures" / "gloo" / "size_mismatch"
+    header = "num_attention_heads: 8, hidden_size: 512,\nb: 8, m: 512, n: 64, k: 512,\n"
+    requests = "gpu,status,queue_ms,total_ms\n" + "a,200,1.5,20.5\nb,200,2.5,31.25\n" * 4
+    texts = {writer.__name__: writer(timings) for writer in tools.WRITERS} | {
+        "log": header
+        + small_log(rows=6)
+        + "=====\n96: ampere_gemm_128x256\n4x96x32, B=2: 2.5TF/s\n",
+        "requests": requests,
+        "ring": "".join(
+            f'"rank_{r}_fwd_wait_time_kv_step_00{s}(second)": 0.0000{r + s + 1},\n'
+            for r in range(3)
+            for s in range(3)
+        ),
+        "pasted": "nccl:all_reduce  [[1025]]  39\n" * 3 + "nccl:all_reduce  [[8]]  39\n",
+    }
+    return {name: text.encode() for name, text in texts.items()} | {
+        "xlsx": workbook.getvalue(),
+        "parquet": frame.to_parquet(),
+        "gzip": gzip.compress(texts["csv"].encode()),
+        "tar": tar.getvalue().rstrip(b"\0") + bytes(1024),
+        "tidy": (ROOT / "tests" / "fixtures" / "gemm-format-1.parquet").read_bytes(),
+        "pickle": (dumps / "pickle" / "rank_0").read_bytes(),
+        "json_dump": (dumps / "json" / "rank_0.json").read_bytes(),
+        "request_lines": (ROOT / "data" / "raw" / "inference-latency.txt").read_bytes()[:900],
+    }

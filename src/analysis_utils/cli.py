@@ -4,15 +4,17 @@ import json
 import sys
 import textwrap
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import click
 
-from analysis_utils import Analysis, InputError, advise, analyse, compare, load, wording
+from analysis_utils import Analysis, InputError, advise, analyse, batch, compare, load, wording
 from analysis_utils.comparing.entry import THRESHOLD
 from analysis_utils.locations import NOTEBOOKS
-from analysis_utils.outputs import check_output, replacing, to_csv
+from analysis_utils.outputs import check_output, replacing, to_csv, write_text
+from analysis_utils.sources import check_rereadable
 
 Command = Callable[..., None]
 
@@ -82,10 +84,12 @@ def main() -> None:
 @_with(_READING, _ANALYSING)
 def report(run: str, output: Path, **options: Any) -> None:
     """Write the report on RUN as one self-contained HTML file."""
+    # Loading here refuses bad input at once, before a kernel has started.
+    files = load(run, **_only(_READING, options)).files
+    check_output(output, files)
+    check_rereadable(files)
     from analysis_utils.report.export import export
 
-    # Loading here refuses bad input at once, before a kernel has started.
-    check_output(output, load(run, **_only(_READING, options)).files)
     export("report.ipynb", {"run": run} | options, output)
     click.echo(f"Wrote {output}", err=True)
 
@@ -140,8 +144,7 @@ def table(run: str, output: Path | None, **options: Any) -> None:
         if output.suffix.lower() == ".parquet":
             processed.save(loaded, output)
         else:
-            with replacing(output) as scratch:
-                scratch.write_text(to_csv(loaded.table), encoding="utf-8")
+            write_text(output, to_csv(loaded.table))
     for note in loaded.notes:
         click.echo(wording.printable(f"Note: {note}"), err=True)
 
@@ -196,6 +199,7 @@ def compare_command(
         from analysis_utils.report.export import export
 
         check_output(output, comparison.run.files)
+        check_rereadable(comparison.run.files)
         export(
             "compare.ipynb",
             {"baseline": baseline, "run": run, "threshold": threshold} | options,
@@ -204,6 +208,28 @@ def compare_command(
     _print(comparison, as_json)
     if check and comparison.has_fault:
         sys.exit(1)
+
+
+@main.command("batch")
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option("-o", "--output", type=Path, metavar="FOLDER", default="reports", show_default=True)
+@click.option("-j", "--jobs", type=click.IntRange(1), help="Local processes. [default: up to 8]")
+@click.option("--scheduler", metavar="ADDRESS", help="Build the reports on this Dask cluster.")
+@_with(_READING, _ANALYSING)
+def batch_command(
+    runs: tuple[str, ...], output: Path, jobs: int | None, scheduler: str | None, **options: Any
+) -> None:
+    """Write a report on each RUN, and an index page. Reports that are up to date are kept."""
+    from analysis_utils.batching.cluster import on_dask
+    from analysis_utils.batching.index import tally
+
+    with on_dask(scheduler) if scheduler else nullcontext() as executor:
+        outcomes = batch(runs, output, executor=executor, jobs=jobs, **options)
+    for error in outcomes.error.dropna():
+        click.echo(wording.printable(f"Error: {error}"), err=True)
+    click.echo(f"{tally(outcomes.status.tolist())} See {output / 'index.html'}", err=True)
+    if outcomes.error.notna().any():
+        sys.exit(2)
 
 
 @main.command()

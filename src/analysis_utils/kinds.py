@@ -22,6 +22,11 @@ KINDS = {
 }
 
 
+READING = ("order", "columns", "group", "phases", "unit")
+ANALYSING = ("tile", "sms", "ranks_per_node", "price")
+"""The options of all kinds together, which are also the parameters of report.ipynb."""
+
+
 def reader(kind: str) -> ModuleType:
     return import_module(f"analysis_utils.{kind}.read")
 
@@ -32,6 +37,17 @@ def analyser(kind: str) -> ModuleType:
 
 def of(source: Source, options: Mapping[str, Any]) -> str | None:
     return next((kind for kind in KINDS if reader(kind).recognises(source, options)), None)
+
+
+def checked_names(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were set, for runs whose kind is not known yet."""
+    if unknown := sorted(options.keys() - {*READING, *ANALYSING}):
+        raise InputError(f"There is no option {wording.listing(unknown, 'or')}.")
+    return {name: value for name, value in options.items() if value not in (None, "")}
+
+
+def for_reading(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in READING}
 
 
 def given(options: Mapping[str, Any], module: ModuleType, kind: str) -> dict[str, Any]:

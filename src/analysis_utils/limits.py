@@ -9,6 +9,8 @@ COMPRESSION = 200
 COMPRESSION_FROM = 2**27
 LINE_BYTES = 2**24
 """JSON is exempt: a whole dump or profile is often one line."""
+DUMP_MEMORY = 2**30
+"""What one dump may take to read, beyond thirty times its size."""
 NESTING = 100
 COLUMNS = 1000
 CELLS = 100_000_000

@@ -43,6 +43,11 @@ def replacing(path: Path) -> Iterator[Path]:
         raise InputError(f"{path}: cannot be written ({error.strerror or error}).") from None
 
 
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="replace")
+
+
 def to_csv(table: pd.DataFrame) -> str:
     """CSV in which no text cell can be taken for a spreadsheet formula."""
 

@@ -1,17 +1,16 @@
 """Tidy tables as Parquet: those that users save, and the cache in data/processed."""
 
-import hashlib
 import json
 import re
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from analysis_utils import fingerprints
 from analysis_utils.errors import InputError
 from analysis_utils.kinds import KINDS
 from analysis_utils.locations import processed_folder
@@ -30,7 +29,7 @@ def save(run: Run, path: Path) -> None:
         "kind": run.kind,
         "notes": run.notes,
         "context": run.context,
-        "fingerprint": _fingerprint(run.files, run.options),
+        "fingerprint": fingerprints.of_run(run.files, run.options),
     }
     table = pa.Table.from_pandas(run.table, preserve_index=False)
     table = table.replace_schema_metadata(table.schema.metadata | {_KEY: json.dumps(about)})
@@ -61,34 +60,21 @@ def recall(name: str, files: dict[Path, str], options: dict[str, Any]) -> Run | 
     """The cached table, if these very bytes, options and readers made it."""
     with suppress(InputError):  # a missing or damaged cache is rebuilt
         path = _cache_path(name, files)
-        if path and (run := open_saved(read_source(path), _fingerprint(files, options))):
+        if path and (run := open_saved(read_source(path), fingerprints.of_run(files, options))):
             return replace(run, name=name, files=files, options=options)
     return None
 
 
 def remember(run: Run) -> None:
-    with suppress(InputError):  # a read-only folder is no obstacle to loading
+    with suppress(
+        InputError, pa.ArrowException, UnicodeError
+    ):  # a read-only folder is no obstacle to loading
         if path := _cache_path(run.name, run.files):
             save(run, path)
 
 
 def _cache_path(name: str, files: dict[Path, str]) -> Path | None:
     folder = processed_folder()
-    where = _digest([str(path.resolve()) for path in files])[:8]
+    where = fingerprints.digest([str(path.resolve()) for path in files])[:8]
     safe_name = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:80]
     return folder / f"{safe_name}-{where}.parquet" if folder else None
-
-
-def _fingerprint(files: dict[Path, str], options: dict[str, Any]) -> str:
-    return _digest([[(p.name, sha256) for p, sha256 in files.items()], options, _code_digest()])
-
-
-@cache
-def _code_digest() -> str:
-    """A mended reader must not be served the table that the faulty one made."""
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return hashlib.sha256(code).hexdigest()
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()

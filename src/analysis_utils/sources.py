@@ -7,7 +7,7 @@ import glob
 import hashlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -114,6 +114,11 @@ def read_source(path: Path) -> Source:
     except OSError as error:
         raise source.error(f"cannot be read ({error.strerror}).") from None
     return Source(path, content.getvalue())
+
+
+def check_rereadable(files: Iterable[Path]) -> None:
+    if pipes := [file for file in files if not file.is_file()]:
+        raise InputError(f"{pipes[0]}: is a pipe, and a report reads its run twice. Save it first.")
 
 
 def as_name(run: object) -> str | os.PathLike[str]:

@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from analysis_utils import wording
+from analysis_utils import limits, memory, wording
 from analysis_utils.sources import Source
+from analysis_utils.tables.json_records import too_deep
 
 _JSON_KEYS = re.compile(rb'"(?:entries|profiling_name|collective_seq_id|pg_config|pg_status)"')
 _MOST_RANKS = 2**20
@@ -69,8 +70,19 @@ def _is_json(head: bytes) -> bool:
 
 
 def read_dump(source: Source) -> Dump:
+    # Five bytes of pickle can ask for a memo of 64 GB, and references can multiply a list.
     try:
-        data = source.data
+        with memory.capped(limits.DUMP_MEMORY + 30 * source.size):
+            return _read(source)
+    except MemoryError:
+        raise source.error("is damaged: it asks for far more memory than its size.") from None
+    except RecursionError:
+        raise too_deep(source) from None
+
+
+def _read(source: Source) -> Dump:
+    data = source.data
+    try:
         # The unpickler reads opcode by opcode unless it can peek, which BytesIO alone cannot.
         stream = io.BufferedReader(io.BytesIO(data), 2**16)
         content = _PlainData(stream).load() if _is_pickle(data[:200]) else json.loads(data)
@@ -79,11 +91,15 @@ def read_dump(source: Source) -> Dump:
         raise source.error(f"{cause} Nothing in it was run.") from None
     except json.JSONDecodeError as error:
         raise source.error(f"is truncated or damaged JSON ({error.msg}).", error.lineno) from None
+    except (MemoryError, RecursionError):
+        raise
     except Exception:  # a damaged pickle can raise nearly anything
         raise source.error("is truncated or damaged.") from None
     try:
         return _dump({"entries": content} if isinstance(content, list) else content)
-    except (pa.ArrowException, AttributeError, KeyError, TypeError, ValueError, OverflowError):
+    except MemoryError:  # Arrow's is also one of the next
+        raise
+    except (pa.ArrowException, AttributeError, LookupError, TypeError, ValueError, OverflowError):
         raise source.error("is not laid out as a Flight Recorder dump.") from None
 
 

@@ -112,8 +112,8 @@ def _fall(fit: Fit, step: Any, named: Any = ()) -> str:
     place = "" if list(dict.fromkeys(named)) == [step.series] else within(fit, step.series)
     return (
         f"from {step.dimension} = {step.before:,} to {step.after:,}{place}{at(fit, step)}, "
-        f"throughput {'falls' if step.change < 0 else 'rises'} from {number(step.tflops_before)} to "
-        f"{number(step.tflops_after)} TFLOP/s"
+        f"throughput {'falls' if step.change < 0 else 'rises'} from {number(step.tflops_before)} "
+        f"to {number(step.tflops_after)} TFLOP/s"
     )
 
 

@@ -78,9 +78,7 @@ def _scatter(
     area = float(np.clip(9000 / len(shown), 7, 30))
     for name, (colour, marker) in looks.items():
         if len(own := shown[shown.group == name]):
-            sns.scatterplot(
-                x=own["size"], y=own.tflops, color=colour, marker=marker, s=area, linewidth=0, ax=ax
-            )
+            ax.scatter(own["size"], own.tflops, area, color=colour, marker=marker, linewidth=0)
     along = rows.along.iloc[0]
     ax.set(xlabel=size_label(rows), ylabel="throughput (TFLOP/s)")
     if along and _is_geometric(rows["size"]):

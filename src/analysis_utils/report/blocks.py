@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -30,6 +31,23 @@ class Block(ABC):
 
     def _repr_html_(self) -> str:
         return self.html()
+
+    def bundle(self) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self.html()}
+
+
+@dataclass(repr=False)
+class Link(Block):
+    """A cell of a `Table` that leads to a file beside the page."""
+
+    text: str
+    file: str
+
+    def markup(self) -> str:
+        return f'<a href="./{quote(self.file)}">{escape(self.text)}</a>'
+
+    def __repr__(self) -> str:
+        return self.text
 
 
 @dataclass(repr=False)
@@ -81,7 +99,7 @@ class Table(Block):
 
     def markup(self) -> str:
         def row(cells: Sequence[object], tag: str) -> str:
-            tags = (f'<{tag} style="text-align:left">{escape(_cell(c))}</{tag}>' for c in cells)
+            tags = (f'<{tag} style="text-align:left">{_cell_markup(c)}</{tag}>' for c in cells)
             return f"<tr>{''.join(tags)}</tr>"
 
         shown = self.frame.head(self.most_rows)
@@ -95,6 +113,10 @@ class Table(Block):
     def __repr__(self) -> str:
         rows = [self.frame.columns, *self.frame.head(self.most_rows).itertuples(index=False)]
         return "\n".join(" | ".join(map(_cell, cells)) for cells in rows)
+
+
+def _cell_markup(value: object) -> str:
+    return value.markup() if isinstance(value, Link) else escape(_cell(value))
 
 
 def _cell(value: object) -> str:
@@ -131,14 +153,14 @@ class Story:
     advice: list[Part] = field(default_factory=list)
 
 
-def show(*parts: Part | None) -> None:
+def show(*parts: Part | None, metadata: dict[str, Any] | None = None) -> None:
     from IPython.display import display
 
     for part in filter(None, parts):
         # Asked for directly, because IPython would swallow a formatter's exception.
         if isinstance(part, Figure):
-            png, metadata = part._repr_png_()
+            png, about = part._repr_png_()
             bundle = {"text/plain": repr(part), "image/png": png}
-            display(bundle, metadata={"image/png": metadata}, raw=True)
+            display(bundle, metadata={"image/png": about}, raw=True)
         else:
-            display({"text/plain": repr(part), "text/html": part.html()}, raw=True)
+            display(part.bundle(), metadata=metadata, raw=True)

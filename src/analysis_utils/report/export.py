@@ -11,39 +11,44 @@ from typing import Any
 
 import nbformat
 import papermill
-from nbconvert import TemplateExporter
+from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 
 from analysis_utils.errors import InputError
 from analysis_utils.locations import NOTEBOOKS
-from analysis_utils.outputs import replacing
+from analysis_utils.outputs import write_text
+from analysis_utils.report import page
+from analysis_utils.report.sections import ANSWER
 
 # Shutting a kernel down interrupts it, which it would now and then log as an error.
 _QUIET = ["--IPKernelApp.log_level=CRITICAL"]
-_TEMPLATE = Path(__file__).with_name("page.html.j2")
 
 
 def export(notebook: str, parameters: dict[str, Any], output: Path) -> None:
-    page = to_html(execute(NOTEBOOKS / notebook, parameters))
-    with replacing(output) as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="replace")
+    write_text(output, page.from_notebook(execute(notebook, parameters)))
 
 
-def execute(notebook: Path, parameters: dict[str, Any]) -> nbformat.NotebookNode:
+def execute(
+    notebook: str | Path, parameters: dict[str, Any], progress: bool = True
+) -> nbformat.NotebookNode:
+    """`notebook` is a path, or the name of a bundled one."""
     # Passing the notebook itself keeps papermill from reading braces in its path as a template.
-    source = nbformat.read(notebook, as_version=4)
+    source = nbformat.read(NOTEBOOKS / notebook, as_version=4)
     given = {name: value for name, value in parameters.items() if value is not None}
-    progress = {"desc": "Building the report", "leave": False} if sys.stderr.isatty() else False
+    bar = progress and sys.stderr.isatty() and {"desc": "Building the report", "leave": False}
     try:
         with _private_sockets() as config, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the file is not specified with any extension")
             return papermill.execute_notebook(
-                source, None, given, progress_bar=progress, config=config, extra_arguments=_QUIET
+                source, None, given, progress_bar=bar, config=config, extra_arguments=_QUIET
             )
     except papermill.PapermillExecutionError as error:
         if error.ename == InputError.__name__:
             raise InputError(error.evalue) from None
         raise
+    except DeadKernelError:
+        run = parameters.get("run")
+        raise InputError(f"{run}: the kernel died, perhaps for want of memory.") from None
 
 
 @contextmanager
@@ -56,6 +61,7 @@ def _private_sockets() -> Iterator[Config]:
         yield Config({"KernelManager": {"transport": "ipc", "ip": f"{folder}/kernel"}})
 
 
-def to_html(notebook: nbformat.NotebookNode) -> str:
-    exporter = TemplateExporter(raw_template=_TEMPLATE.read_text(encoding="utf-8"))
-    return exporter.from_notebook_node(notebook)[0]
+def answer_of(notebook: nbformat.NotebookNode) -> dict[str, str]:
+    """The kind and the top finding of an executed report."""
+    outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
+    return next(dict(o.metadata[ANSWER]) for o in outputs if ANSWER in o.get("metadata", {}))

@@ -6,10 +6,13 @@ from importlib.metadata import version
 
 import pandas as pd
 
+from analysis_utils import wording
 from analysis_utils.analysis import Analysis
 from analysis_utils.locations import RAW
 from analysis_utils.report.blocks import Bullets, Heading, Paragraph, Part, Story, Table, show
 
+ANSWER = "analysis_utils"
+"""The key under which the title's metadata hold the kind and the top finding."""
 _FIRST_SCREEN = 5
 _PACKAGES = ["analysis-utils", "pandas", "numpy", "scipy", "statsmodels", "seaborn"]
 
@@ -27,8 +30,9 @@ class Report:
 
     def answer(self) -> None:
         findings = self._analysis.findings
+        answer = {"kind": self._run.kind, "finding": wording.shorten(findings[0], 2000)}
+        show(Heading(self._run.name, level=1), metadata={ANSWER: answer})
         show(
-            Heading(self._run.name, level=1),
             Paragraph(self._analysis.description),
             Bullets(findings[:_FIRST_SCREEN], lead=True),
             self._story.headline,

@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib as mpl
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
@@ -45,12 +46,12 @@ _SETTINGS = sns.axes_style("whitegrid") | {
 def render(title: str, draw: Callable[[Figure], object], height: float) -> bytes:
     with mpl.rc_context(_SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(WIDTH, height), layout="constrained")
+        figure = Figure(figsize=(WIDTH, height), dpi=150, layout="constrained")
         draw(figure)
         heading = textwrap.fill(label(title, 200), 90)
         figure.suptitle(heading, x=0.005, ha="left", fontsize=11.5, fontweight="bold")
         png = io.BytesIO()
-        figure.savefig(png, format="png", dpi=150)
+        FigureCanvasAgg(figure).print_png(png)  # savefig would draw it all twice
     return png.getvalue()
 
 

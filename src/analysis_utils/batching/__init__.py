@@ -1,0 +1,1 @@
+"""A report for each of many runs, and an index of them."""
