@@ -51,7 +51,7 @@ def every_format():
     frame = timings[["m", "n", "k", "dtype", "seconds"]]
     frame.to_excel(workbook := io.BytesIO(), index=False)
     with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w") as archive:
-        archive.add(ROOT / "data" / "raw" / "inference-latency.txt", "requests")
+        archive.add(ROOT / "data" / "raw" / "inference-latency.jsonl", "requests")
     dumps = ROOT / "tests" / "fixtures" / "gloo" / "size_mismatch"
     header = "num_attention_heads: 8, hidden_size: 512,\nb: 8, m: 512, n: 64, k: 512,\n"
     requests = "gpu,status,queue_ms,total_ms\n" + "a,200,1.5,20.5\nb,200,2.5,31.25\n" * 4
@@ -75,5 +75,5 @@ def every_format():
         "tidy": (ROOT / "tests" / "fixtures" / "gemm-format-1.parquet").read_bytes(),
         "pickle": (dumps / "pickle" / "rank_0").read_bytes(),
         "json_dump": (dumps / "json" / "rank_0.json").read_bytes(),
-        "request_lines": (ROOT / "data" / "raw" / "inference-latency.txt").read_bytes()[:900],
+        "request_lines": (ROOT / "data" / "raw" / "inference-latency.jsonl").read_bytes()[:900],
     }

@@ -1,5 +1,6 @@
 """The `analysis-utils` command."""
 
+import io
 import json
 import sys
 import textwrap
@@ -76,6 +77,8 @@ def main() -> None:
 
     RUN is a file, a folder, a glob or a bundled run such as cutlass-sweep.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every encoding has our minus or µ
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @main.command()

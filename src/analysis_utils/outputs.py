@@ -17,10 +17,13 @@ if TYPE_CHECKING:
 
 def check_output(path: Path, inputs: Iterable[Path]) -> None:
     """Refuse, before any work is done, a path that cannot or must not be written."""
-    if path.is_dir():
-        raise InputError(f"{path}: is a folder. Name the file to write.")
-    if path.exists() and any(path.samefile(file) for file in inputs if file.exists()):
-        raise InputError(f"{path}: is an input of this run, and is never overwritten.")
+    try:
+        if path.is_dir():
+            raise InputError(f"{path}: is a folder. Name the file to write.")
+        if path.exists() and any(path.samefile(file) for file in inputs if file.exists()):
+            raise InputError(f"{path}: is an input of this run, and is never overwritten.")
+    except OSError as error:
+        raise _unwritable(path, error) from None
     if path.resolve().is_relative_to(RAW):
         raise InputError(f"{path}: lies among the bundled raw data, which are never written to.")
 
@@ -29,10 +32,10 @@ def check_output(path: Path, inputs: Iterable[Path]) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path that takes the place of `path` only once it has been written in full."""
     target = path.resolve()
-    if target.exists() and not target.is_file():
-        raise InputError(f"{path}: is not a regular file, so it cannot be replaced.")
-    scratch = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    scratch = target.parent / f".{secrets.token_hex(8)}.tmp"
     try:
+        if target.exists() and not target.is_file():
+            raise InputError(f"{path}: is not a regular file, so it cannot be replaced.")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
@@ -40,7 +43,11 @@ def replacing(path: Path) -> Iterator[Path]:
         finally:
             scratch.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"{path}: cannot be written ({error.strerror or error}).") from None
+        raise _unwritable(path, error) from None
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path}: cannot be written ({error.strerror or error}).")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -58,7 +58,7 @@ def open_saved(source: Source, fingerprint: str | None = None) -> Run | None:
 
 def recall(name: str, files: dict[Path, str], options: dict[str, Any]) -> Run | None:
     """The cached table, if these very bytes, options and readers made it."""
-    with suppress(InputError):  # a missing or damaged cache is rebuilt
+    with suppress(InputError, OSError):  # a missing or damaged cache is rebuilt
         path = _cache_path(name, files)
         if path and (run := open_saved(read_source(path), fingerprints.of_run(files, options))):
             return replace(run, name=name, files=files, options=options)
@@ -66,9 +66,8 @@ def recall(name: str, files: dict[Path, str], options: dict[str, Any]) -> Run | 
 
 
 def remember(run: Run) -> None:
-    with suppress(
-        InputError, pa.ArrowException, UnicodeError
-    ):  # a read-only folder is no obstacle to loading
+    # A read-only folder is no obstacle to loading.
+    with suppress(InputError, OSError, pa.ArrowException, UnicodeError):
         if path := _cache_path(run.name, run.files):
             save(run, path)
 

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -95,6 +96,19 @@ def test_a_log_cut_anywhere_gives_its_whole_rows_and_a_note(length):
     assert table.tflops.tolist() == parse(whole)[0].tflops.tolist()[: lines // 2]
     is_between_rows = lines % 2 == 0 and "\n" in whole[length - 1 : length + 1]
     assert any("truncated" in note for note in notes) != is_between_rows
+
+
+@pytest.mark.parametrize("stretch", [1, 150, 1000])
+def test_where_a_long_log_is_divided_changes_nothing(monkeypatch, stretch):
+    header = "num_attention_heads: 8, hidden_size: 512,\n"
+    parted = record("a (8x8x8)", 1, "9.0").replace("\n", "\n" + record("b (9x9x9)", 2), 1)
+    text = (header + small_log(rows=4) + ECHO + parted + record("gelu (8x8x8)", 1) + "=====\n") * 3
+    text += "96: ampere_gemm_128x256\n4x96x32, B=2: 2.50TF/s\n" + header + small_log()[:100]
+    table, notes = parse(text)
+    monkeypatch.setattr("analysis_utils.gemm.formats.log._STRETCH", stretch)
+    assert parse(text)[1] == notes
+    pd.testing.assert_frame_equal(parse(text)[0], table)
+    assert "On lines 14, 31, 48 the printed time" in notes[-1]
 
 
 @given(st.lists(st.tuples(*[st.integers(1, 10**6)] * 4, st.integers(1, 999)), min_size=1))

@@ -39,6 +39,8 @@ CONTAINERS = {
     "csv with an index": lambda frame: frame.to_csv(),
     "json lines": lambda frame: frame.to_json(orient="records", lines=True),
     "json array": lambda frame: frame.to_json(orient="records", indent=2),
+    "json by printf": lambda f: f.to_json(orient="records", lines=True).replace("}", ",}"),
+    "a row of units": lambda f: f.to_csv().replace(" (us),dtype\n", ",dtype\n,,,,[us],\n"),
     "json columns": lambda frame: json.dumps(frame.to_dict("list")),
     "nested json": lambda frame: json.dumps({"runs": [{"a": r} for r in frame.to_dict("records")]}),
     "markdown": lambda frame: frame.to_markdown(index=False) + "\n",
@@ -183,6 +185,11 @@ def test_setups_and_libraries_are_kept_apart(write):
         ["cublas", "fp8/bf16", "NT", "H100"],
         ["triton", "fp8/fp32", "TN", "H100"],
     ]
+
+
+def test_one_setup_in_two_spellings_is_one(write):
+    table = au.load(write("m,n,k,dtype,ms\n8,8,8,FP16,1\n8,8,9,fp16,1\n8,9,8,fp16,1\n")).table
+    assert set(table.dtype) == {"fp16"}
 
 
 def test_what_would_be_pooled_or_is_contradicted_is_noted():

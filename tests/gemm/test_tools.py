@@ -1,5 +1,7 @@
 """The outputs of other tools, simulated in their layouts."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -50,7 +52,7 @@ def test_a_file_cut_in_its_last_row_gives_no_wrong_row(write, writer):
         assert table.k.tolist() == TRUTH.k[: len(table)].tolist()
         assert table.seconds.tolist() == pytest.approx(TRUTH.seconds[: len(table)].tolist(), 0.1)
         is_between_rows = "\n" in text[length - 1 : length + 1]
-        assert len(table) == 12 or is_between_rows or any("Dropped" in note for note in run.notes)
+        assert len(table) == 12 or is_between_rows or re.search("Dropped|No result", str(run.notes))
 
 
 @pytest.mark.parametrize(
@@ -77,6 +79,12 @@ def test_cutlass_after_its_printed_report_and_with_failures(write):
     assert_true(run.table, rows=38)
     assert "Left out line 642: spgemm" in run.notes[2]
     assert "Dropped line 643" in run.notes[3]
+
+
+@pytest.mark.parametrize("writer", [tools.cutlass, tools.aiconfigurator])
+def test_a_table_that_went_through_a_spreadsheet(write, writer):
+    frame = pd.read_csv(write(writer(TRUTH))).iloc[:, ::-1].rename(columns=str.upper)
+    assert_true(au.load(write(frame.to_csv(sep=";", decimal=",", index=False))).table)
 
 
 def test_cutlass_as_a_dataframe(write):

@@ -160,3 +160,21 @@ def test_any_sample_gives_only_what_it_bears(seconds):
         assert (group["p90"] is None) == (group["count"] < 36 == statistics.fewest_for(90))
         assert (group["low"] is None) == (group["count"] < 6)
         assert group["low"] is None or group["low"] <= group["median_seconds"] <= group["high"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "gpu,latency\na,1500 ms\nb,2.5s\n",
+        "gpu,latency\n,ms\na,1500\nb,2500\n",
+        '{"gpu": "a", "latency_us": "1.5s"}\n{"gpu": "b", "latency_us": 2500000}',
+    ],
+)
+def test_units_in_the_cells_or_in_a_row_of_their_own(write, text):
+    assert au.load(write(text)).table.seconds.tolist() == pytest.approx([1.5, 2.5])
+
+
+def test_requests_as_parquet_or_a_dataframe(write):
+    frame = pd.DataFrame({"gpu": ["a", "b"], "latency_ms": [1500, 2500]})
+    for run in (frame, write(frame.to_parquet())):
+        assert au.load(run).table[["group", "seconds"]].values.tolist() == [["a", 1.5], ["b", 2.5]]

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import matplotlib as mpl
 import nbformat
 import numpy as np
+import pandas as pd
 import papermill
 import pytest
 import simulate_gemm as simulate
@@ -162,3 +164,42 @@ def test_every_ring_gets_a_whole_report(faults, finding, capsys):
 def test_a_single_row_gets_a_whole_report(text, write, capsys):
     shown = whole_report(au.analyse(au.load(write(text))), capsys)
     assert re.search(r"\b1 (request|wait|pending collective)\b", shown)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_grid_of_hostile_setups_gets_a_whole_report(capsys):
+    m = np.add.outer([*range(16, 129, 16), *range(256, 1025, 256)], [0, 1]).ravel()
+    shapes = simulate.shapes(np.tile(m, 12), np.repeat(np.arange(4, 16) * 1024, len(m)))
+    table = simulate.sweep(simulate.Gpu(), shapes, np.random.default_rng(0))
+    both = pd.concat([table.assign(device=HOSTILE), table.assign(device="_b")])
+    assert "Steps past a tile" in whole_report(au.analyse(au.load(both)), capsys)
+
+
+@pytest.mark.parametrize("name", ["007", "1e3"])
+def test_a_name_of_digits_stays_a_name_through_papermill(write, tmp_path, name):
+    write('{"latency_ms": 5}', name)
+    notebook = ROOT / "notebooks" / "report.ipynb"
+    command = [sys.executable, "-m", "papermill", notebook, "out.ipynb", "-p", "run", name]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    cells = nbformat.read(tmp_path / "out.ipynb", as_version=4).cells
+    title, *_ = (output for cell in cells for output in cell.get("outputs", []))
+    assert title.data["text/plain"] == name
+
+
+def test_an_export_that_is_killed_while_it_writes_leaves_the_earlier_report(write, tmp_path):
+    earlier, run = write("earlier", "report.html"), write('{"latency_ms": 5}')
+    # The system kills a process whose file outgrows its limit, unless that signal is ignored.
+    code = """
+import resource, signal, sys
+from analysis_utils.cli import main
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+main(["report", sys.argv[1]])
+"""
+    done = subprocess.run(
+        [sys.executable, "-B", "-c", code, run], cwd=tmp_path, capture_output=True
+    )
+    assert done.returncode == -signal.SIGXFSZ
+    assert [path.stat().st_size for path in tmp_path.glob(".*.tmp")] == [20_000]
+    assert earlier.read_text() == "earlier"

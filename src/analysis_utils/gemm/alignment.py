@@ -4,7 +4,7 @@ notebooks/gemm_alignment.ipynb walks through these functions in order.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -24,6 +24,7 @@ from analysis_utils.gemm.shapes import (
     VECTOR_BYTES,
     element_bytes,
     flops,
+    has_neighbour,
     padding,
 )
 
@@ -35,7 +36,6 @@ EFFECT_COLUMNS += ["effect", "low", "high", "p_value"]
 _TILES = (32, 64, 128, 256)
 _MOST_BLOCKS = 60
 _FEWEST_DENSE = 24
-_NEAR = 1.35
 _SPARE_ROWS = 5
 _OUTLIER_SIGMAS = 4
 _OWN_VARIANCE = 15
@@ -57,18 +57,18 @@ def estimate(shapes: pd.DataFrame) -> Alignment:
     tables, caveats = [], {}
     for series, own in shapes.groupby("series", sort=False):
         caveats[series] = _design_caveats(own)
-        for data in _designs(own) if varying(own) else ():
-            if not has_room(data):
-                caveats[series].append("There are too few shapes to tell alignment from size.")
-                continue
-            model = formula(data)
-            data["weight"] = robust_weights(model, data)
-            kept = data[data.weight > 0]
-            with warnings.catch_warnings(action="ignore"):  # redundant controls are harmless
-                result = WLS.from_formula(model, kept, weights=kept.weight).fit()
-            table = effects(result)
-            caveats[series] += _inseparable(table)
-            tables.append(table.dropna(subset="effect"))
+        if not varying(own):
+            continue
+        cuts = [_with_controls(cut) for cut in grids.cuts(own)]
+        fitted = [
+            _fitted(data) for data in (*cuts, design(own)) if varying(data) and has_room(data)
+        ]
+        if not fitted:
+            caveats[series].append("There are too few shapes to tell alignment from size.")
+            continue
+        table = _one_for_each_dimension(fitted)
+        caveats[series] += _inseparable(table)
+        tables.append(table.dropna(subset="effect"))
     found = [table for table in tables if len(table)]
     table = pd.concat(found, ignore_index=True) if found else _effects_table([])
     return Alignment(_judge(table), {s: c for s, c in caveats.items() if c})
@@ -80,21 +80,28 @@ def design(shapes: pd.DataFrame) -> pd.DataFrame:
     Of a grid, that is its typical sweep: hundreds of sweeps over the same sizes are no more
     evidence on what sets those sizes apart than one sweep without noise.
     """
-    return next(_designs(shapes))
+    if (grid := grids.large_sweeps(shapes)) is not None:
+        typical = _with_controls(grids.typical_sweep(grid))
+        if varying(typical) and has_room(typical):
+            return typical
+    return _with_controls(shapes)
 
 
-def _designs(shapes: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """One; or for a grid, one along its sweeps and one across them."""
-    grid = grids.large_sweeps(shapes)
-    along = None if grid is None else _with_controls(grids.typical_sweep(grid))
-    if along is None or not (varying(along) and has_room(along)):
-        yield _with_controls(shapes)
-        return
-    yield along
-    aligned = shapes[f"align_{along.along.iloc[0]}"]
-    across = shapes[aligned == aligned.max()]
-    if any(_has_neighbour(across, d, a) for d in DIMENSIONS for a in across[f"align_{d}"].unique()):
-        yield _with_controls(across)
+def _fitted(data: pd.DataFrame) -> pd.DataFrame:
+    model = formula(data)
+    data["weight"] = robust_weights(model, data)
+    kept = data[data.weight > 0]
+    with warnings.catch_warnings(action="ignore"):  # redundant controls are harmless
+        return effects(WLS.from_formula(model, kept, weights=kept.weight).fit())
+
+
+def _one_for_each_dimension(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    """Each dimension from the first table that could estimate it."""
+    chosen, taken = [], set[str]()
+    for table in sorted(tables, key=lambda own: own.effect.isna().all()):
+        chosen.append(table[table.dimension.map(taken.isdisjoint).astype(bool)])
+        taken |= set("".join(chosen[-1].dimension))
+    return pd.concat([table for table in chosen if len(table)] or chosen[:1])
 
 
 def _with_controls(shapes: pd.DataFrame) -> pd.DataFrame:
@@ -151,6 +158,8 @@ def _blocks(data: pd.DataFrame) -> pd.Series:
     sweep = data.sweep.where(data.sweep.isin(lengths.index[: _MOST_BLOCKS // 2]), -1)
     size = data["size"].where((data.along != "") & (sweep >= 0), 1)
     most = max(min(_MOST_BLOCKS, len(data) / 5), sweep.nunique())
+    if data.sweep.nunique() > 1:  # a cut across a grid has many short sweeps
+        most = max(most, min(2 * sweep.nunique(), _MOST_BLOCKS) * (lengths.max() < 10))
     width, place = 64, np.column_stack([sweep, size])
     while (
         len((blocks := np.unique(np.ceil(place / [1, width]), axis=0, return_inverse=True))[0])
@@ -177,10 +186,27 @@ def varying(data: pd.DataFrame) -> dict[str, list[str]]:
 def formula(data: pd.DataFrame) -> str:
     """The model for a design: alignment classes, then controls for size and for padding."""
     classes = [f"C(align_{name})" for name in varying(data)]
+    if _needs_no_controls(data):
+        return "log_tflops ~ " + " + ".join([*classes, "C(block)"])
     size = _size_terms(data)
     if np.ptp(data.log_work) > np.log(1.5):
         size += ["I(log_work ** 2)", "I(log_work ** 3)"][: max(_spare_rows(data), 0)]
     return "log_tflops ~ " + " + ".join(classes + size + _padding_terms(data))
+
+
+def _needs_no_controls(data: pd.DataFrame) -> bool:
+    """Whether each block holds a few all but equal sizes, one of each class.
+
+    No slope can then be told from the classes, and none could add up to a finding.
+    """
+    if (
+        data.sweep.nunique() < 2
+        or data.duplicated(["block", *(f"align_{d}" for d in DIMENSIONS)]).any()
+    ):
+        return False
+    ends = data.groupby("block")["size"].agg(["min", "max"])
+    is_in_one_tile = np.ceil(ends["min"] / 64) == np.ceil(ends["max"] / 64)
+    return bool((is_in_one_tile & (ends["max"] < (1 + MATERIAL / 2) * ends["min"])).all())
 
 
 def has_room(data: pd.DataFrame) -> bool:
@@ -292,7 +318,7 @@ def effects(result: Any) -> pd.DataFrame:
             row = {"series": data.series.iloc[0], "op": data.op.iloc[0], "dimension": name}
             row |= {"dimensions": together, "alignment": level, "reference": reference}
             row["shapes"] = shapes
-            is_comparable = _has_neighbour(data, name, level)
+            is_comparable = name not in DIMENSIONS or has_neighbour(data[name], level)
             if is_comparable and _is_separable(result, name, precision, level, reference):
                 contrast = _contrast(result, name, level, reference)
                 row |= _estimate(result, covariances, contrast)
@@ -322,18 +348,6 @@ def _is_separable(result: Any, name: str, precision: pd.Series, level: int, refe
     is_estimable = np.allclose(weights @ result.model.wexog, contrast, atol=1e-4)
     inflation = weights @ weights / (1 / precision[level] + 1 / precision[reference])
     return bool(is_estimable and inflation < _MOST_INFLATION)
-
-
-def _has_neighbour(data: pd.DataFrame, name: str, level: int) -> bool:
-    """Whether a better-aligned size lies near one of this class. 32 is not 64 misaligned."""
-    if name not in DIMENSIONS:
-        return True
-    classes = data[f"align_{name}"]
-    own, better = (
-        np.log(np.unique(data[name][rows])) for rows in (classes == level, classes > level)
-    )
-    first, last = (np.searchsorted(better, own + sign * np.log(_NEAR)) for sign in (-1, 1))
-    return bool((last > first).any())
 
 
 def _reference(result: Any, name: str, precision: pd.Series) -> int:

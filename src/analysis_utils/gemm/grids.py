@@ -3,13 +3,16 @@
 Any one sweep of a grid is usually coarse, but hundreds of them agree on what a step costs.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 
-from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, flops
+from analysis_utils.gemm.shapes import ALIGNMENTS, DIMENSIONS, SIZES, flops, has_neighbour
 from analysis_utils.gemm.sweeps import SHORTEST_SWEEP
 
 FEWEST_SWEEPS = 8
+_MOST_CUTS = 12
 
 
 def large_sweeps(shapes: pd.DataFrame) -> pd.DataFrame | None:
@@ -31,6 +34,24 @@ def large_sweeps(shapes: pd.DataFrame) -> pd.DataFrame | None:
     smallest = grid[other_sizes(grid)].min(axis=1)
     ordered = np.sort(smallest.groupby(grid.sweep).first())
     return grid[smallest >= ordered[-max(len(ordered) // 5, FEWEST_SWEEPS)]]
+
+
+def cuts(shapes: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """Sweeps across one series' own, for each size whose alignment differs only between them."""
+    along = shapes.moving.mode()[0]
+    grid = shapes[shapes.moving == along]
+    if along not in SIZES or len(grid) <= len(shapes) / 2:
+        return
+    for name in (name for name in DIMENSIONS if name != along):
+        if not any(has_neighbour(grid[name], level) for level in ALIGNMENTS):
+            continue
+        lines = grid
+        for other in (f"align_{other}" for other in DIMENSIONS if other != name):
+            lines = lines[lines[other] >= min(lines[other].max(), 16)]
+        line = lines.groupby([other for other in SIZES if other != name]).ngroup()
+        largest = flops(lines).groupby(line).max().nlargest(_MOST_CUTS).index
+        cut = lines.assign(sweep=line, moving=name, along=name, size=lines[name].astype(float))
+        yield cut[line.isin(largest)].sort_values(["sweep", "size"])
 
 
 def other_sizes(grid: pd.DataFrame) -> list[str]:

@@ -15,6 +15,7 @@ SETUP = ["dtype", "layout", "device"]
 ALIGNMENTS = [1, 2, 4, 8, 16, 32, 64]
 VECTOR_BYTES = 16
 LARGEST_SIZE = 2**40
+_NEAR = 1.35
 _NAMED_WIDTHS = {"half": 2, "float": 4, "double": 8}
 
 
@@ -25,6 +26,13 @@ def flops(shapes: pd.DataFrame) -> pd.Series:
 def alignment(size: Any) -> Any:
     """The largest power of two, up to 64, that divides the size."""
     return np.minimum(size & -size, ALIGNMENTS[-1])
+
+
+def has_neighbour(sizes: pd.Series, level: int) -> bool:
+    """Whether a better-aligned size lies near one of this class. 32 is not 64 misaligned."""
+    distinct = np.unique(sizes)
+    own, better = distinct[alignment(distinct) == level], distinct[alignment(distinct) > level]
+    return bool((np.searchsorted(better, own * _NEAR) > np.searchsorted(better, own / _NEAR)).any())
 
 
 def round_up(size: Any, multiple: Any) -> Any:

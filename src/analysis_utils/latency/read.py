@@ -12,7 +12,7 @@ from analysis_utils.latency import columns
 from analysis_utils.runs import Reading
 from analysis_utils.sources import Source
 from analysis_utils.tables import delimited, json_records
-from analysis_utils.tables.cells import Table, numbers
+from analysis_utils.tables.cells import Table, labels, numbers, split_units
 from analysis_utils.tables.names import SECONDS_PER, key
 
 OPTIONS = ("group", "phases", "unit")
@@ -80,15 +80,33 @@ def read(
 
 def _table(source: Source, phases: list[str]) -> Table:
     if source.frame is not None:
-        return Table(source.frame.apply(_plain))
-    if not (header := _header(source, phases)):
-        return json_records.read(source)
-    table = delimited.read(source, header)
-    for name, cells in table.cells.items():
-        filled = cells[cells != ""].head(1000)
-        if filled.str.fullmatch(r"[-+]?[\d.,' ]+(?:[eE][-+]?\d+)?").mean() > 0.5:
-            table.cells[name] = numbers(cells, source)
+        table = Table(source.frame.apply(_plain))
+    elif header := _header(source, phases):
+        table = delimited.read(source, header)
+    else:
+        table = json_records.read(source)
+    for name in list(table.cells):
+        # In JSON, a number in quotes may be meant as a name.
+        is_meant = table.header_line or columns.is_duration(name) or name in phases
+        if is_meant and table.cells[name].dtype.kind == "O":
+            _make_numeric(table.cells, name, source)
     return table
+
+
+def _make_numeric(raw: pd.DataFrame, name: str, source: Source) -> None:
+    """Turn this column into numbers, if it holds them as text, perhaps with their unit."""
+    cells, units = split_units(raw[name])
+    sample = labels(cells.dropna().head(1000)).loc[lambda texts: texts != ""]
+    if not sample.str.fullmatch(r"[-+]?[\d.,' ]+(?:[eE][-+]?\d+)?").mean() > 0.5:
+        return
+    if units is None:
+        raw[name] = numbers(cells, source)
+    elif (scale := units.str.lower().map(SECONDS_PER).astype(float)).notna().any():
+        stated = columns.stated_unit(name)
+        scale = (scale / SECONDS_PER[stated]).fillna(1) if stated else scale
+        values, place = numbers(cells, source) * scale, list(raw).index(name)
+        del raw[name]
+        raw.insert(place, name if stated or f"{name} (s)" in raw else f"{name} (s)", values)
 
 
 def _plain(column: pd.Series) -> pd.Series:

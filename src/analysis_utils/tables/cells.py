@@ -1,5 +1,6 @@
 """What every table reader returns, and its cells as numbers or as labels."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ _GROUPED = {
     ",": r"[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?",
     ".": r"[+-]?[1-9]\d{0,2}(?:\.\d{3})+(?:,\d*)?",
 }
+_WITH_UNIT = r"^([-+\d.,' eE]*\d) ?([A-Za-zµμ/]{1,12})$"
 _LONGEST_LABEL = 1000
 
 
@@ -47,6 +49,26 @@ def labels(cells: pd.Series) -> pd.Series:
     texts = [wording.shorten(str(value).strip(), _LONGEST_LABEL) for value in values]
     texts = [text[1:] if text[:2] in ("'=", "'+", "'-", "'@") else text for text in texts]
     return pd.Series(np.array([*texts, ""], object)[codes], cells.index, name=cells.name)
+
+
+def one_spelling(texts: pd.Series) -> pd.Series:
+    """FP16 and fp16 as the commoner of the two."""
+    spellings: dict[str, str] = {}
+    by_count = texts.value_counts().index
+    return texts.map({text: spellings.setdefault(_folded(text), text) for text in by_count})
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+
+
+def split_units(cells: pd.Series) -> tuple[pd.Series, pd.Series | None]:
+    """From cells such as "1.2 ms", the numbers' texts and the units; None if they have none."""
+    if cells.dtype.kind in "iuf" or not labels(cells.head(100)).str.match(_WITH_UNIT).any():
+        return cells, None
+    text = labels(cells).astype(str)
+    units = text.str.replace(_WITH_UNIT, r"\2", regex=True).where(text.str.match(_WITH_UNIT))
+    return text.str.replace(_WITH_UNIT, r"\1", regex=True), units
 
 
 def _hashable(cells: pd.Series) -> pd.Series:

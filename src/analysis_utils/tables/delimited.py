@@ -12,6 +12,7 @@ from analysis_utils import wording
 from analysis_utils.sources import Source
 from analysis_utils.tables import prefixes
 from analysis_utils.tables.cells import IsHeader, Table, check_names, check_size
+from analysis_utils.tables.names import SECONDS_PER, key, words
 
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
@@ -65,16 +66,33 @@ def read(source: Source, header: Header) -> Table:
         elif line > header.line + 1 or not _RULE.fullmatch("".join(cells)):
             rows[line] = cells[:width]
 
-    notes = []
+    notes, names = [], header.names[:width]
+    if _holds_units(rows.get(header.line + 1, [])):
+        names = list(map(_with_unit, names, rows.pop(header.line + 1)))
+        check_names(source, names, header.line)
+        notes.append(f"Took line {header.line + 1} for the units of the columns.")
     if rows and _SUMMARY_WORDS & {cell.lower().rstrip(":") for cell in rows[max(rows)]}:
         notes.append(f"Dropped line {rows.popitem()[0]}: it sums up the rows above it.")
     if headers:
         notes.append(f"Skipped the repeated header on {wording.lines(headers)}.")
     if short:
         notes.append(f"Dropped {wording.lines(short)}: cut short, or no row of the table.")
-    table = pd.DataFrame(list(rows.values()), list(rows), header.names[:width], dtype=str)
-    open_end = None if source.utf8.endswith(b"\n") else header.names[-1]
-    return Table(table[list(filter(None, header.names))], notes, header.line, open_end)
+    table = pd.DataFrame(list(rows.values()), list(rows), names, dtype=str)
+    open_end = None if source.utf8.endswith(b"\n") else names[-1]
+    return Table(table[list(filter(None, names))], notes, header.line, open_end)
+
+
+def _holds_units(cells: list[str]) -> bool:
+    return any(map(_is_unit, cells)) and not re.search(r"\d", "".join(cells))
+
+
+def _is_unit(cell: str) -> bool:
+    return key(cell) in SECONDS_PER or "flop" in key(cell)
+
+
+def _with_unit(name: str, cell: str) -> str:
+    is_stated = any(map(_is_unit, words(name)))
+    return f"{name} ({cell.strip('()[]')})" if name and _is_unit(cell) and not is_stated else name
 
 
 def _reader(text: str, separator: str) -> Iterator[list[str]]:

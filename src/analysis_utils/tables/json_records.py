@@ -17,8 +17,13 @@ from analysis_utils.tables.cells import Table, check_size
 
 _OBJECT = re.compile(r'\{\s{0,200}"')
 _KEY = re.compile(r'"([^"\n]{1,80})"\s{0,9}:\s{0,9}\[?\s{0,99}"?-?\d')
+_LAST_COMMA = re.compile(r",\s*+}")
+_LONE_SURROGATE = re.compile(
+    r"\\ud(?:[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]\w\w)", re.IGNORECASE
+)
 _MOST_BROKEN = 1000
 _FEW_KEYS = 100
+_DECODE = json.JSONDecoder().raw_decode
 
 
 def numeric_keys(source: Source) -> list[str]:
@@ -46,13 +51,13 @@ def read(source: Source) -> Table:
 
 def _objects(source: Source) -> tuple[list[dict[str, Any]], list[int], list[int]]:
     """Object by object, which also reads arrays, page text, and curl's output with no line ends."""
-    text, decode = source.text, json.JSONDecoder().raw_decode
+    text = _LONE_SURROGATE.sub(r"\\ufffd", source.text) if b"\\u" in source.utf8 else source.text
     records, lines, broken = [], [], []
     position, counted, line = 0, 0, 1
     while found := _OBJECT.search(text, position):
         line, counted = line + text.count("\n", counted, found.start()), found.start()
         try:
-            record, position = decode(text, counted)
+            record, position = _object_at(text, counted)
         except RecursionError:
             raise too_deep(source, line) from None
         except ValueError:
@@ -66,7 +71,19 @@ def _objects(source: Source) -> tuple[list[dict[str, Any]], list[int], list[int]
             raise too_deep(source, line)
         records.append(record)
         lines.append(line)
+    if text[-200:].rstrip().endswith("{"):
+        broken.append(line + text.count("\n", counted, text.rindex("{")))
     return records, lines, broken
+
+
+def _object_at(text: str, start: int) -> tuple[dict[str, Any], int]:
+    """The object and its end. JSON made with printf often has a comma after its last value."""
+    try:
+        return _DECODE(text, start)
+    except json.JSONDecodeError as error:
+        if not (comma := _LAST_COMMA.search(text, max(error.pos - 20, start), error.pos + 20)):
+            raise
+        return json.loads(text[start : comma.start()] + "}"), comma.end()
 
 
 def _nests_too_deep(record: Any) -> bool:
@@ -101,8 +118,8 @@ def _flattened(record: dict[str, Any], prefix: str = "", levels: int = 3) -> dic
 def _typed(column: pd.Series) -> pd.Series:
     try:
         return column.infer_objects()
-    except (OverflowError, UnicodeError):  # JSON allows any integer, and half a surrogate pair
-        return column.map(lambda cell: str(cell).encode(errors="replace").decode(), "ignore")
+    except OverflowError:  # JSON allows any integer
+        return column.map(str, "ignore")
 
 
 def _flat_objects(data: bytes) -> pd.DataFrame | None:

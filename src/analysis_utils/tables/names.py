@@ -1,6 +1,7 @@
 """What the name of a column says."""
 
 import re
+import unicodedata
 
 SECONDS_PER = {
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1.0),
@@ -12,6 +13,7 @@ SECONDS_PER = {
 
 def words(name: str) -> list[str]:
     """The words of a column's name: "Time (us)", "time_us" and "timeUs" are all alike."""
+    name = unicodedata.normalize("NFKC", name)
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())
 
 

@@ -48,6 +48,10 @@ def sections(source: Source, mark: re.Pattern[str], is_header: IsHeader) -> Iter
         elif (bare := prefixes.strip(text)).strip():
             body[line] = bare
     _fill(section, body)
+    # Too little of the last row may be left to look like one.
+    last = source.utf8.count(b"\n") + 1
+    if last in body and last - 1 in (section.line, *section.rows) and last not in section.rows:
+        section.broken.append(last)
     yield from [section] * bool(section.line)
 
 

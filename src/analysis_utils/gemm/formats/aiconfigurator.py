@@ -4,15 +4,17 @@ from dataclasses import replace
 
 from analysis_utils.sources import Source
 from analysis_utils.tables.cells import Table
+from analysis_utils.tables.names import key
 
 
 def translated(table: Table, source: Source) -> Table:
-    if not {"gemm_dtype", "latency"} <= set(table.cells):
+    names = {key(name): name for name in table.cells}
+    if not {"gemmdtype", "latency"} <= names.keys() or "latencyms" in names:
         return table
     note = "These are aiconfigurator's columns, so read latency as milliseconds."
     return replace(
         table,
-        cells=table.cells.rename(columns={"latency": "latency (ms)"}),
+        cells=table.cells.rename(columns={names["latency"]: "latency (ms)"}),
         notes=[*table.notes, note],
-        open_end=table.open_end and table.open_end.replace("latency", "latency (ms)"),
+        open_end="latency (ms)" if table.open_end == names["latency"] else table.open_end,
     )

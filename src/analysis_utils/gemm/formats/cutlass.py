@@ -2,16 +2,19 @@
 
 import re
 from dataclasses import replace
+from itertools import takewhile
 
 import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.sources import Source
 from analysis_utils.tables import printed
-from analysis_utils.tables.cells import Table, labels
+from analysis_utils.tables.cells import Table, check_names, labels
+from analysis_utils.tables.names import key
 
-_MARK = re.compile("OperationKind")
+_MARK = re.compile("Operation ?Kind", re.IGNORECASE)
 _ALWAYS = {"Provider", "OperationKind", "Operation", "Disposition", "Status", "Runtime"}
+_NAMES = {key(name): name for name in [*_ALWAYS, "Problem", "batch_count", *"mnkABC"]}
 _RAN = ["passed", "not_verified", "not verified"]
 # With these a kernel of one name is another candidate.
 _SETTINGS = ["split_k_mode", "split_k_slices", "raster_order", "swizzle_size"]
@@ -19,11 +22,13 @@ _SETTINGS += [f"cluster_{name}" for name in "mnk"]
 
 
 def _is_header(names: list[str]) -> bool:
-    return {*names} >= _ALWAYS
+    return {_NAMES.get(key(name)) for name in names} >= _ALWAYS
 
 
 def recognises(source: Source) -> bool:
-    return b"OperationKind" in source.utf8 and printed.has_header(source.text, _MARK, _is_header)
+    # The report that the profiler prints first can be long, but nobody retypes that.
+    is_marked = b"OperationKind" in source.utf8 or bool(_MARK.search(source.top))
+    return is_marked and printed.has_header(source.text, _MARK, _is_header)
 
 
 def read(source: Source) -> Table:
@@ -33,7 +38,9 @@ def read(source: Source) -> Table:
 def translated(table: Table, source: Source) -> Table:
     if not _is_header(list(table.cells)):
         return table
-    text = table.cells.apply(labels)
+    named = table.cells.rename(columns=lambda name: _NAMES.get(key(name), name))
+    check_names(source, list(named), table.header_line)
+    text = named.apply(labels)
     is_gemm = text.OperationKind.str.contains("^(?:block.*)?gemm$", case=False)
     has_run = (text.Status.str.lower() == "success") & text.Disposition.str.lower().isin(_RAN)
     notes = [
@@ -49,15 +56,16 @@ def translated(table: Table, source: Source) -> Table:
         raise source.error(" ".join(["holds no GEMM measurement.", *notes[1:]]))
 
     text = text[is_gemm & has_run]
-    tags = list(text.columns[: text.columns.get_loc("Provider")].drop("Problem", errors="ignore"))
-    cells = table.cells.loc[text.index].filter([*tags, "m", "n", "k", "batch_count", "Runtime"])
+    before = list(takewhile("Problem".__ne__, text))  # what --tags adds
+    tags = before if {*before}.isdisjoint(_NAMES.values()) else []
+    cells = named.loc[text.index].filter([*tags, "m", "n", "k", "batch_count", "Runtime"])
     cells = cells.rename(columns={"Runtime": "Runtime (ms)"})
     kernel = text.Operation
     for name in (name for name in _SETTINGS if name in text):
         if text[name].groupby(text.Operation).nunique().max() > 1:
             kernel = kernel + f" {name}=" + text[name]
     cells = cells.assign(provider=text.Provider, kernel=kernel, **_operands(text))
-    return replace(table, cells=cells, notes=table.notes + notes)
+    return replace(table, cells=cells, notes=table.notes + notes, open_end=None)
 
 
 def _operands(text: pd.DataFrame) -> dict[str, pd.Series]:

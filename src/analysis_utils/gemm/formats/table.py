@@ -20,7 +20,7 @@ from analysis_utils.gemm.formats.timings import Timing
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, flops
 from analysis_utils.sources import Source
 from analysis_utils.tables import delimited, json_records
-from analysis_utils.tables.cells import IsHeader, Table, labels, numbers
+from analysis_utils.tables.cells import IsHeader, Table, labels, numbers, one_spelling
 from analysis_utils.tables.names import key
 
 _TOOLS = (tunableop, cutlass, rocm)
@@ -138,13 +138,13 @@ def _shapes(
 
 def _label(cells: pd.DataFrame, names: list[str], role: str) -> tuple[pd.Series, list[str]]:
     """The first column's text. Any other is added only if it tells rows apart that share that."""
-    label, used = labels(cells[names[0]]), names[:1]
+    label, used = one_spelling(labels(cells[names[0]])), names[:1]
     if role == "layout" and len(names) == 2 and all("trans" in key(name) for name in names):
         letters = {"false": "N", "0": "N", "true": "T", "1": "T"}
         first, second = (labels(cells[name]).str.lower().replace(letters) for name in names)
         return (first + second).str.upper(), names
     for name in names[1:] if role not in ("op", "kernel") else ():
-        other = labels(cells[name])
+        other = one_spelling(labels(cells[name]))
         if other.groupby(label.to_numpy()).nunique().max() > 1:
             label = (label + "/" + other).str.strip("/")
             used.append(name)

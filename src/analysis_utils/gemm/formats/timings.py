@@ -8,7 +8,7 @@ import pandas as pd
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.sources import Source
-from analysis_utils.tables.cells import Table, labels, numbers
+from analysis_utils.tables.cells import Table, labels, numbers, split_units
 from analysis_utils.tables.names import SECONDS_PER, key, words
 
 TFLOPS_PER = {"pflops": 1e3, "tflops": 1.0, "gflops": 1e-3, "mflops": 1e-6, "flops": 1e-12}
@@ -25,7 +25,6 @@ _NO_TIMING = re.compile(
     r"std.*|var|variance|err|error|ci|iqr|max|p\d+|q\d+|cpu|host|compile|warmup|total|peak|sol"
     r"|theoretical|roofline|expected|predicted|gb|gib|tb|mb|bytes|tokens|timestamp|start|end"
 )
-_WITH_UNIT = r"^(.*\d) ?([A-Za-zµμ/]{1,12})$"
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def parse(name: str) -> Timing | None:
         return None
     rank = max((_STATISTICS[word] for word in parts if word in _STATISTICS), default=1)
     subject = " ".join(word for word in parts if word not in _FILLER and word not in _STATISTICS)
-    if subject and key(before := name.partition("(")[0].strip()) == key(subject):
+    if subject and key(before := re.split(r"[(\[\uff08]", name)[0].strip()) == key(subject):
         subject = before  # as the user spelt it
     return Timing(name, unit, subject, rank)
 
@@ -120,11 +119,9 @@ def _best(timings: list[Timing], table: Table, source: Source) -> Timing:
 
 def _cell_units(table: Table, timing: Timing) -> tuple[pd.Series, pd.Series | None]:
     """The column less any units, and each row's own: from "1.2 ms", or from a column of units."""
-    cells = table.cells[timing.column]
-    if cells.dtype.kind not in "iuf" and labels(cells.head(100)).str.match(_WITH_UNIT).any():
-        text = labels(cells).astype(str)
-        units = text.str.replace(_WITH_UNIT, r"\2", regex=True).where(text.str.match(_WITH_UNIT))
-        return text.str.replace(_WITH_UNIT, r"\1", regex=True), _known_units(units)
+    cells, units = split_units(table.cells[timing.column])
+    if units is not None:
+        return cells, _known_units(units)
     keys = ("unit", "units", f"{key(timing.column)}unit")
     name = next((name for name in table.cells if key(name) in keys), None)
     states_none = (parse(timing.column) or timing).unit is None

@@ -34,7 +34,7 @@ def read(source: Source) -> Table:
             rows[line] |= {"device": device} if device else {}
         elif operator and sizes:
             untimed.append(line)
-        elif "TunableOp" in name or name.startswith("Gemm"):
+        elif "TunableOp" in name or (name and line == len(lines)):
             broken.append(line)
 
     notes = [
