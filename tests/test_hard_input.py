@@ -159,7 +159,7 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, name, place, lost, 
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("value", ["nan", "inf", "-inf", "0", "-1", "1e999", "1e-999"])
+@pytest.mark.parametrize("value", ["nan", "inf", "-inf", "0", "-1", "1e999", "1e308", "1e-999"])
 @pytest.mark.parametrize(
     "template",
     [
@@ -208,6 +208,18 @@ def test_a_name_that_papermill_took_for_a_number(write, tmp_path, monkeypatch, n
     write(record("8x8x8", 1), f"0{name}")
     with pytest.raises(au.InputError, match=f"could be 0{name} or {name}.*-r keeps"):
         au.load(number)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ('{"\\ud800": 1, "gpu": "\\udc00", "latency_ms": 5}', 1),
+    ],
+)
+def test_what_fuzzing_found(write, text, rows):
+    summary = au.analyse(au.load(write(text))).summary
+    assert json.loads(json.dumps(summary, ensure_ascii=False).encode())["rows"] == rows
 
 
 def test_loads_at_the_same_time_share_the_cache(write, processed_folder):

@@ -11,6 +11,8 @@ LINE_BYTES = 2**24
 """JSON is exempt: a whole dump or profile is often one line."""
 DUMP_MEMORY = 2**30
 """What one dump may take to read, beyond thirty times its size."""
+SECONDS = 1e9
+"""Thirty years: a longer wait or request is a clock reading or a sentinel."""
 NESTING = 100
 COLUMNS = 1000
 CELLS = 100_000_000

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis_utils import joining, wording
+from analysis_utils import joining, limits, wording
 from analysis_utils.latency import columns
 from analysis_utils.runs import Reading
 from analysis_utils.sources import Source
@@ -133,7 +133,7 @@ def _read_one(
         if group
         else pd.Series(fallback, raw.index)
     )
-    failed = _failed(raw) | ~(np.isfinite(seconds) & (seconds > 0)) | (parts < 0).any(axis=1)
+    failed = _failed(raw) | ~seconds.between(1e-12, limits.SECONDS) | (parts < 0).any(axis=1)
     if failed.all():
         raise source.error(" ".join(["holds no successful request with a time.", *notes]))
     cold, why = _cold(raw, parts, seconds.mask(failed), names)

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from analysis_utils import joining, wording
+from analysis_utils import joining, limits, wording
 from analysis_utils.errors import InputError
 from analysis_utils.runs import Reading
 from analysis_utils.sources import Source
@@ -85,7 +85,8 @@ def _read_one(source: Source, others: dict[str, object]) -> tuple[pd.DataFrame, 
     if not in_name and (unranked := np.flatnonzero(is_wait & (before["rank"] == ""))).size:
         raise source.error("neither this key nor the file's name gives a rank.", line[unranked[0]])
 
-    is_valid = np.isfinite(numbers) & (numbers >= 0)
+    seconds = (numbers * per_unit).where(lambda own: own.between(0, limits.SECONDS))
+    is_valid = seconds.notna().to_numpy(copy=True)
     if len(values) > 1 and _is_cut(source.text, values[-1].as_py(), values[-2].as_py()):
         is_valid[-1] = False
     notes = []
@@ -103,7 +104,7 @@ def _read_one(source: Source, others: dict[str, object]) -> tuple[pd.DataFrame, 
             "phase": before.phase,
             "buffer": before.buffer,
             "step": after.step.map(lambda step: int(step or 0)).astype(int),
-            "seconds": (numbers * per_unit).round(12),
+            "seconds": seconds.round(12),
             "line": line,
         }
     )
