@@ -39,7 +39,9 @@ def simulated():
     for name, design in DESIGNS.items():
         rng, found = np.random.default_rng(0), []
         for slowdown in (dict.fromkeys([1, 2, 4], 2.0), {}):
-            gpus = [simulate.Gpu(sms=sms, slowdown=slowdown) for sms in rng.integers(58, 149, TRIALS)]
+            gpus = [
+                simulate.Gpu(sms=sms, slowdown=slowdown) for sms in rng.integers(58, 149, TRIALS)
+            ]
             grids = [simulate.shapes(*np.transpose(list(product(*design(rng))))) for _ in gpus]
             tables = (
                 simulate.sweep(gpu, shapes, rng, noise=0.02, outliers=0.02)

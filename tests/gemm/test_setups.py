@@ -138,3 +138,28 @@ def test_two_vocabularies_swept_over_the_tokens():
     shapes = grid(m=range(256, 8193, 256), n=[50257, 50304], k=[768])
     (effect,) = material(analyse(shapes, roofline(shapes) * np.where(shapes.n % 2, 4, 1)))
     assert (effect["dimension"], effect["effect"]) == ("n", pytest.approx(-0.75, abs=0.01))
+
+
+def test_a_handful_of_sizes_still_shows_misalignment():
+    table = simulate.shapes(8192, [50257, 50264, 50304, 50432], 768)
+    run = au.load(table.assign(time_ms=[3.18, 1.055, 1.047, 1.06]))
+    analysis = au.analyse(run)
+    assert "n = 50,257 takes 3.01 times as long" in analysis.findings[0]
+    assert analysis.dips[["n", "cause"]].values.tolist() == [[50257, "alignment"]]
+    advice = au.advise(run, "8192x50257x768")
+    assert advice.summary["seconds"] == pytest.approx(3.18e-3)
+    assert advice.candidates[0]["speedup"] == pytest.approx(3.03, abs=0.02)
+
+
+@pytest.mark.parametrize("tick", [1e-5, 1e-4, 1.024e-6])
+def test_rounded_times_invent_no_cause(tick):
+    shapes = simulate.shapes(n=np.arange(512, 8192, 64))
+    seconds = np.round(2 + shapes.n / 400) * tick
+    analysis = au.analyse(au.load(shapes.assign(seconds=seconds)))
+    assert analysis.dips.empty and analysis.model.hardware.sms is None
+    assert any("The times come in steps of" in finding for finding in analysis.findings)
+
+
+def test_an_impossible_speed_is_the_first_finding():
+    run = au.load(simulate.shapes(k=[4096, 8192]).assign(time_us=0.2))
+    assert au.analyse(run).findings[0].startswith("These timings cannot be right")

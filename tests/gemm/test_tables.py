@@ -40,6 +40,17 @@ CONTAINERS = {
     "json lines": lambda frame: frame.to_json(orient="records", lines=True),
     "json array": lambda frame: frame.to_json(orient="records", indent=2),
     "json by printf": lambda f: f.to_json(orient="records", lines=True).replace("}", ",}"),
+    "json by setup": lambda f: json.dumps(
+        [
+            {"dtype": t, "runs": own.drop(columns="dtype").to_dict("records")}
+            for t, own in f.groupby("dtype")
+        ]
+    ),
+    "printed dicts": lambda f: "".join(f"[rank0]: {row}\n" for row in f.to_dict("records")),
+    "key=value": lambda f: "".join(
+        f"Perf (m={m:5}, n={n}, k={k}) dtype={d}: {t} us | 9 GB/s\n" for m, n, k, t, d in f.values
+    ),
+    "savetxt": lambda f: "# " + f.rename(columns={"Time (us)": "us"}).to_csv(sep=" ", index=False),
     "a row of units": lambda f: f.to_csv().replace(" (us),dtype\n", ",dtype\n,,,,[us],\n"),
     "json columns": lambda frame: json.dumps(frame.to_dict("list")),
     "nested json": lambda frame: json.dumps({"runs": [{"a": r} for r in frame.to_dict("records")]}),
@@ -79,6 +90,9 @@ def test_every_container_gives_the_same_table(write, container):
         lambda frame: frame.set_axis([7, 7]),
         lambda frame: frame.convert_dtypes(),
         lambda frame: frame.astype(str),
+        lambda frame: frame.assign(time=pd.to_timedelta(frame["Time (us)"], "us")).drop(
+            columns="Time (us)"
+        ),
         lambda frame: frame.astype("category"),
         lambda frame: frame.assign(extra=[[1], {}]).rename(columns={"extra": 3}),
     ],
@@ -101,7 +115,7 @@ def test_a_workbook_keeps_excels_row_numbers_and_joins_its_sheets(write):
     run = au.load(write(data.getvalue()))
     assert run.table[["file", "line"]].values.tolist() == [["A100", 4], ["H100", 4]]
     assert "H100 is 200% faster than A100" in run.notes[0]
-    assert au.load(write(data.getvalue()), columns="device=file").table.device[1] == "H100"
+    assert run.table.device.tolist() == ["A100", "H100"]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +141,13 @@ def test_a_workbook_keeps_excels_row_numbers_and_joins_its_sheets(write):
         ("flops,ms,GB/s", "2e9,2,5"),
         ("min_ms,median_ms,mean_ms,max_ms,std_ms,cpu_ms", "1,2,3,4,5,6"),
         ("time_ms,time_us", "2,2000"),
+        ("p20_ms,p50_ms,p80_ms,autotune_s", "1,2,3,4"),
+        ("iters,total_time_ms", "100,200"),
+        ("gflop,time_ms", "2,2"),
+        ("time_ms", "2.0 ± 0.1"),
+        ("time_ms", "np.float64(2.0)"),
+        ("batch_size,seq_len,ms", "4,250,2"),
+        ("bs,ms", "4,8"),
     ],
 )
 def test_any_stated_unit(write, names, cells):
@@ -154,6 +175,31 @@ def test_columns_mapped_by_hand(write, options):
     assert table.seconds[0] == pytest.approx(2.5e-3)
 
 
+def test_sizes_in_one_column_or_under_a_layers_names(write):
+    for text, options in [
+        ("shape,ms\n8x32x16,1\n", {"columns": "mkn=shape"}),
+        ('{"MxNxK": [8, 16, 32], "ms": 1}', {}),
+        ("tokens,in_features,out_features,ms\n8,32,16,1\n", {}),
+    ]:
+        assert au.load(write(text), **options).table[["m", "n", "k"]].values.tolist() == [
+            [8, 16, 32]
+        ]
+    assert au.load(write("shape,latency_ms\n3x224x224,1\n"), group="shape").kind == "latency"
+
+
+def test_json_with_several_tables_and_lists_of_samples(write):
+    rows = [{"m": 8, "n": 8, "k": 8, "times_ms": [1.5, 2.5]}]
+    table = au.load(write(json.dumps({"old": rows, "new": rows}))).table
+    assert table.op.tolist() == ["old", "old", "new", "new"]
+    assert table.seconds.tolist() == pytest.approx([1.5e-3, 2.5e-3] * 2)
+
+
+def test_merged_cells_fill_their_rows(write):
+    frame = pd.concat([FRAME, FRAME.assign(K=16)]).set_index(["dtype", "K"]).sort_index()
+    frame.to_excel(data := io.BytesIO(), merge_cells=True)
+    assert au.load(write(data.getvalue())).table.dtype.tolist() == ["fp16", "fp16", "fp8", "fp8"]
+
+
 def test_a_mapping_can_exchange_columns(write):
     table = au.load(write("m,n,k,ms\n1,2,3,4\n"), columns="n=k,k=n").table
     assert table.loc[0, ["m", "n", "k"]].tolist() == [1, 3, 2]
@@ -170,6 +216,8 @@ def test_a_mapping_can_exchange_columns(write):
         ("m,n,k,latency\n8,8,8,1\n", {}, "does not state the unit of latency"),
         ("m,n,k,time_ms,latency_ms\n8,8,8,1,2\n", {}, "could each be the timing"),
         ("m,M,n,k,ms\n8,9,8,8,1\n", {}, "could each be m"),
+        ("m,n,k,ms\n8,8,8,1\nm,k,n,us\n8,8,8,1\n", {}, "line 3: is a header unlike that on line 1"),
+        ("shape,ms\n8x16x32,1\n", {}, "which size is the reduction.*--columns mnk=shape"),
         ("a,b,c,d\n8,8,8,1\n", {}, "map them"),
     ],
 )
@@ -194,8 +242,13 @@ def test_one_setup_in_two_spellings_is_one(write):
 
 def test_what_would_be_pooled_or_is_contradicted_is_noted():
     table = tools.timings()[["m", "n", "k", "tflops", "seconds"]]
-    both = pd.concat([table.assign(bias=False, repeat=0), table.assign(bias=True, repeat=1)])
-    assert "differ only in bias for repeats" in au.load(both).notes[-1]
+    both = pd.concat(
+        [table.assign(bias=False, repeat=0), table.assign(bias=True, repeat=1)], ignore_index=True
+    )
+    assert set(au.load(both).table.op) == {"gemm"}
+    both.loc[both.bias, ["tflops", "seconds"]] *= [0.8, 1.25]
+    assert set(au.load(both).table.op) == {"gemm bias=False", "gemm bias=True"}
+    assert "at typically 0.80 times the speed" in au.load(both.drop(columns="bias")).notes[-1]
     assert "seconds implies 0.125 times" in au.load(table.eval("seconds = 8 * seconds")).notes[-1]
 
 

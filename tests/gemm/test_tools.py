@@ -151,7 +151,8 @@ def test_triton_without_units_is_read_only_where_the_curve_tells(write):
     assert any("Took them for TFLOP/s" in note for note in run.notes)
 
     in_microseconds = tools.triton(wide.assign(tflops=wide.seconds * 1e6), label="")
-    for text in (in_microseconds, tools.triton(TRUTH, label="")):
+    bandwidth = tools.triton(wide, "matmul-bandwidth", label="")
+    for text in (in_microseconds, bandwidth, tools.triton(TRUTH, label="")):
         with pytest.raises(au.InputError, match="--unit"):
             au.load(write(text))
     table = au.load(write(in_microseconds), unit="us").table

@@ -41,6 +41,8 @@ def advise(
     sizes = {name: value for name, value in sizes.items() if value is not None}
     if (shape is None) == (config is None and not sizes):
         raise InputError("Give either a shape, or a model as a config or by its sizes.")
+    if not isinstance(run, Run | gemm.Model):
+        raise InputError("advise() takes a Run or a Model: call load() on the name or path first.")
     if isinstance(run, Run) and run.kind != "gemm":
         raise InputError(f"{run.name}: is a {run.kind} run, but advice needs GEMM timings.")
     settings = read_config(config)

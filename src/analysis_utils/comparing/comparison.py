@@ -118,8 +118,8 @@ class Comparison(Analysis):
             )
         if len(bad):
             details = (
-                f"{g.name} by {percent(g.change, signed=True)} typically, with {g.slower:,} of "
-                f"{count(g.rows, 'row')} clearly slower"
+                f"{g.name} by {percent(g.change, signed=True)} typically"
+                + f", with {g.slower:,} of {count(g.rows, 'row')} clearly slower" * bool(g.slower)
                 for g in bad.head(3).itertuples()
             )
             lead = (
@@ -137,7 +137,9 @@ class Comparison(Analysis):
             f"Overall, speed changed by {percent(total['change'], signed=True)}. {interval}",
             f"Beyond noise, {count(verdicts.get('slower', 0), 'row')} got slower and "
             f"{verdicts.get('faster', 0):,} faster. "
-            f"About {changes.FALSE_DISCOVERIES:.0%} of those may be false discoveries.",
+            f"About {changes.FALSE_DISCOVERIES:.0%} of those may be false discoveries."
+            if {"slower", "faster"} & {*verdicts.index}
+            else "No single row's change stands out from the scatter within its group.",
         ]
         if len(self._came) or len(self._went):
             causes = listing(

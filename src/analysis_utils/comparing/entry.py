@@ -18,6 +18,8 @@ def compare(baseline: Run, run: Run, *, threshold: float = THRESHOLD) -> Compari
     """What changed from `baseline` to `run`. A slowdown past `threshold` is a regression."""
     from analysis_utils.comparing.comparison import Comparison
 
+    if not (isinstance(baseline, Run) and isinstance(run, Run)):
+        raise InputError("compare() takes two Runs: call load() on each name or path first.")
     if baseline.kind != run.kind:
         raise InputError(
             f"{baseline.name} is a {baseline.kind} run, but {run.name} is a {run.kind} run."

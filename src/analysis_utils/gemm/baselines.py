@@ -8,17 +8,20 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 from scipy import ndimage
+from scipy.spatial import KDTree
 
 from analysis_utils.arrays import Columns, take
-from analysis_utils.gemm import switches
+from analysis_utils.gemm import switches, twins
 from analysis_utils.gemm.noise import Noise
-from analysis_utils.gemm.shapes import Floats, flops
+from analysis_utils.gemm.shapes import SIZES, Floats, flops
 from analysis_utils.gemm.sweeps import SHORTEST_SWEEP
 
 _ENOUGH_REFERENCE = 12
 _GRID = 512
+_NEIGHBOURS = 7
+_SLACK = 0.03  # the fastest of several is partly lucky
 _USED = ["along", "size", "seconds", "residual", "padding", "misalignment", "tier", "penalty"]
-_USED += ["kernel", "is_past", "local_tile"]
+_USED += ["kernel", "is_past", "local_tile", "rounding"]
 
 
 def trace(shapes: pd.DataFrame, noise: Noise) -> tuple[pd.DataFrame, list[tuple[int, int]]]:
@@ -32,9 +35,7 @@ def trace(shapes: pd.DataFrame, noise: Noise) -> tuple[pd.DataFrame, list[tuple[
         sweep = take(every, rows)
         size, residual = sweep["size"], sweep["residual"]
         if sweep["along"][0] == "":
-            # With no sweep to follow there is one level; with few shapes, nothing to compare.
-            is_few = len(rows) < 2 * SHORTEST_SWEEP
-            columns["baseline"][rows] = residual if is_few else np.median(residual)
+            columns["baseline"][rows] = _among_neighbours(shapes[SIZES].iloc[rows], residual)
             continue
         is_reference = _reference(sweep)
         lane, lane_rows = take(sweep, is_reference), rows[is_reference]
@@ -59,6 +60,17 @@ def trace(shapes: pd.DataFrame, noise: Noise) -> tuple[pd.DataFrame, list[tuple[
                     extra[extra < noise.threshold(sigmas=5)] = 0
                 columns["local_alignment"][rows[own]] = extra
     return pd.DataFrame(columns), found
+
+
+def _among_neighbours(sizes: pd.DataFrame, residual: Floats) -> Floats:
+    """With no sweep to follow: the level of the nearest shapes, or of an all but equal one."""
+    tree = KDTree(place := np.log(sizes.to_numpy(float)))
+    distance, index = tree.query(place, k=np.arange(1, min(len(place), _NEIGHBOURS) + 1))
+    is_few = len(place) < 2 * SHORTEST_SWEEP
+    level = residual if is_few else np.median(residual[index], axis=1)
+    return np.minimum(
+        level, np.where(distance < twins.CLOSE, residual[index], np.inf).min(axis=1) + _SLACK
+    )
 
 
 def _reference(sweep: Columns) -> np.ndarray:
@@ -87,7 +99,10 @@ def _baseline(lane: Columns, level: Floats, lost: Floats, noise: Noise) -> Float
     reached = np.maximum(lane["residual"], level) - lost + lane["padding"]
     if (lane["penalty"] == 0).any():
         reached += lane["misalignment"]
-    return np.maximum(followed, _without_bumps(size, reached))
+    baseline = np.maximum(followed, _without_bumps(size, reached))
+    # Nor is a misfit of the model a loss, where the curve has simply reached its ceiling.
+    speed = lane["work"] - np.log(lane["seconds"])
+    return np.maximum(baseline, lane["residual"] - lost - (speed.max() - speed))
 
 
 def _without_bumps(log_size: Floats, values: Floats) -> Floats:

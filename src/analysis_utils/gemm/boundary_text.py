@@ -1,5 +1,7 @@
 """What the steps past tile boundaries show, in words."""
 
+from itertools import islice
+
 import pandas as pd
 
 from analysis_utils.gemm.alignment import MATERIAL
@@ -7,6 +9,7 @@ from analysis_utils.gemm.model import Fit
 from analysis_utils.wording import count, listing, percent, percent_range
 
 _MOST_FINDINGS = 3
+_MOST_SIZES = 4
 
 
 def costly(fit: Fit) -> list[pd.DataFrame]:
@@ -31,15 +34,18 @@ def _finding(fit: Fit, steps: pd.DataFrame) -> str:
     )
     if len(others):
         costs = (f"{percent(row.slowdown)} past {row.before:,}" for row in others.itertuples())
-        text += f" Others cost {listing(costs, limit=5)}."
+        text += f" The cost is {listing(islice(costs, _MOST_SIZES))}"
+        text += f", among {len(others)} other such steps." if len(others) > _MOST_SIZES else "."
     inside = steps[~steps.is_boundary]
     if worst.cause != "tile":
         return f"{text} These sizes cannot tell a new tile from misalignment."
     if inside.empty:
         return text
+    control = inside.slowdown.median()
+    verdict = "is not the cause" if control < MATERIAL / 2 else "explains that much at most"
     return (
         f"{text} Inside a tile, such a step typically changes the time by "
-        f"{percent(inside.slowdown.median(), signed=True)}, so misalignment does not explain it."
+        f"{percent(control, signed=True)}, so misalignment {verdict}."
     )
 
 

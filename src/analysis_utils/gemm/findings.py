@@ -2,23 +2,27 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from analysis_utils.gemm import boundary_text, hardware_text
 from analysis_utils.gemm.alignment import MATERIAL
 from analysis_utils.gemm.families import sufficient_alignment
 from analysis_utils.gemm.model import Fit
+from analysis_utils.gemm.pairs import COARSE
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, VECTOR_BYTES, element_bytes
-from analysis_utils.wording import count, listing, number, percent, percent_range
+from analysis_utils.wording import count, duration, listing, number, percent, percent_range
 
 _MOST_ALIGNMENT_FINDINGS = 2
+_BEYOND_ANY_GPU = 50_000
+_MEMORY_BOUND = 128
 
 
 def write(fit: Fit, rows: pd.DataFrame) -> list[str]:
     """Causes that a user can act on come first, by how much they cost; then all the rest."""
     dips = rows.dropna(subset="cause")
     explained = {
-        "alignment": _alignment(fit),
+        "alignment": _alignment(fit) + _twins(fit),
         "tile": boundary_text.findings(fit) or _tile(fit, dips[dips.cause == "tile"]),
         "wave": _wave(fit, dips[dips.cause == "wave"]),
         "kernel_switch": _kernel_switch(fit, dips[dips.cause == "kernel_switch"]),
@@ -28,7 +32,8 @@ def write(fit: Fit, rows: pd.DataFrame) -> list[str]:
     findings = causes or [_no_dip(fit)]
     if not explained["alignment"]:
         findings += boundary_text.inside_tiles(fit) or [no_alignment_loss(fit)]
-    return findings + hardware_text.for_each(fit, hardware_text.finding)
+    first, last = _about_the_timings(fit)
+    return first + findings + last + hardware_text.for_each(fit, hardware_text.finding)
 
 
 def by_cost(rows: pd.DataFrame) -> list[str]:
@@ -69,6 +74,46 @@ def _alignment(fit: Fit) -> list[str]:
             f" Misalignment also costs {percent(MATERIAL)} or more for {listing(places, limit=4)}."
         )
     return findings
+
+
+def _twins(fit: Fit) -> list[str]:
+    if fit.twins.empty:
+        return []
+    pairs = fit.twins[fit.twins.is_larger]
+    typical = pairs.sort_values("gap").iloc[len(pairs) // 2]
+    slow, fast = (fit.shapes.loc[int(i)] for i in (typical.name, typical.twin))
+    changed = [name for name in DIMENSIONS if slow[name] != fast[name]]
+    before, after = (listing(f"{n} = {own[n]:,}" for n in changed) for own in (slow, fast))
+    support = (
+        f"That is the median of {len(pairs):,} such pairs; the sizes are too few for a "
+        "regression with an interval."
+        if len(pairs) > 1
+        else "That is the only such pair, so measure it again to be sure."
+    )
+    return [
+        f"Misalignment seems to cost {percent(-np.expm1(-typical.gap))} of the throughput"
+        f"{within(fit, slow.series)}. The shape with {before} takes "
+        f"{slow.seconds / fast.seconds:.2f} times as long as the larger one with {after}, which no "
+        f"tile or wave explains. {support}"
+    ]
+
+
+def _about_the_timings(fit: Fit) -> tuple[list[str], list[str]]:
+    """Warnings to put first, and those to put last."""
+    first, last = [], []
+    if (best := fit.shapes.tflops.quantile(0.9)) > _BEYOND_ANY_GPU:
+        first.append(
+            f"These timings cannot be right: no GPU reaches {number(best)} TFLOP/s. Check the unit "
+            "and the batch in the notes, and that the timer waits for the GPU."
+        )
+    if (is_coarse := fit.shapes.rounding > COARSE).mean() > 0.1:
+        step = duration((fit.shapes.rounding * fit.shapes.seconds).iloc[0])
+        last.append(
+            f"The times come in steps of {step}, which hides small dips. A step is up to "
+            f"{percent(fit.shapes.rounding.max())} of a time, so the search for tiles and waves "
+            f"left out {count(is_coarse.sum(), 'shape')}. Record more digits, or time more calls."
+        )
+    return first, last
 
 
 def _one_alignment(fit: Fit, effects: pd.DataFrame) -> str:
@@ -206,10 +251,14 @@ def _kernel_switch(fit: Fit, dips: pd.DataFrame) -> list[str]:
     )
     if step.kernels:
         return [f"{text}, as {step.kernels[0]} gives way to {step.kernels[1]}."]
-    return [
-        f"{text}, and no tile or wave accounts for it. The log does not name the kernels there, "
-        "so confirm it with a profiler."
-    ]
+    text += (
+        ", and no tile or wave accounts for it. The log does not name the kernels there, so "
+        "confirm it with a profiler."
+    )
+    if fit.shapes[fit.shapes.sweep == step.sweep][DIMENSIONS].max().min() < _MEMORY_BOUND:
+        text = text.replace("A kernel switch", "A kernel switch, or a full cache,", 1)
+        text += " Shapes this thin wait for memory, and also slow down once they outgrow the cache."
+    return [text]
 
 
 def _without_a_cause(fit: Fit, dips: pd.DataFrame) -> list[str]:
@@ -251,6 +300,11 @@ def _no_dip(fit: Fit) -> str:
             "There are too few shapes to look for dips. "
             "Sweep one size in small steps, over 30 values or more, and keep the others fixed."
         )
+    if (fit.shapes.along == "").all():
+        return (
+            "No dip stands out, but these shapes lie too far apart to show small ones. Sweep one "
+            "size in small steps, and keep the others fixed."
+        )
     return (
         f"No dip stands out. No row falls short of its neighbours by more than both "
         f"{percent(MATERIAL)} and what noise would explain."
@@ -281,7 +335,7 @@ def no_alignment_loss(fit: Fit) -> str:
         ):
             why = "These sizes cannot separate it from size and tile padding"
         else:
-            why = "It never varies within an operation"
+            why = "Within each operation, all sizes are aligned alike"
         why += _below_a_vector(fit.shapes)
         return f"These data cannot tell what alignment costs. {why}."
     names = listing(dict.fromkeys(subject(row) for row in effects.itertuples()), "or")

@@ -15,6 +15,7 @@ from analysis_utils.gemm import (
     geometry,
     hardware,
     noise,
+    twins,
 )
 from analysis_utils.gemm.geometry import Evidence
 from analysis_utils.gemm.kernel_names import persistent_blocks
@@ -58,8 +59,12 @@ def fit(
     edges = boundaries.measure(shapes)
     shapes["is_past"] = boundaries.is_past(shapes, edges)
     shapes["local_tile"] = boundaries.unmodelled(shapes)
-    floor = noise.estimate(rows, shapes)
+    pairs = twins.telling_pairs(shapes, effects.effects)
+    floor = noise.estimate(rows, shapes.drop(pairs.index))
     levels, switches = baselines.trace(shapes, floor)
+
+    levels.loc[pairs.index, "baseline"] = shapes.residual.to_numpy()[pairs.twin]
+    levels.loc[pairs.index, "local_alignment"] = pairs.gap
 
     devices = {}
     for device, (evidence, own_kernels) in searches.items():
@@ -71,7 +76,9 @@ def fit(
             found = replace(found, overhead_seconds=overhead[0], overhead_interval=overhead[1:])
         devices[device] = Device(own, own_kernels, evidence, found)
     steps = locate(shapes, model, floor, switches)
-    return Model(Fit(rows, shapes.join(levels), effects, model, devices, floor, steps, edges))
+    return Model(
+        Fit(rows, shapes.join(levels), effects, model, devices, floor, steps, edges, pairs)
+    )
 
 
 def _search(shapes: pd.DataFrame, residual: Floats, pinned: Kernel) -> tuple[Evidence, Kernels]:

@@ -1,5 +1,6 @@
 """The fitted model: `predict` for any shape, `explain` for any measurement."""
 
+import re
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,8 @@ from analysis_utils.gemm.sweeps import SHAPE, checked_seconds, checked_sizes, la
 CAUSES = ["alignment", "tile", "wave", "kernel_switch", "not_reproducible", "unexplained"]
 _NEARBY = 0.2  # in log size
 _ERRATIC = 0.08
+_FEW_SHAPES = 30
+_DOUBT_OF_ONE_TIMING = 0.05
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Fit:
     noise: Noise
     steps: pd.DataFrame
     boundaries: pd.DataFrame
+    twins: pd.DataFrame
 
 
 class Model:
@@ -125,7 +129,8 @@ class Model:
 
         # Noise alone fills the last two, so they must stand out further.
         thresholds = [self._fit.noise.threshold(3)] * 4 + [self._fit.noise.threshold(4)] * 2
-        stands_out = parts.where(parts >= thresholds, 0)
+        least = np.maximum(thresholds, 1.5 * near.rounding.to_numpy()[:, None])
+        stands_out = parts.where(parts >= least, 0)
         cause = stands_out.idxmax(axis=1).where(stands_out.any(axis=1))
         loss = -np.expm1(-total)
         split = parts.mul(loss / np.maximum(total, 1e-300), axis=0)
@@ -147,6 +152,14 @@ class Model:
         """For advice: `predict`, the `loss` at that speed, and the `distance` to a measurement."""
         query = self._locate(shapes)
         predicted = self._predict(query)
+        # A model of a handful of shapes takes any one that differs for an outlier.
+        near = self._fit.shapes.iloc[query.nearest].reset_index(drop=True)
+        is_few = near.series.map(self._fit.shapes.series.value_counts()) < _FEW_SHAPES
+        margin = np.exp(max(2 * (self._fit.noise.sigma or 0), _DOUBT_OF_ONE_TIMING))
+        measured = near[["seconds", "tflops"]].assign(
+            low=near.tflops / margin, high=near.tflops * margin
+        )
+        predicted.update(measured[is_few & (query.distance == 0)])
         baseline = self._fit.shapes.baseline.to_numpy()[query.nearest]
         attainable = self._fit.physics.stages(query).ideal * np.exp(baseline)
         loss = np.maximum(1 - attainable / predicted.seconds, 0)
@@ -195,12 +208,14 @@ class Model:
         options = self._fit.shapes
         for name in SETUP:
             measured = sorted(set(options[name].unique()) - {""})
+            asked[name] = _as_measured(asked[name], measured)
             if asked[name] in measured or (not asked[name] and (options[name] == "").any()):
                 options = options[options[name] == asked[name]]
             elif len(measured) > 1 or (measured and asked[name]):
+                wrong = f"There is no {name} {asked[name]}. " * bool(asked[name])
                 raise InputError(
-                    f"Say which {name} is meant, in a {name} column or with --{name}. The run has "
-                    f"{wording.listing(measured)}."
+                    f"{wrong}Say which {name} is meant, in a {name} column or with --{name}. "
+                    f"The run has {wording.listing(measured)}."
                 )
         same_op = options[options.op == asked["op"]]
         return same_op if len(same_op) else options
@@ -240,6 +255,18 @@ class Model:
         """The log ratio of the slowest to the fastest measurement of each shape; 0 if alone."""
         seen = query.join(self._fit.rows.groupby(SHAPE).seconds.agg(["min", "max"]), on=SHAPE)
         return np.log(np.fmax(seen["max"], seconds) / np.fmin(seen["min"], seconds)).to_numpy()
+
+
+def _as_measured(asked: str, measured: list[str]) -> str:
+    """The run's own name for bf16 or MI300X, if just one fits."""
+
+    def short(name: str) -> str:
+        bare = name.lower().removeprefix("torch.").removesuffix("_r")
+        return re.sub("float|fp", "f", bare)
+
+    same = [name for name in measured if short(name) == short(asked)]
+    alike = same or [name for name in measured if asked.lower() in name.lower().split()]
+    return alike[0] if len(alike) == 1 and asked not in measured else asked
 
 
 def _nearest(among: pd.DataFrame, shapes: pd.DataFrame) -> tuple[Floats, np.ndarray]:

@@ -14,6 +14,7 @@ from analysis_utils.gemm.shapes import Floats, flops
 
 Family = tuple[str, int]
 
+COARSE = 0.03
 _BUDGET = 1200
 _FEWEST = 5
 _HEIGHT_TOLERANCE = 0.2
@@ -82,10 +83,12 @@ def neighbours(shapes: pd.DataFrame, residual: Floats) -> dict[Family, Pairs]:
     alignment = (shapes.align_m * 100 + shapes.align_n) * 100 + shapes.align_k
     lanes = shapes.groupby(["sweep", alignment.where(shapes.along != "", 0)]).ngroup().to_numpy()
     cells = (shapes[["m", "n", "k"]].to_numpy() - 1) // 32
+    is_precise = shapes.rounding.to_numpy() <= COARSE
     pairs = {}
     for family, rows in families.items():
         order = np.argsort(lanes[rows], kind="stable")
-        same = np.diff(lanes[rows][order]) == 0
+        # Rounding makes steps of its own.
+        same = (np.diff(lanes[rows][order]) == 0) & is_precise[rows][order][:-1]
         before, after = order[:-1][same], order[1:][same]
         if len(before) < _FEWEST:
             continue

@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils import joining, wording
+from analysis_utils.gemm import doubts
 from analysis_utils.gemm.formats import log
 from analysis_utils.gemm.formats import table as tables
 from analysis_utils.gemm.formats.columns import parse_mapping
+from analysis_utils.gemm.formats.finding import has_table
 from analysis_utils.gemm.formats.timings import checked_unit
 from analysis_utils.gemm.shapes import LARGEST_SIZE, SETUP, SIZES, flops
 from analysis_utils.runs import Reading
@@ -22,7 +24,8 @@ _LABELS = ["op", *SETUP, "kernel", "grid"]
 
 def recognises(source: Source, options: Mapping[str, Any]) -> bool:
     mapping = parse_mapping(options.get("columns"))
-    return log.recognises(source) or tables.recognises(source, mapping)
+    is_for_requests = "group" in options or "phases" in options
+    return log.recognises(source) or (not is_for_requests and has_table(source, mapping))
 
 
 def read(
@@ -34,7 +37,8 @@ def read(
     )
     if "file" in table:
         table = table.fillna({name: "" for name in _LABELS if name in table})
-        notes.insert(0, _pooling(table))
+        table, note = doubts.files_apart(table)
+        notes.insert(0, note)
     return table, notes, {}
 
 
@@ -68,39 +72,4 @@ def _read_one(
         table[name] = texts.astype(str).array.take(codes)
     table["seconds"] = flops(table) / table.tflops / 1e12
     table = table[COLUMNS + [name for name in table if name not in COLUMNS]]
-    return table, notes + _beyond_the_peak(table)
-
-
-def _pooling(table: pd.DataFrame) -> str:
-    """What joining the files assumes, and a warning where their shared shapes belie it."""
-    note = f"Took the {table.file.nunique()} files for one run"
-    note += "." if "device" in table else ", on one GPU with one library."
-    keys = [table[name] for name in ["op", *SETUP, *SIZES] if name in table]
-    speed = np.log(table.tflops)
-    is_shared = table.file.groupby(keys).transform("nunique") > 1
-    offset = (speed - speed.groupby(keys).transform("mean"))[is_shared].groupby(table.file).median()
-    if not (gap := np.expm1(offset.max() - offset.min())) > 0.1:
-        return note
-    return (
-        f"{note} But on shared shapes {offset.idxmax()} is {wording.percent(gap)} faster than "
-        f"{offset.idxmin()}. If their setups differ, use compare or batch instead."
-    )
-
-
-def _beyond_the_peak(table: pd.DataFrame) -> list[str]:
-    """No log names its GPU's peak, so the fastest rows as a group stand in for it."""
-    if len(table) < 20:
-        return []
-    setup = [table[name] for name in ("dtype", "device") if name in table]
-    # In a wide grid, 19 shapes in 20 can be too small to come near the peak.
-    share = 0.95 if len(table) < 10_000 else 0.995
-    speed = table.tflops
-    top = speed.groupby(setup).transform("quantile", share) if setup else speed.quantile(share)
-    suspect = table[speed > 1.5 * top]
-    if suspect.empty:
-        return []
-    return [
-        f"Kept {wording.lines(suspect.line)}, though at up to "
-        f"{wording.number(suspect.tflops.max())} TFLOP/s that is far above the rest of the run "
-        "and may exceed the hardware's peak."
-    ]
+    return table, notes + doubts.beyond_the_peak(table) + doubts.second_setup(table)

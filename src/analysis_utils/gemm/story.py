@@ -14,7 +14,7 @@ from analysis_utils.gemm import boundary_text, figures, findings, hardware_text
 from analysis_utils.gemm.families import sufficient_alignment
 from analysis_utils.gemm.model import Fit
 from analysis_utils.gemm.plots import CAUSE_NAMES
-from analysis_utils.gemm.shapes import DIMENSIONS, SETUP, SIZES, round_up, shape_text
+from analysis_utils.gemm.shapes import DIMENSIONS, SETUP, SIZES, VECTOR_BYTES, round_up, shape_text
 from analysis_utils.gemm.sweeps import SHAPE
 from analysis_utils.report.blocks import Bullets, Heading, Paragraph, Part, Story, Table
 from analysis_utils.wording import count, duration, listing, number, percent, percent_range
@@ -166,6 +166,8 @@ def _faster_shapes(analysis: GemmAnalysis) -> list[Part]:
 def reason(fit: Fit, row: Any) -> str:
     kernel = fit.physics.kernel(row.series, row.tier)
     shape = pd.DataFrame([row._asdict()])
+    if row.cause == "alignment" and row.series in set(fit.shapes.series[fit.twins.index]):
+        return "An all but equal shape that is better aligned takes far less time."
     if row.cause == "alignment":
         names = {p.dimension for p in fit.physics.penalties if p.applies(shape)[0]}
         effects = fit.alignment.effects
@@ -308,6 +310,8 @@ def _advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
             f"Measure the {count(doubtful, 'dip')} without a cause again, several times and in "
             "shuffled order, while logging clocks and power. The JSON summary lists every line."
         )
+    if len(fit.twins):
+        advice.append(f"Make n and k multiples of {VECTOR_BYTES} bytes: 8 elements in 16 bits.")
     if fit.alignment.effects.empty:
         advice.append(
             "To learn what alignment costs, sweep n or k in steps of 1 over 130 sizes or more."

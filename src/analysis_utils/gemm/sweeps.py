@@ -16,6 +16,8 @@ from analysis_utils.gemm.shapes import DIMENSIONS, LARGEST_SIZE, SETUP, SIZES, a
 
 SHAPE = ["series", *SIZES]
 SHORTEST_SWEEP = 6
+_FEWEST_FOR_A_TICK = 12
+_TICKS = (1e-2, 1e-3, 1e-4, 1e-5, 1.024e-6, 1e-6, 1e-7)  # CUDA events often count 1,024 ns
 _DIRECTIONS = [list(c) for size in (1, 2, 3) for c in combinations("nkm", size)] + [["batch"]]
 # A repeat this much slower than the others was disturbed, and says nothing about the shape.
 _DISTURBED = 1.15
@@ -96,6 +98,7 @@ def distinct_shapes(rows: pd.DataFrame) -> pd.DataFrame:
 
     `sweep` numbers the sweeps, `moving` names the sizes that vary along one, `along` is the
     smallest of them and `size` its value. For scattered shapes `size` is the FLOP count.
+    `rounding` is the `tick` as a share of the shape's time.
     """
     repeats = rows.groupby(SHAPE, sort=False).seconds
     rows = rows.assign(repeats=repeats.transform("size"))
@@ -104,7 +107,17 @@ def distinct_shapes(rows: pd.DataFrame) -> pd.DataFrame:
     typical = rows.groupby(SHAPE, sort=False).seconds.transform("median")
     shapes = rows.assign(seconds=typical).drop_duplicates(SHAPE).reset_index(drop=True)
     shapes["tflops"] = flops(shapes) / shapes.seconds / 1e12
+    shapes["rounding"] = tick(rows.seconds.to_numpy()) / shapes.seconds
     return _along_sweeps(shapes)
+
+
+def tick(seconds: np.ndarray) -> float:
+    """The step that the times were rounded to, by printing or by the timer; 0 if none shows."""
+    if len(seconds) < _FEWEST_FOR_A_TICK:
+        return 0.0
+    steps = (step for step in _TICKS if step <= seconds.min() * 1.001)
+    on_it = (s for s in steps if (np.abs(seconds / s - np.round(seconds / s)) < 0.01).all())
+    return next(on_it, 0.0)
 
 
 def _along_sweeps(shapes: pd.DataFrame) -> pd.DataFrame:

@@ -38,7 +38,7 @@ def find(lane: Columns, level: Floats, threshold: float) -> list[Switch]:
             left, right = left[names[left] == names[i]], right[names[right] == names[i + 1]]
         jump = float(np.median(residual[right]) - np.median(residual[left]))
         # A step in the residual alone is one that the model predicted and the GPU did not take.
-        is_real = abs(jump) >= threshold and measured[i] / jump > 0.5
+        is_real = abs(jump) >= max(threshold, 2 * lane["rounding"][i]) and measured[i] / jump > 0.5
         if is_named[i]:
             # With names one slow shape is enough, unless the alignment changes along with them.
             fast = left if jump > 0 else right

@@ -45,7 +45,7 @@ def _header(source: Source, also: Sequence[str] = ()) -> delimited.Header | None
 
 
 def recognises(source: Source, options: Mapping[str, Any]) -> bool:
-    names = set(json_records.numeric_keys(source) if source.frame is None else source.frame)
+    names = set(json_records.keys(source, numeric=True) if source.frame is None else source.frame)
     if header := _header(source):
         below = source.top.split("\n")[header.line : header.line + 5]
         names |= set(header.names) if re.search(r"\d", "".join(below)) else set()
@@ -79,15 +79,18 @@ def read(
 
 
 def _table(source: Source, phases: list[str]) -> Table:
+    def is_time(name: str) -> bool:
+        return columns.is_duration(name) or name in phases
+
     if source.frame is not None:
         table = Table(source.frame.apply(_plain))
     elif header := _header(source, phases):
         table = delimited.read(source, header)
     else:
-        table = json_records.read(source)
+        table = json_records.read(source, lambda names: any(map(is_time, names)))
     for name in list(table.cells):
         # In JSON, a number in quotes may be meant as a name.
-        is_meant = table.header_line or columns.is_duration(name) or name in phases
+        is_meant = table.header_line or is_time(name)
         if is_meant and table.cells[name].dtype.kind == "O":
             _make_numeric(table.cells, name, source)
     return table

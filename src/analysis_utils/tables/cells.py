@@ -28,6 +28,7 @@ class Table:
     header_line: int | None = None
     open_end: str | None = None
     """The column in whose last cell the file stops, with no line end after it."""
+    title: str = ""
 
 
 def check_size(source: Source, rows: int, columns: int, line: int | None = None) -> None:
@@ -84,6 +85,10 @@ def numbers(cells: pd.Series, source: Source, whole: bool = False) -> pd.Series:
     if cells.dtype.kind in "iuf":
         return pd.Series(cells.to_numpy(float, na_value=np.nan), cells.index)
     text = labels(cells).astype(str).str.normalize("NFKC")
+    text = text.str.replace(
+        r"^(?:tensor|np\.\w+)\(([^,)]*).*\)$", r"\1", regex=True
+    )  # as repr prints
+    text = text.str.replace(r"(?:±|\+/?-).*", "", regex=True)
     text = text.str.replace("[ '\u2019]", "", regex=True).str.replace("−", "-")
     if whole:
         grouped = text.str.fullmatch(r"[1-9]\d{0,2}(?:[.,]\d{3})+")

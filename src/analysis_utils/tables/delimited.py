@@ -18,6 +18,7 @@ _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
 _LONGEST_HEADER = 100_000
 _SUMMARY_WORDS = {"total", "totals", "grand total", "subtotal"}
+_A_NUMBER = re.compile(r"[-+.]?\d")
 _RULE = re.compile(r"[-:=+ ]*")  # under the header of a Markdown table
 
 
@@ -48,7 +49,7 @@ def find_header(source: Source, is_header: IsHeader) -> Header | None:
     return next(filter(None, (as_header(text, line, is_header) for line, text in top)), None)
 
 
-def read(source: Source, header: Header) -> Table:
+def read(source: Source, header: Header, is_header: IsHeader | None = None) -> Table:
     """The text of every cell under the header."""
     check_names(source, header.names, header.line)
     check_size(source, source.utf8.count(b"\n"), len(header.names))
@@ -56,6 +57,10 @@ def read(source: Source, header: Header) -> Table:
     rows: dict[int, list[str]] = {}
     short, headers = [], []
     for line, cells in _rows(source, header):
+        is_text = not any(map(_A_NUMBER.match, cells))
+        if is_text and is_header and cells[:width] != header.names[:width] and is_header(cells):
+            cause = f"is a header unlike that on line {header.line}. Give each table its own file."
+            raise source.error(cause, line)
         if any(cells[len(header.names) :]):
             cause = f"has {len(cells)} cells, but the header has {len(header.names)}"
             raise source.error(f"{cause}. Is a separator inside a value not quoted?", line)

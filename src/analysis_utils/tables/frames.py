@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -59,6 +60,8 @@ def from_frame(frame: pd.DataFrame, path: Path) -> Source:
     names = [name.strip() or f"column {i}" for i, name in enumerate(names, start=1)]
     check_names(source, names)
     frame = frame.set_axis(names, axis=1).set_axis(pd.RangeIndex(1, len(frame) + 1))
+    for name in frame.select_dtypes("timedelta"):
+        frame[name] = (frame[name] / pd.Timedelta(1, "s")).map("{} s".format)
     return Source(path, b"", frame)
 
 
@@ -83,9 +86,15 @@ def _as_csv(sheet: Any, source: Source) -> bytes:
     """A line for each row, so that a line number is the row's number in Excel."""
     sheet.reset_dimensions()  # the stated ones can be wrong, or span the whole sheet
     text = io.StringIO()
+    merged, spans = _merged_down(sheet), dict[int, tuple[int, str]]()
     writer, width = csv.writer(text, lineterminator="\n"), 0
     for count, row in enumerate(sheet.iter_rows(values_only=True), start=1):
         cells = ["" if cell is None else " ".join(str(cell).split()) for cell in row]
+        for column, last in merged.get(count, {}).items():
+            spans[column] = (last, cells[column] if column < len(cells) else "")
+        for column, (last, value) in spans.items():
+            if count <= last and column < len(cells):
+                cells[column] = value
         filled = max((i for i, cell in enumerate(cells, start=1) if cell), default=0)
         width = max(width, filled)
         check_size(source, count, max(width, 1))
@@ -96,3 +105,17 @@ def _as_csv(sheet: Any, source: Source) -> bytes:
         if text.tell() > limits.FILE_BYTES:
             raise source.error(f"unpacks to more than {limits.size(limits.FILE_BYTES)}.")
     return text.getvalue().encode(errors="replace")
+
+
+def _merged_down(sheet: Any) -> dict[int, dict[int, int]]:
+    """By first row and column, the last row of each merged range, as pandas makes for an index."""
+    from openpyxl.utils import column_index_from_string
+
+    with sheet._get_source() as xml:  # a read-only sheet does not list them itself
+        found = re.findall(
+            rb'mergeCell ref="([A-Z]{1,2})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"', xml.read()
+        )
+    merged: dict[int, dict[int, int]] = {}
+    for column, first, last in found:
+        merged.setdefault(int(first), {})[column_index_from_string(column.decode()) - 1] = int(last)
+    return merged

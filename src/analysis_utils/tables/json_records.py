@@ -13,10 +13,10 @@ import pyarrow.json
 from analysis_utils import limits, wording
 from analysis_utils.errors import InputError
 from analysis_utils.sources import Source
-from analysis_utils.tables.cells import Table, check_size
+from analysis_utils.tables.cells import IsHeader, Table, check_size
 
 _OBJECT = re.compile(r'\{\s{0,200}"')
-_KEY = re.compile(r'"([^"\n]{1,80})"\s{0,9}:\s{0,9}\[?\s{0,99}"?-?\d')
+_KEY = re.compile(r'"([^"\n]{1,80})"\s{0,9}:(?=\s{0,9}"?(\d?))')
 _LAST_COMMA = re.compile(r",\s*+}")
 _LONE_SURROGATE = re.compile(
     r"\\ud(?:[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]\w\w)", re.IGNORECASE
@@ -26,22 +26,24 @@ _FEW_KEYS = 100
 _DECODE = json.JSONDecoder().raw_decode
 
 
-def numeric_keys(source: Source) -> list[str]:
-    """The keys near the top of the file that hold numbers; none unless it is JSON."""
-    return list(dict.fromkeys(_KEY.findall(source.top))) if _OBJECT.search(source.top) else []
+def keys(source: Source, numeric: bool = False) -> list[str]:
+    """The keys near the top of the file; none unless it is JSON."""
+    found = _KEY.findall(source.top) if _OBJECT.search(source.top) else []
+    return list(dict.fromkeys(name for name, digit in found if digit or not numeric))
 
 
 def too_deep(source: Source, line: int | None = None) -> InputError:
     return source.error(f"nests more than {limits.NESTING} levels deep, which is the limit.", line)
 
 
-def read(source: Source) -> Table:
+def read(source: Source, is_header: IsHeader) -> Table:
     if (cells := _flat_objects(source.utf8)) is not None:
         return Table(cells)
     records, lines, broken = _objects(source)
-    if len(records) == 1:
-        records = _rows_inside(records[0])
-        lines *= len(records)
+    if len(records) == 1 or (records and not is_header(list(_flattened(records[0])))):
+        inside = [_rows_inside(record, is_header, "") or [record] for record in records]
+        lines = [line for line, rows in zip(lines, inside, strict=True) for _ in rows]
+        records = list(chain.from_iterable(inside))
     if records and any(isinstance(value, dict) for value in records[0].values()):
         records = [_flattened(record) for record in records]
     check_size(source, len(records), len(set(chain.from_iterable(records))))
@@ -95,14 +97,24 @@ def _nests_too_deep(record: Any) -> bool:
     return True
 
 
-def _rows_inside(record: dict[str, Any]) -> list[dict[str, Any]]:
-    """One object may hold the whole table, as a list of rows or as a list for each column."""
-    lists = [value for value in record.values() if isinstance(value, list) and value]
-    if tables := [rows for rows in lists if all(isinstance(row, dict) for row in rows)]:
-        return max(tables, key=len)
-    if len(lists) == len(record) and len(set(map(len, lists))) == 1:
-        return [dict(zip(record, row, strict=True)) for row in zip(*lists, strict=True)]
-    return [record]
+def _rows_inside(record: dict[str, Any], is_header: IsHeader, path: str) -> list[dict[str, Any]]:
+    """The rows of every table in an object, each with the values around it and its `section`."""
+    lists = {name: value for name, value in record.items() if isinstance(value, list) and value}
+    if is_header(list(lists)) and len(set(map(len, lists.values()))) == 1:  # one for each column
+        rows = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    else:
+        rows = []
+        for name, value in record.items():
+            section = f"{path} {name}".strip()
+            for item in value if isinstance(value, list) else [value]:
+                if not isinstance(item, dict):
+                    break
+                own = _rows_inside(item, is_header, section)
+                if not own and name in lists and is_header(list(_flattened(item))):
+                    own = [item | {"section": section}]
+                rows += own
+    around = {name: v for name, v in record.items() if isinstance(v, str)}
+    return [around | row for row in rows]
 
 
 def _flattened(record: dict[str, Any], prefix: str = "", levels: int = 3) -> dict[str, Any]:

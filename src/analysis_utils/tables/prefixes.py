@@ -1,6 +1,7 @@
 """What launchers and loggers put in front of a line: a rank, a host, a time, a level."""
 
 import re
+from functools import cache
 
 _PIECES = [
     r"\[[^\]\n]{1,80}\](?:<std(?:out|err)>)?:?",  # torchrun, mpirun, most loggers
@@ -8,11 +9,16 @@ _PIECES = [
     r"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?:?",
     r"(?:DEBUG|INFO|WARNING)(?::[\w.]{1,40}:|:|\b)",
     r"\d{1,6}:(?= |$)",  # srun's task number
-    r"[\w.-]{1,40}:(?= ++\S)",  # pdsh's host
 ]
-_PREFIX = re.compile(rf"(?m)^(?: {{0,9}}(?:{'|'.join(_PIECES)})(?: [-|](?= ))?){{1,8}}+ ?")
+_HOST = r"[\w.-]{1,40}:(?= ++\S)"  # pdsh's
 
 
-def strip(text: str) -> str:
+def strip(text: str, hosts: bool = True) -> str:
     """The text with the prefix of each line removed."""
-    return _PREFIX.sub("", text)
+    return _prefix(hosts).sub("", text)
+
+
+@cache
+def _prefix(hosts: bool) -> re.Pattern[str]:
+    piece = "|".join(_PIECES + [_HOST] * hosts)
+    return re.compile(rf"(?m)^(?: {{0,9}}(?:{piece})(?: [-|](?= ))?){{1,8}}+ ?")

@@ -86,7 +86,7 @@ def _header(text: str, line: int, is_header: IsHeader) -> Section | None:
 def _aligned_names(text: str) -> list[list[str]]:
     """Both readings: pandas leaves two spaces before the name of a number, but not of a text."""
     patterns = (r"\S++(?: \S++)*+", r"\S++(?: \([^)]{0,40}\))?")
-    return [re.findall(pattern, prefixes.strip(text)) for pattern in patterns]
+    return [re.findall(pattern, prefixes.strip(text).lstrip("# ")) for pattern in patterns]
 
 
 def _fitted_names(section: Section, rows: list[list[str]]) -> tuple[list[str], int]:

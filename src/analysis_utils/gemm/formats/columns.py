@@ -1,6 +1,7 @@
 """Which column of a GEMM table is which: by the usual names, or as the user maps them."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import pandas as pd
 
@@ -9,25 +10,34 @@ from analysis_utils.errors import InputError
 from analysis_utils.gemm.formats import timings
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, element_bytes
 from analysis_utils.sources import Source
-from analysis_utils.tables.cells import Table
+from analysis_utils.tables.cells import Table, labels
 from analysis_utils.tables.names import key
 
 # Each in order of preference.
 _USUAL = {
-    **{d: f"{d} dim{d} {d}dim size{d} {d}size gemm{d} problem{d}" for d in DIMENSIONS},
-    "batch": "batch b batchsize batchcount batches",
+    **{
+        d: f"{d} dim{d} {d}dim size{d} {d}size gemm{d} problem{d} {in_a_layer}"
+        for d, in_a_layer in zip(
+            DIMENSIONS, ["tokens numtokens", "outfeatures", "infeatures"], strict=True
+        )
+    },
+    "mnk": "mnk mxnxk",
+    "mkn": "mkn mxkxn",
+    "shape": "shape gemmshape problemsize problemshape",
+    "batch": "batch b batchsize batchcount batches bs bsz l numgroups groups",
     "op": "op opname operation operator function layer name",
-    "library": "provider backend library lib impl implementation framework version",
+    "library": "provider backend library lib impl implementation framework version section",
     "dtype": "dtype datatype gemmdtype precision inputdtype inputtype indtype atype dtypea adtype "
-    "type btype dtypeb bdtype ctype dtype_out outdtype outputdtype outputtype computetype",
-    "layout": "layout trans transpose transa transposea layouta alayout "
-    "transb transposeb layoutb blayout",
+    "type btype dtypeb bdtype ctype dtype_out outdtype outputdtype outputtype computetype"
+    " quant quantization",
+    "layout": "layout trans transpose transa transposea opa layouta alayout "
+    "transb transposeb opb layoutb blayout",
     "device": "device gpu devicename gpuname gpumodel gputype hardware accelerator arch",
     "kernel": "kernel kernelname kernelsource",
     "grid": "grid",
 }
 _ALIASES = {role: list(map(key, names.split())) for role, names in _USUAL.items()}
-_MAPPABLE = [role for role in _ALIASES if role != "library"]
+_MAPPABLE = [role for role in _ALIASES if role not in ("library", "shape")]
 
 
 def by_role(names: Iterable[str]) -> dict[str, list[str]]:
@@ -40,6 +50,25 @@ def by_role(names: Iterable[str]) -> dict[str, list[str]]:
         for role, aliases in _ALIASES.items()
     }
     return {role: columns for role, columns in found.items() if columns}
+
+
+def with_sizes_apart(table: Table, roles: dict[str, list[str]], source: Source) -> Table:
+    """A column such as "4096x512x1024" as m, n and k, if its name or a mapping gives the order."""
+    order = next((order for order in ("mnk", "mkn") if order in roles), None)
+    if roles.keys() >= {*DIMENSIONS} or not (order or "shape" in roles):
+        return table
+    if not order:
+        name = roles["shape"][0]
+        raise source.error(
+            f"the column {name} does not say which size is the reduction, k. Use --columns "
+            f"mnk={name} or --columns mkn={name}; or --group {name} if these are requests.",
+            table.header_line,
+        )
+    name = roles[order][0]
+    sizes = labels(table.cells[name]).astype(str).str.extract(r"^\D*(\d+)\D+(\d+)\D+(\d+)\D*$")
+    roles |= {size: [size] for size in order}
+    cells = table.cells.assign(**dict(zip(order, (sizes[i] for i in sizes), strict=True)))
+    return replace(table, cells=cells)
 
 
 def parse_mapping(columns: object) -> dict[str, str]:

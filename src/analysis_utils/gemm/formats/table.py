@@ -3,75 +3,31 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.formats import (
-    aiconfigurator,
-    columns,
-    cutlass,
-    rocm,
-    timings,
-    triton,
-    tunableop,
-)
+from analysis_utils.gemm.formats import aiconfigurator, columns, cutlass, timings, triton
+from analysis_utils.gemm.formats.finding import find_table
 from analysis_utils.gemm.formats.timings import Timing
-from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, flops
+from analysis_utils.gemm.shapes import DIMENSIONS, SETUP, SIZES, flops
 from analysis_utils.sources import Source
-from analysis_utils.tables import delimited, json_records
-from analysis_utils.tables.cells import IsHeader, Table, labels, numbers, one_spelling
+from analysis_utils.tables.cells import Table, labels, numbers, one_spelling
 from analysis_utils.tables.names import key
 
-_TOOLS = (tunableop, cutlass, rocm)
+_COUNTS_REPEATS = re.compile("rep|run|trial|iter|seed|sample|problem|round|pass")
+_OTHER_SPEED = 0.1
 _LABELS = ["op", "library", "dtype", "layout", "device", "kernel", "grid"]
-
-
-def recognises(source: Source, mapping: dict[str, str]) -> bool:
-    is_header = _header_test(mapping)
-    if source.frame is not None:
-        return bool(mapping) or is_header(list(source.frame))
-    return (
-        any(tool.recognises(source) for tool in _TOOLS)
-        or delimited.find_header(source, is_header) is not None
-        or is_header(json_records.numeric_keys(source))
-        or triton.recognises(source, is_header, mapping)
-    )
-
-
-def _header_test(mapping: dict[str, str]) -> IsHeader:
-    mapped = {key(own) for own in mapping.values() if not own.isdecimal()}
-
-    def is_header(names: list[str]) -> bool:
-        if any('":' in name for name in names):  # JSON, cut at its commas
-            return False
-        sizes = columns.by_role(names).keys() & {*DIMENSIONS}
-        is_mapped = not mapped.isdisjoint(map(key, names))
-        is_timed = any(map(timings.parse, names))
-        return len(sizes) == 3 or is_mapped or (sizes >= {"m", "n"} and is_timed)
-
-    return is_header
-
-
-def _find(source: Source, mapping: dict[str, str]) -> Table:
-    is_header = _header_test(mapping)
-    if source.frame is not None:
-        return Table(source.frame)
-    if tool := next((tool for tool in _TOOLS if tool.recognises(source)), None):
-        return tool.read(source)
-    if is_header(json_records.numeric_keys(source)):
-        return json_records.read(source)
-    if header := delimited.find_header(source, is_header):
-        return delimited.read(source, header)
-    return triton.read(source, is_header, mapping)
 
 
 def read(
     source: Source, mapping: dict[str, str], unit: str | None
 ) -> tuple[pd.DataFrame, list[str]]:
-    found = _find(source, mapping)
+    found = find_table(source, mapping)
     if found.cells.empty:
         raise source.error(" ".join(["holds no GEMM measurement.", *found.notes]))
+    found = _a_row_per_sample(found)
     chosen, taken = columns.mapped(found, mapping, source)
     for dialect in (cutlass, aiconfigurator):
         found = dialect.translated(found, source)
@@ -82,7 +38,10 @@ def read(
         cells=pd.concat([chosen, found.cells[others]], axis=1),
         open_end=next((u for u, own in mapping.items() if own == found.open_end), found.open_end),
     )
+    found = columns.with_sizes_apart(found, roles, source)
     table, used, notes = _shapes(found, roles, source)
+    used += [name for role in ("mnk", "mkn") for name in roles.get(role, [])]
+    used += [name for name in others if _counts_the_work(found, name, table, source)]
 
     spare = [name for name in others if name not in used]
     named = [name for name in chosen if timings.parse(name)]
@@ -93,8 +52,12 @@ def read(
     parts = [_timed(table, found, timing, len(measured) > 1, source) for timing in measured]
     spare = [name for name in spare if name not in {timing.column for timing in measured}]
     if len(measured) == 1:
+        notes += _per_call(found, measured[0])
         notes += _contradictions(parts[0], found, spare, source)
-        notes += _hidden_differences(table, found, spare)
+        for name in _further_setups(parts[0], found, spare):
+            parts[0]["op"] += f" {name}=" + labels(found.cells[name])
+            notes.append(f"The speed of a shape depends on {name}, so kept its values apart.")
+            spare.remove(name)
     if found.open_end in [timing.column for timing in measured] and _is_cut(found):
         notes.append(f"Dropped line {table.line.iloc[-1]}: the file seems truncated inside it.")
         parts = [part.iloc[:-1] for part in parts]
@@ -122,18 +85,82 @@ def _shapes(
             cause = f"{first} and {twins[0]} could each be {role}. Pick one"
             raise source.error(f"{cause}: --columns {role}={first}.", found.header_line)
         sizes = numbers(cells[first], source, whole=True)
-        if role != "batch" or sizes.notna().any():  # B may also be the second matrix
-            table[role] = sizes.mask(labels(cells[first]) == "", 1) if role == "batch" else sizes
-            used.append(first)
+        table[role] = sizes.mask(labels(cells[first]) == "", 1) if role == "batch" else sizes
+        used.append(first)
+    if "batch" in roles:
+        table["batch"], note = _batch(table, found, roles["batch"][0], used, source)
+        notes += note
     for role in filter(roles.get, _LABELS):
         table[role], own = _label(cells, roles[role], role)
         used += own
+        is_blank = table[role] == ""
+        if role in SETUP and 0 < is_blank.sum() < len(table):
+            notes.append(
+                f"No {role} is given on {wording.lines(table.line[is_blank])}: kept apart."
+            )
     if table.op.nunique() > max(30, 0.9 * len(table.drop_duplicates(SIZES))):
         notes.append(f"Ignored {roles['op'][0]}: it names single shapes, and no operations.")
         table["op"] = ""
+    if "device" in table:
+        table["device"] = table.device.mask(table.device.str.isdecimal(), "GPU " + table.device)
     if "library" in table and (library := table.pop("library")).nunique() > 1:
         table["op"] = (table.op + " " + library).str.strip()
     return table, used, notes
+
+
+def _batch(
+    table: pd.DataFrame, found: Table, name: str, used: list[str], source: Source
+) -> tuple[pd.Series | float, list[str]]:
+    """How many matrices a call multiplies. A model's batch size is part of m instead."""
+    if table.batch.isna().all() or (table.batch == 1).all():  # B may also be the second matrix
+        return 1.0, []
+    if name in ("batch", "batch_count"):
+        return table.batch, []
+    lengths = [n for n in found.cells if n not in used and re.search("seq|^s$|len", key(n))]
+    for length in [1, *(numbers(found.cells[own], source, whole=True) for own in lengths)]:
+        if (table.batch * length == table.m).all():
+            return 1.0, [f"Took {name} for part of m already, and for no count of matrices."]
+    return table.batch, [
+        f"Took {name} for the number of matrices in a call. If m includes it already, use "
+        "--columns batch=1."
+    ]
+
+
+def _a_row_per_sample(found: Table) -> Table:
+    """JSON may list a shape's samples in one cell."""
+    for name, cells in found.cells.items():
+        if (
+            isinstance(cells.iloc[0], list)
+            and (timing := timings.parse(name))
+            and not timing.subject
+        ):
+            return replace(found, cells=found.cells.explode(name))
+    return found
+
+
+def _counts_the_work(found: Table, name: str, table: pd.DataFrame, source: Source) -> bool:
+    """Whether a column called gflops or the like holds the FLOPs of a call, and no rate."""
+    if (
+        not (timing := timings.parse(name))
+        or not timing.is_rate
+        or len(table.drop_duplicates(SIZES)) < 3
+    ):
+        return False
+    values = timings.tflops(found, timing, flops(table), source)
+    return bool(((values * 1e12 / flops(table) - 1).abs() < 0.01).all())
+
+
+def _per_call(found: Table, timing: Timing) -> list[str]:
+    if not (count := timings.calls(found)) or timing.is_rate:
+        return []
+    if timing.is_total:
+        return [f"Divided {timing.column} by {count}, for the time of one call."]
+    if timing.rank != 1:  # a median or a mean
+        return []
+    return [
+        f"Took {timing.column} for the time of one call. If it is summed over {count}, use "
+        f"--columns total_time_{timing.unit}={timing.column}."
+    ]
 
 
 def _label(cells: pd.DataFrame, names: list[str], role: str) -> tuple[pd.Series, list[str]]:
@@ -167,8 +194,7 @@ def _reading(
     names = wording.listing(mapping.get(timing.column, timing.column) for timing in measured)
     text = f"Took the timings from the column {names}, and k as the reduction dimension."
     if len(measured) > 1:
-        text = f"Took each of {names} for the timings of one operation, and k as the reduction "
-        text += "dimension."
+        text = f"Took {names} for separate operations, and k as the reduction dimension."
     if source.frame is not None:
         text += " A line is a row, counted from 1."
     return text + (f" Not used: {wording.listing(unused)}." if unused else "")
@@ -193,24 +219,22 @@ def _contradictions(
     return []
 
 
-def _hidden_differences(table: pd.DataFrame, found: Table, spare: list[str]) -> list[str]:
-    """Rows of one shape count as repeats, unless a column that we do not know says otherwise."""
-    shape = table.groupby(list(table.columns.drop("line")), dropna=False).ngroup().to_numpy()
-    if shape.max() + 1 == len(table):
-        return []
-    differing = [
-        name
-        for name in spare
-        if not re.search("rep|run|trial|iter|seed|sample|problem", key(name))
-        and (own := labels(found.cells[name])).nunique() <= min(8, len(table) / 4)
-        and (own.groupby(shape).nunique() > 1).mean() > 0.25
-    ]
-    if not differing:
-        return []
-    return [
-        f"Took rows that differ only in {wording.listing(differing, 'or')} for repeats. To analyse "
-        f"them apart, use --columns op={differing[0]}."
-    ]
+def _further_setups(table: pd.DataFrame, found: Table, spare: list[str]) -> list[str]:
+    """Rows of one shape count as repeats, unless a column that we do not know sets their speed."""
+    keys = [table[name].to_numpy() for name in table.columns.drop(["line", "tflops"])]
+    speed = np.log(table.tflops.where(table.tflops.between(1e-15, 1e15)))
+    setups = []
+    for name in spare:
+        own = labels(found.cells[name]).to_numpy()
+        if _COUNTS_REPEATS.search(key(name)) or not 1 < len(set(own)) <= min(8, len(table) / 3):
+            continue
+        is_shared = pd.Series(own).groupby(keys).transform("nunique").to_numpy() > 1
+        offset = (speed - speed.groupby(keys).transform("mean"))[is_shared]
+        levels = offset.groupby(own[is_shared]).median()
+        if is_shared.mean() > 0.25 and levels.max() - levels.min() > _OTHER_SPEED:
+            setups.append(name)
+            keys.append(own)
+    return setups
 
 
 def _is_cut(found: Table) -> bool:

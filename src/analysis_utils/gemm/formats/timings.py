@@ -12,17 +12,29 @@ from analysis_utils.tables.cells import Table, labels, numbers, split_units
 from analysis_utils.tables.names import SECONDS_PER, key, words
 
 TFLOPS_PER = {"pflops": 1e3, "tflops": 1.0, "gflops": 1e-3, "mflops": 1e-6, "flops": 1e-12}
-# A bare "flops" is a count as often as a rate, so it needs its "per second".
+# "gflop" and a bare "flops" are counts as often as rates, so they need their "per second".
 _RATE = re.compile(
-    r"(?:^| )(?:(?:([ptgm]) ?flops?|([tg])ops)(?: per)?(?: s| sec| second)?"
+    r"(?:^| )(?:(?:([ptgm]) ?flop(?:s|(?= s| per))|([tg])ops)(?: per)?(?: s| sec| second)?"
     r"|([tg])f s|flops?(?: per)? (?:s|sec|second))(?= |$)"
 )
-_TIME = {"time", "latency", "duration", "runtime", "elapsed", "timing"}
+_TIME = {
+    "time",
+    "latency",
+    "duration",
+    "runtime",
+    "elapsed",
+    "timing",
+    "times",
+    "latencies",
+    "samples",
+}
 _SPEED = {"throughput", "perf", "performance", "speed"}
 _FILLER = _TIME | _SPEED | {"in", "t", "exec", "execution", "run", "achieved", "measured"}
 _STATISTICS = {"median": 0, "med": 0, "p50": 0, "mean": 2, "avg": 2, "average": 2, "min": 3}
+_STATISTICS["total"] = 4
+_CALLS = {n + c for n in ("", "n", "num") for c in ("iters", "iterations", "reps", "runs", "calls")}
 _NO_TIMING = re.compile(
-    r"std.*|var|variance|err|error|ci|iqr|max|p\d+|q\d+|cpu|host|compile|warmup|total|peak|sol"
+    r"std.*|var|variance|err|error|ci|iqr|max|p(?!50$)\d+|q\d+|cpu|host|compile|warmup|\w*tun(?:e|ing)|build|jit|peak|sol"
     r"|theoretical|roofline|expected|predicted|gb|gib|tb|mb|bytes|tokens|timestamp|start|end"
 )
 
@@ -39,6 +51,10 @@ class Timing:
     @property
     def is_rate(self) -> bool:
         return self.unit in TFLOPS_PER
+
+    @property
+    def is_total(self) -> bool:
+        return self.rank == _STATISTICS["total"]
 
 
 def parse(name: str) -> Timing | None:
@@ -80,8 +96,7 @@ def choose(table: Table, names: list[str], unit: str | None, source: Source) -> 
     found = [t if t.unit else replace(t, unit=_unit_in_cells(table, t) or unit) for t in found]
     stated = [timing for timing in found if timing.unit]
     if not stated and unit:
-        numeric = (n for n in names if numbers(table.cells[n], source).notna().mean() > 0.5)
-        stated = [Timing(name, unit, name) for name in numeric]
+        stated = [Timing(name, unit, name) for name in names if _may_be(table, name, source)]
     if not stated:
         which = f"does not state the unit of {found[0].column}" if found else "names no timing"
         raise source.error(
@@ -97,6 +112,19 @@ def choose(table: Table, names: list[str], unit: str | None, source: Source) -> 
         cause = f"the column {chosen[0].column} states its unit, and that is not {unit}."
         raise source.error(cause, table.header_line)
     return chosen
+
+
+def _may_be(table: Table, name: str, source: Source) -> bool:
+    """Whether a column of no telling name could hold timings. Counts are whole numbers."""
+    values = numbers(table.cells[name], source)
+    is_named_otherwise = any(map(_NO_TIMING.fullmatch, words(name))) or key(name) in _CALLS
+    is_measured = (values.dropna() % 1 != 0).any() or values.nunique() > max(len(values) / 2, 10)
+    return values.notna().mean() > 0.5 and is_measured and not is_named_otherwise
+
+
+def calls(table: Table) -> str | None:
+    """The column that says how many calls were timed."""
+    return next((name for name in table.cells if key(name) in _CALLS), None)
 
 
 def _scale(unit: str | None) -> tuple[float | None, float | None]:
@@ -122,7 +150,7 @@ def _cell_units(table: Table, timing: Timing) -> tuple[pd.Series, pd.Series | No
     cells, units = split_units(table.cells[timing.column])
     if units is not None:
         return cells, _known_units(units)
-    keys = ("unit", "units", f"{key(timing.column)}unit")
+    keys = ("unit", "units", "timeunit", f"{key(timing.column)}unit")
     name = next((name for name in table.cells if key(name) in keys), None)
     states_none = (parse(timing.column) or timing).unit is None
     return cells, _known_units(table.cells[name]) if name and states_none else None
@@ -145,6 +173,8 @@ def _in_base_unit(table: Table, timing: Timing, source: Source) -> pd.Series:
     per = TFLOPS_PER if timing.is_rate else SECONDS_PER
     usual = per[timing.unit or ""]
     scale = usual if units is None else units.fillna(timing.unit).map(per).astype(float)
+    if timing.is_total and not timing.is_rate and (count := calls(table)):
+        scale = scale / numbers(table.cells[count], source, whole=True)
     return numbers(cells, source) * scale
 
 

@@ -14,6 +14,7 @@ from analysis_utils.tables.cells import IsHeader, Table, numbers
 
 _TYPE = re.compile(r"(?<![a-z])(?:bf|fp|tf|int|b?float)(?:4|8|16|32|64)(?!\d)", re.IGNORECASE)
 _PROVIDER = re.compile("triton|blas", re.IGNORECASE)
+_OTHER_MEASURE = re.compile("bandwidth|speed.?up|latency|time|gb|ratio", re.IGNORECASE)
 _WIDE_RANGE = 8
 
 
@@ -32,23 +33,33 @@ def read(source: Source, is_header: IsHeader, mapping: dict[str, str]) -> Table:
     sections = list(printed.sections(source, _mark(mapping), is_header))
     titles = ["".join(section.above[-1:]).strip() for section in sections]
     titles = [title[:-1] if title.endswith(":") else "" for title in titles]
-    types = [[*_TYPE.findall(title), ""][0].lower() for title in titles]
+    types = [_the_type(title) for title in titles]
     for section, title, dtype in zip(sections, titles, types, strict=True):
         about = {"dtype": dtype} if dtype else {}
         about |= {"op": title} if len(set(titles)) > len(set(types)) else {}
         section.rows = {line: about | row for line, row in section.rows.items()}
     table = printed.joined(source, sections)
+    table.title = " ".join(titles)
     if any(types):
         named = wording.listing(title for title, dtype in zip(titles, types, strict=True) if dtype)
         table.notes.append(f"Took the data type from the title above the table: {named}.")
     return table
 
 
+def _the_type(title: str) -> str:
+    named = set(_TYPE.findall(title.lower()))
+    return named.pop() if len(named) == 1 else ""
+
+
 def unit(
     table: Table, names: list[str], work: pd.Series, source: Source
 ) -> tuple[str | None, list[str]]:
     """Older releases name no unit. A throughput levels off as the work grows; a time does not."""
-    if not any(map(_PROVIDER.search, names)) or any(map(timings.parse, names)):
+    if (
+        not any(map(_PROVIDER.search, names))
+        or any(map(timings.parse, names))
+        or _OTHER_MEASURE.search(table.title)
+    ):
         return None, []
     values = table.cells[names].apply(numbers, source=source).median(axis=1)
     known = pd.DataFrame({"work": work, "value": values}).where(lambda own: own > 0).dropna()
