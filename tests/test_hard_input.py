@@ -240,7 +240,8 @@ def test_a_read_only_folder_is_no_obstacle(write, tmp_path):
     # Permissions do not bind root, so the child gives that up once it has its modules.
     code = """
 import os, analysis_utils as au
-au.load("cutlass-sweep")
+os.environ["ANALYSIS_UTILS_PROCESSED"] = os.devnull
+au.load("sweep.log")
 os.environ["ANALYSIS_UTILS_PROCESSED"] = "data/processed"
 os.geteuid() or os.seteuid(65534)
 print(len(au.load("sweep.log").table))

@@ -119,3 +119,11 @@ def test_starting_up_loads_no_heavy_library():
     heavy = "{'pandas', 'matplotlib', 'statsmodels'}"
     code = f"import sys, analysis_utils.cli; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    "call", [au.analyse, lambda r: au.compare(r, r), lambda r: au.advise(r, "8x8x8")]
+)
+def test_a_name_in_place_of_a_run_is_refused(call):
+    with pytest.raises(au.InputError, match=r"call load\(\)"):
+        call("cutlass-sweep")

@@ -93,6 +93,9 @@ def test_alignment_is_judged_in_bytes():
         dtype: au.advise(analysis.model, "4096x4096x4104", dtype=dtype).candidates
         for dtype in ("fp8", "float32")
     }
+    assert au.advise(analysis.model, "4096x4096x4104", dtype="FP32").candidates == []
+    with pytest.raises(au.InputError, match="There is no dtype int8"):
+        au.advise(analysis.model, "4096x4096x4104", dtype="int8")
     assert (best["fp8"][0]["k"] % 16, best["float32"]) == (0, [])
 
 
@@ -163,3 +166,11 @@ def test_rounded_times_invent_no_cause(tick):
 def test_an_impossible_speed_is_the_first_finding():
     run = au.load(simulate.shapes(k=[4096, 8192]).assign(time_us=0.2))
     assert au.analyse(run).findings[0].startswith("These timings cannot be right")
+
+
+def test_a_size_inside_a_tile_does_not_borrow_the_step_past_it():
+    model = analyse(shapes := grid(), roofline(shapes)).model
+    asked = simulate.shapes(m=[505, 511, 513], n=8192, k=8192)
+    assert model.predict(asked).seconds.tolist() == pytest.approx(
+        roofline(asked).tolist(), rel=0.06
+    )

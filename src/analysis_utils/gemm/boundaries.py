@@ -70,10 +70,14 @@ def _steps(grid: pd.DataFrame) -> pd.DataFrame:
 
 def is_past(shapes: pd.DataFrame, boundaries: pd.DataFrame) -> np.ndarray:
     """Whether each shape lies just past a boundary that was shown to start a tile."""
+    found = np.zeros(len(shapes), bool)
     tiles = boundaries[boundaries.cause == "tile"]
-    places = set(zip(tiles.series, tiles.dimension, tiles.after, strict=True))
-    own = pd.MultiIndex.from_frame(shapes[["series", "along", "size"]])
-    return own.isin(places) if places else np.zeros(len(shapes), bool)
+    for (series, name), own in tiles.groupby(["series", "dimension"]):
+        sizes = np.concatenate(
+            [range(step.before + 1, step.after + 1) for step in own.itertuples()]
+        )
+        found |= ((shapes.series == series) & shapes[name].isin(sizes)).to_numpy()
+    return found
 
 
 def unmodelled(shapes: pd.DataFrame) -> pd.Series:

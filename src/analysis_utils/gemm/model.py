@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
-from analysis_utils.gemm import families
+from analysis_utils.gemm import boundaries, families
 from analysis_utils.gemm.alignment import Alignment
 from analysis_utils.gemm.geometry import Evidence
 from analysis_utils.gemm.hardware import Hardware
@@ -193,6 +193,7 @@ class Model:
             self._fit.shapes[["series", "setup"]].iloc[nearest].reset_index(drop=True)
         )
         query = families.classify(query, self._fit.physics.penalties)
+        query["is_past"] = boundaries.is_past(query, self._fit.boundaries)
 
         distance = np.zeros(len(query))
         for (series, penalty), rows in query.groupby(["series", "penalty"]).indices.items():
@@ -242,7 +243,12 @@ class Model:
         outside = is_beyond | is_less_aligned | (distance > self._widest_gap)
         misfit = np.quantile(np.abs(self._fit.shapes.residual), 0.75)
         doubt = np.minimum(distance / _NEARBY, 1) * misfit + 0.1 * distance + 0.7 * is_less_aligned
-        return outside, np.where(outside, doubt, 0)
+        # If the only sizes of a shape's class lie just past a tile, their step may not be its own.
+        near = self._fit.shapes.iloc[query.nearest]
+        borrows = (near.is_past.to_numpy() > query.is_past) & (query.penalty > 0)
+        step = self._fit.boundaries.groupby("series").slowdown.max().astype(float)
+        borrowed = np.log1p(query.series.map(step).where(borrows, 0).astype(float)).to_numpy() / 2
+        return outside, np.where(outside, doubt, 0) + borrowed
 
     @cached_property
     def _widest_gap(self) -> float:

@@ -68,7 +68,8 @@ class Smoother:
         return residual, np.outer(self._spread(shapes, leave_out=False), self._bounds)
 
     def _place(self, shapes: pd.DataFrame, likeness: Callable[..., list[pd.Series]]) -> Floats:
-        keys = np.column_stack([self._series.get_indexer(shapes.series), *likeness(shapes)])
+        kind = 2 * self._series.get_indexer(shapes.series) + shapes.is_past.to_numpy()
+        keys = np.column_stack([kind, *likeness(shapes)])
         return np.hstack([np.log(shapes[SIZES].to_numpy(float)), _APART * keys])
 
     def _near(
