@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from itertools import count
+from itertools import count, repeat
 from pathlib import Path
 
 from measuring import header, row, side_by_side
@@ -28,19 +28,21 @@ print(peak() - before)
 """
 
 
-def like_the_seed():
-    """Its configurations, with other sizes each time round."""
+def the_seed_repeated():
     (path,) = au.load("cutlass-sweep").files
     text = path.read_text()
-    return (text.replace("2048", str(2048 + i)) for i in count())
+    return repeat(text)
 
 
 def one_operation():
-    return (record(f"2048x2048x{k}", 100 + k % 97) + "-" * 80 + "\n" for k in count(1))
+    for i in count():
+        m, k, tflops = 2048 + i // 500, 64 * (1 + i % 500), 100 + i % 97
+        seconds = 2 * m * 2048 * k / tflops / 1e12
+        yield record(f"{m}x2048x{k}", tflops, f"{seconds:.3f}") + "-" * 80 + "\n"
 
 
 def with_prefixes():
-    return (re.sub(r"(?m)^(?=.)", "[rank0] ", text) for text in like_the_seed())
+    return (re.sub(r"(?m)^(?=.)", "[rank0] ", text) for text in the_seed_repeated())
 
 
 def measure(name, pieces, path):
@@ -48,18 +50,24 @@ def measure(name, pieces, path):
         while file.tell() < SIZE:
             file.write(next(pieces))
 
-    def bare():
-        return sum(1 for _ in BARE.finditer(path.read_text()))
+    def bare(text):
+        return sum(1 for _ in BARE.finditer(text))
 
-    assert len(au.load(path).table) == bare()
-    ours, floor = side_by_side(lambda: au.load(path), bare)
+    text = path.read_text()
+    assert len(au.load(path).table) == bare(text)
+    ours, *floors = side_by_side(
+        lambda: au.load(path), lambda: bare(path.read_text()), lambda: bare(text), rounds=9
+    )
+    ratios = (f"{ours / floor:.2f}" for floor in floors)
     growth = int(subprocess.check_output([sys.executable, "-c", GROWTH, path]))
-    row(name, f"{ours:.2f}", f"{ours / floor:.2f}", f"{growth / path.stat().st_size:.2f}")
+    row(name, f"{ours:.2f}", *ratios, f"{growth / path.stat().st_size:.2f}")
 
 
 if __name__ == "__main__":
-    header("a log of 100 MB", "seconds", "ratio", "memory over file size")
+    header(
+        "a log of 100 MB", "seconds", "ratio", "ratio to the search alone", "memory over file size"
+    )
     with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as no_folder:
         os.environ["ANALYSIS_UTILS_PROCESSED"] = no_folder.name  # so that no cached table helps
-        for log in (like_the_seed, with_prefixes, one_operation):
+        for log in (the_seed_repeated, with_prefixes, one_operation):
             measure(log.__name__.replace("_", " "), log(), Path(folder) / "sweep.log")

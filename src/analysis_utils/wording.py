@@ -47,15 +47,19 @@ def listing(items: Iterable[object], last: str = "and", limit: int = 8) -> str:
 
 def ranges(numbers: Iterable[int], limit: int = 12) -> str:
     """0, 1, 2, 3, 8 becomes "0-3, 8"."""
+    values = sorted(set(numbers))
     spans: list[list[int]] = []
-    for value in sorted(set(numbers)):
+    shown = 0
+    for value in values:
         if spans and value == spans[-1][1] + 1:
             spans[-1][1] = value
-        else:
+        elif len(spans) < limit:
             spans.append([value, value])
-    text = ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in spans[:limit])
-    hidden = sum(b - a + 1 for a, b in spans[limit:])
-    return f"{text} and {hidden:,} more" if hidden else text
+        else:
+            break
+        shown += 1
+    text = ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in spans)
+    return f"{text} and {len(values) - shown:,} more" if shown < len(values) else text
 
 
 def lines(numbers: Iterable[int]) -> str:

@@ -18,6 +18,7 @@ THROUGHPUT, ELAPSED, HEADER = (
     b"num_attention",
 )
 LABEL = ["op", "batch", "first", "second", "third", "fold"]
+_SAMPLE = 2**14
 _MARKERS = [THROUGHPUT, ELAPSED, HEADER]
 _SHAPE = r"(?<![\dx])(\d{1,15}(?:x\d{1,15}){2,3})(?:, ?[bB]=(\d{1,15}))?"
 _VALUE = r"([-+]?(?:\d++(?:\.\d*+)?+(?:[eE][-+]?\d++)?+|nan|inf))(?![.,]?\d|\.\D*+\d|x\d)"
@@ -57,23 +58,24 @@ class _Stretch:
         self.data = data
         self.bytes = np.frombuffer(data, np.uint8)
         self.line_ends = np.r_[np.flatnonzero(self.bytes == ord("\n")), len(data)]
-        self._counts = np.bincount(self.bytes[: 2**14], minlength=256)
+        self._counts = np.bincount(self.bytes[:_SAMPLE], minlength=256)
 
     def find(self, needle: bytes) -> np.ndarray:
         """Every place of the needle, narrowed down from its rarest byte on."""
         rarest, *others = sorted(range(len(needle)), key=lambda i: self._counts[needle[i]])
         room = max(len(self.bytes) - len(needle) + 1, 0) * (needle[rarest] in self.data)
         found = np.flatnonzero(self.bytes[rarest : rarest + room] == needle[rarest])
-        for i in others:
+        for i in others[:2]:
             found = found[self.bytes[i:].take(found) == needle[i]]
-        return found
+        return found[self.holds(needle, found)] if others[2:] and len(found) else found
 
     def holds(self, needle: bytes, places: np.ndarray) -> np.ndarray:
         """Whether the needle begins at each of these places."""
-        texts = self.texts(
-            places, np.minimum(places + len(needle), np.r_[places, len(self.data)][1:])
-        )
-        return pc.equal(texts.view(pa.binary()), needle).to_numpy(zero_copy_only=False)
+        room = len(self.data) - len(needle) + 1
+        if room <= 0:
+            return np.zeros(len(places), bool)
+        windows = np.ndarray(room, f"S{len(needle)}", self.data, strides=(1,))
+        return (windows[np.minimum(places, room - 1)] == needle) & (places < room)
 
     def line_of(self, positions: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.line_ends, positions) + 1
@@ -95,8 +97,7 @@ class _Stretch:
 
     def kernel_places(self) -> np.ndarray:
         """Where a digit, a colon and a space are followed by a name."""
-        places = np.flatnonzero(self.bytes[1:-2] == ord(":"))
-        places = places[self.bytes[3:].take(places) >= ord("A")]
+        places = np.flatnonzero((self.bytes[1:-2] == ord(":")) & (self.bytes[3:] >= ord("A")))
         return places[self.bytes.take(places) - ord("0") < 10]
 
 
@@ -135,7 +136,7 @@ def scan(data: bytes) -> Scan:
     if _begins_a_record(data[data.rfind(b"\n") + 1 :].decode().strip()):
         broken.append(len(text.line_ends))
     named = {number: _KERNEL.search(own) for number, own in unmarked(text.kernel_places()).items()}
-    echo = _ECHO.search(data)
+    echo = _ECHO.search(data, 0, _SAMPLE) or (len(text.find(b"b: ")) and _ECHO.search(data))
     return Scan(
         records,
         list(ops),
@@ -171,10 +172,13 @@ def _fields(text: str) -> tuple[str, str, str, str | None, bool]:
 def _numeric(fields: list[pa.Array], ops: dict[str, int]) -> Columns:
     """`ops` gains the names that it lacks, each with its number."""
     op, shape, fold, value = fields
-    encoded = op.dictionary_encode()
+    encoded, folds = op.dictionary_encode(), fold.dictionary_encode()
     names = (name.rstrip("( ").strip() or "gemm" for name in encoded.dictionary.to_pylist())
     codes = np.array([ops.setdefault(name, len(ops)) for name in names], np.int32)
-    sizes = pc.split_pattern(shape, "x")
+    # A time and its throughput have the same shape, which is converted once.
+    shapes = pc.run_end_encode(shape)
+    runs = np.repeat(np.arange(len(shapes.values)), np.diff(shapes.run_ends, prepend=0))
+    sizes = pc.split_pattern(shapes.values, "x")
     offsets, flat = sizes.offsets.to_numpy(), _floats(sizes.flatten())
     point = pc.find_substring(value, ".").fill_null(-1).to_numpy()
     decimals = np.where(point < 0, 0, pc.binary_length(value).fill_null(0).to_numpy() - point - 1)
@@ -184,9 +188,11 @@ def _numeric(fields: list[pa.Array], ops: dict[str, int]) -> Columns:
         decimals[i] = len(mantissa.partition(".")[2]) - int(exponent[:4] or 0)
     return {
         "op": codes[encoded.indices.to_numpy()],
-        "batch": np.where(np.diff(offsets) == 4, flat[offsets[:-1]], 1),
-        **{name: flat[offsets[1:] - 3 + i] for i, name in enumerate(LABEL[2:5])},
-        "fold": _floats(pc.if_else(pc.equal(fold, ""), "1", fold)),
+        "batch": np.where(np.diff(offsets) == 4, flat[offsets[:-1]], 1)[runs],
+        **{name: flat[offsets[1:] - 3 + i][runs] for i, name in enumerate(LABEL[2:5])},
+        "fold": np.array([float(own or 1) for own in folds.dictionary.to_pylist()])[
+            folds.indices.to_numpy()
+        ],
         "value": _floats(value),
         "decimals": decimals,
         "is_garbled": value.is_null().to_numpy(zero_copy_only=False),
@@ -218,6 +224,10 @@ def _cut_by_a_marker(text: _Stretch, position: np.ndarray, line: np.ndarray) -> 
     """The lines that begin one record, and go on with another."""
     start = text.start_of(line)
     is_late = (np.diff(line, prepend=0) > 0) & (position > start)
+    first = text.bytes[start]
+    is_late &= (first == THROUGHPUT[0]) | (first == ELAPSED[0]) | (first - ord("0") < 10)
+    if not is_late.any():
+        return []
     before = text.texts(start[is_late], position[is_late])
     is_cut = pc.or_(
         pc.is_in(before, pa.array(_STARTS)), pc.match_substring_regex(before, _SHAPE_START)
