@@ -103,7 +103,7 @@ def test_past_a_limit_comes_a_refusal_in_little_time_and_memory(write, name):
     content, message = TOO_MUCH[name]
     (said,), peak = load_capped([write(content(), "input_0")], seconds=30)
     assert message in said
-    assert peak < (1400 if name == "references" else 400)
+    assert peak < (2000 if name == "references" else 400)
 
 
 def test_a_huge_file_is_refused_unread(write):

@@ -9,8 +9,8 @@ COMPRESSION = 200
 COMPRESSION_FROM = 2**27
 LINE_BYTES = 2**24
 """JSON is exempt: a whole dump or profile is often one line."""
-DUMP_MEMORY = 2**30
-"""What one dump may take to read, beyond thirty times its size."""
+DUMP_MEMORY = 3 * 2**29
+"""What reading a dump may take, beyond 30 times its size. Arrow reserves 1 GiB at a time."""
 SECONDS = 1e9
 """Thirty years: a longer wait or request is a clock reading or a sentinel."""
 NESTING = 100

@@ -34,8 +34,8 @@ def _finding(fit: Fit, steps: pd.DataFrame) -> str:
     )
     if len(others):
         costs = (f"{percent(row.slowdown)} past {row.before:,}" for row in others.itertuples())
-        text += f" The cost is {listing(islice(costs, _MOST_SIZES))}"
-        text += f", among {len(others)} other such steps." if len(others) > _MOST_SIZES else "."
+        lead = f"Of {len(others)} other steps, the first" if len(others) > _MOST_SIZES else "Others"
+        text += f" {lead} cost {listing(islice(costs, _MOST_SIZES))}."
     inside = steps[~steps.is_boundary]
     if worst.cause != "tile":
         return f"{text} These sizes cannot tell a new tile from misalignment."

@@ -93,7 +93,9 @@ def headline(fit: Fit, rows: pd.DataFrame) -> tuple[Figure, str]:
     """The figure for the first finding, and what it shows: "alignment", "cause" or "boundary"."""
     frames, costly = panels(rows), findings.costly_alignments(fit)
     present = [
-        cause for cause in [*findings.by_cost(rows), *CAUSES[-2:]] if (rows.cause == cause).any()
+        cause
+        for cause in [*findings.by_cost(fit, rows), *CAUSES[-2:]]
+        if (rows.cause == cause).any()
     ]
     if costly and present[:1] in (["alignment"], []):
         worst = costly[0].loc[costly[0].effect[costly[0].material].idxmin()]

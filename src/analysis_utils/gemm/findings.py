@@ -27,7 +27,7 @@ def write(fit: Fit, rows: pd.DataFrame) -> list[str]:
         "wave": _wave(fit, dips[dips.cause == "wave"]),
         "kernel_switch": _kernel_switch(fit, dips[dips.cause == "kernel_switch"]),
     }
-    causes = [text for cause in by_cost(rows) for text in explained[cause]]
+    causes = [text for cause in by_cost(fit, rows) for text in explained[cause]]
     causes += _without_a_cause(fit, dips)
     findings = causes or [_no_dip(fit)]
     if not explained["alignment"]:
@@ -36,9 +36,16 @@ def write(fit: Fit, rows: pd.DataFrame) -> list[str]:
     return first + findings + last + hardware_text.for_each(fit, hardware_text.finding)
 
 
-def by_cost(rows: pd.DataFrame) -> list[str]:
+def by_cost(fit: Fit, rows: pd.DataFrame) -> list[str]:
     causes = ["alignment", "tile", "wave", "kernel_switch"]
-    return sorted(causes, key=lambda cause: -rows[cause][rows.cause == cause].sum())
+    causes.sort(key=lambda cause: -rows[cause][rows.cause == cause].sum())
+    # A grid's row counts reflect its design, so there the depth of a step decides.
+    steps, effects = fit.boundaries, fit.alignment.effects
+    if 1 / (1 + steps.slowdown[steps.material].max()) < min(
+        [1, *1 + effects.effect[effects.material]]
+    ):
+        causes.sort(key=lambda cause: cause != "tile")
+    return causes
 
 
 def costly_alignments(fit: Fit) -> list[pd.DataFrame]:
@@ -61,7 +68,8 @@ def within(fit: Fit, series: Any) -> str:
 def enough(fit: Fit, effects: pd.DataFrame) -> str:
     level = sufficient_alignment(effects)
     dtype = fit.shapes.dtype[fit.shapes.series == effects.series.iloc[0]].iloc[0]
-    width = element_bytes(dtype)
+    # m counts rows, which do not lie next to each other in memory.
+    width = element_bytes(dtype) if effects.dimensions.iloc[0] != ["m"] else None
     return f"a multiple of {level}" + (f" ({level * width:g} bytes)" if width else "")
 
 

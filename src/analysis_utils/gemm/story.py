@@ -35,7 +35,7 @@ def tell(analysis: GemmAnalysis) -> Story:
         evidence.insert(0, Paragraph(shown))
     if figures.is_thinned(rows):
         sweeps = count(rows.sweep.nunique(), "sweep")
-        shown = f"The run has {sweeps}. Curves show a typical one of each kind; numbers use all."
+        shown = f"Of the run's {sweeps}, each panel below shows one with a typical loss."
         evidence.insert(0, Paragraph(shown))
     evidence += _boundaries(fit, is_shown=coloured_by == "boundary") + _setups(rows)
     if fit.noise.sigma is not None:
