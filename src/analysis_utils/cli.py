@@ -225,12 +225,13 @@ def batch_command(
     """Write a report on each RUN, and an index page. Reports that are up to date are kept."""
     from analysis_utils.batching.cluster import on_dask
     from analysis_utils.batching.index import tally
+    from analysis_utils.batching.jobs import INDEX
 
     with on_dask(scheduler) if scheduler else nullcontext() as executor:
         outcomes = batch(runs, output, executor=executor, jobs=jobs, **options)
     for error in outcomes.error.dropna():
         click.echo(wording.printable(f"Error: {error}"), err=True)
-    click.echo(f"{tally(outcomes.status.tolist())} See {output / 'index.html'}", err=True)
+    click.echo(f"{tally(outcomes.status.tolist())} See {output / INDEX}", err=True)
     if outcomes.error.notna().any():
         sys.exit(2)
 

@@ -39,11 +39,15 @@ def of(source: Source, options: Mapping[str, Any]) -> str | None:
     return next((kind for kind in KINDS if reader(kind).recognises(source, options)), None)
 
 
+def only_set(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value not in (None, "")}
+
+
 def checked_names(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were set, for runs whose kind is not known yet."""
     if unknown := sorted(options.keys() - {*READING, *ANALYSING}):
         raise InputError(f"There is no option {wording.listing(unknown, 'or')}.")
-    return {name: value for name, value in options.items() if value not in (None, "")}
+    return only_set(options)
 
 
 def for_reading(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,7 +56,7 @@ def for_reading(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def given(options: Mapping[str, Any], module: ModuleType, kind: str) -> dict[str, Any]:
     """The options that were set. One that this kind has no use for is refused, not ignored."""
-    chosen = {name: value for name, value in options.items() if value not in (None, "")}
+    chosen = only_set(options)
     if unknown := sorted(chosen.keys() - set(module.OPTIONS)):
         raise InputError(f"A {kind} run has no option {wording.listing(unknown, 'or')}.")
     return chosen

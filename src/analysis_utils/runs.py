@@ -62,7 +62,7 @@ def load(
 
     from analysis_utils.tables import frames
 
-    options = {name: value for name, value in options.items() if value not in (None, "")}
+    options = kinds.only_set(options)
     if isinstance(run, pd.DataFrame):
         return _read([frames.from_frame(run, Path("DataFrame"))], "DataFrame", kind, options)
     run = as_name(run)

@@ -91,7 +91,7 @@ def _to_do(planned: list[Job], folder: Path, options: dict[str, Any]) -> list[Ta
             if (stamp := job_files.stamp_of(job.report)).get("fingerprint") == fingerprint:
                 job.finish("up to date", stamp)
             else:
-                tasks.append((job, (job_files.from_anywhere(job.run), options, fingerprint)))
+                tasks.append((job, (job_files.from_anywhere(job.run, files), options, fingerprint)))
         except InputError as error:
             job.fail(error)
     return tasks

@@ -14,7 +14,7 @@ from typing import Any
 from analysis_utils import fingerprints, kinds
 from analysis_utils.errors import InputError
 from analysis_utils.runs import load, name_of
-from analysis_utils.sources import Source, check_rereadable, find_files
+from analysis_utils.sources import Source, check_rereadable
 
 INDEX = "index.html"
 _STAMP = re.compile(r'<meta name="analysis-utils" content="([^"]*)">')
@@ -69,9 +69,8 @@ def stamp_of(report: Path) -> dict[str, str]:
     return {}
 
 
-def from_anywhere(run: str) -> str:
+def from_anywhere(run: str, files: list[Path]) -> str:
     """The run for a worker that has another current folder. A bundled name needs no change."""
-    files = find_files(run)
     is_bundled = not Path(run).exists() and len(files) == 1 and files[0].stem == run
     return run if is_bundled or run.startswith("~") else str(Path(run).absolute())
 

@@ -32,7 +32,6 @@ class Job:
         self.world_size: int = run.context.get("world_size") or int(self.entries["rank"].max()) + 1
         self.dumps = set(run.context.get("dumps", range(self.world_size)))
         self.without_dump = sorted(set(range(self.world_size)) - self.dumps)
-        self.unreadable: list[int] = run.context.get("unreadable", [])
         self._listed: dict[str, list[int]] = run.context.get("members", {})
         self._finished: dict[str, dict[str, int]] = run.context.get("finished", {})
         self.collectives = self.entries[~self.entries.is_p2p]

@@ -52,10 +52,8 @@ class Comparison(Analysis):
         self.groups = changes.judge_groups(self.rows, threshold)
         had, has = both.problem_before.notna(), both.problem.notna()
         self._came, self._went = self.rows[has & ~had], self.rows[had & ~has]
-        self._names, self._verdicts = (
-            (before.name, after.name),
-            (baseline.findings[0], other.findings[0]),
-        )
+        self._names = (before.name, after.name)
+        self._verdicts = () if self._is_timed else (baseline.findings[0], other.findings[0])
         notes = [
             f"{role}: {note}"
             for role, run in (("Baseline", before), ("Run", after))

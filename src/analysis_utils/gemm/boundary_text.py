@@ -6,6 +6,7 @@ import pandas as pd
 
 from analysis_utils.gemm.alignment import MATERIAL
 from analysis_utils.gemm.model import Fit
+from analysis_utils.gemm.series_text import within
 from analysis_utils.wording import count, listing, percent, percent_range
 
 _MOST_FINDINGS = 3
@@ -25,7 +26,7 @@ def findings(fit: Fit) -> list[str]:
 def _finding(fit: Fit, steps: pd.DataFrame) -> str:
     worst = steps.loc[steps.slowdown[steps.material].idxmax()]
     name, others = worst.dimension, steps[steps.significant].drop(worst.name)
-    place = f" in {worst.series}" * (fit.shapes.series.nunique() > 1)
+    place = within(fit, worst.series)
     lead = "A tile step" if worst.cause == "tile" else "A step"
     text = (
         f"{lead} makes {name} = {worst.after:,} take {percent(worst.slowdown)} longer than "
@@ -59,7 +60,7 @@ def inside_tiles(fit: Fit) -> list[str]:
     if typical.empty:
         return []
     example = inside[inside.series == typical.idxmax()].iloc[-1]
-    place = f" in {example.series}" * (fit.shapes.series.nunique() > 1)
+    place = within(fit, example.series)
     text = (
         f"A step inside a tile typically costs {percent(typical.max())}{place}. That may be "
         f"misalignment of {example.dimension}, as from {example.before:,} to {example.after:,}, or "
@@ -74,6 +75,6 @@ def advice(fit: Fit) -> list[str]:
     advice = []
     for steps in costly(fit)[:_MOST_FINDINGS]:
         sizes = listing((f"{size:,}" for size in steps.before[steps.material][:6]), "or")
-        place = f" in {steps.series.iloc[0]}" * (fit.shapes.series.nunique() > 1)
+        place = within(fit, steps.series.iloc[0])
         advice.append(f"Do not go just past {steps.dimension.iloc[0]} = {sizes}{place}.")
     return advice

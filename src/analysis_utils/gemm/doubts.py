@@ -47,11 +47,8 @@ def second_setup(table: pd.DataFrame) -> list[str]:
 
 def files_apart(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
     """The joined files, each as a device of its own if they disagree on shared shapes; a note."""
-    keys, speed = _keys(table), np.log(table.tflops)
-    is_shared = table.file.groupby(keys).transform("nunique") > 1
-    offset = (speed - speed.groupby(keys).transform("mean"))[is_shared]
-    offset = offset.groupby(table.file[is_shared]).median()
-    if not (gap := offset.max() - offset.min()) > _OTHER_SETUP or is_shared.mean() < 0.25:
+    offset, shared = speed_offsets(table.tflops, table.file, _keys(table))
+    if not (gap := offset.max() - offset.min()) > _OTHER_SETUP or shared < 0.25:
         note = f"Took the {table.file.nunique()} files for one run"
         return table, note + ("." if "device" in table else ", on one GPU with one library.")
     device = (table.device + " " + table.file).str.strip() if "device" in table else table.file
@@ -60,6 +57,16 @@ def files_apart(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
         f"{offset.idxmin()}, so took each file for a device of its own. To see what differs, use "
         "compare."
     )
+
+
+def speed_offsets(
+    tflops: pd.Series, level: pd.Series, keys: list[pd.Series]
+) -> tuple[pd.Series, float]:
+    """Each level's median log speed on the shapes that levels share, and the share of such rows."""
+    speed = np.log(tflops)
+    is_shared = level.groupby(keys).transform("nunique") > 1
+    offset = (speed - speed.groupby(keys).transform("mean"))[is_shared]
+    return offset.groupby(level[is_shared]).median(), is_shared.mean()
 
 
 def _keys(table: pd.DataFrame) -> list[pd.Series]:

@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 from analysis_utils.gemm import boundary_text, findings, plots
 from analysis_utils.gemm.hardware_text import tile_text
 from analysis_utils.gemm.model import CAUSES, Device, Fit
+from analysis_utils.gemm.series_text import within
 from analysis_utils.gemm.sweeps import SHAPE
 from analysis_utils.report import style
 from analysis_utils.report.blocks import Figure
@@ -103,15 +104,13 @@ def headline(fit: Fit, rows: pd.DataFrame) -> tuple[Figure, str]:
         frame = max(own, key=lambda f: (f.along.iloc[0] in [*worst.dimensions], len(f)))
         title = (
             f"Misaligned {findings.subject(worst)}: {percent(-worst.effect)} less throughput"
-            f"{findings.within(fit, worst.series)}"
+            f"{within(fit, worst.series)}"
         )
         return by_alignment(title, [frame]), "alignment"
     if present[:1] in (["tile"], [], ["unexplained"]) and (steps := boundaries(fit)):
         return steps, "boundary"
     if not present:
-        return by_cause(
-            f"No dip stands out{findings.within(fit, frames[0].series)}", frames[:1]
-        ), "cause"
+        return by_cause(f"No dip stands out{within(fit, frames[0].series)}", frames[:1]), "cause"
     cause = present[0]
     if is_thinned(rows):
         worst = rows[cause][rows.cause == cause].groupby(rows.sweep).sum().idxmax()
@@ -126,7 +125,7 @@ def headline(fit: Fit, rows: pd.DataFrame) -> tuple[Figure, str]:
         "not_reproducible": f"Dips of up to {lost} do not reproduce",
         "unexplained": f"Dips of up to {lost} have no visible cause",
     }
-    return by_cause(point[cause] + findings.within(fit, frame.series), [frame]), "cause"
+    return by_cause(point[cause] + within(fit, frame.series), [frame]), "cause"
 
 
 def all_alignments(fit: Fit, rows: pd.DataFrame) -> Figure:
@@ -135,7 +134,7 @@ def all_alignments(fit: Fit, rows: pd.DataFrame) -> Figure:
     if boundary_text.costly(fit):
         title = "The slower sizes lie just past a tile; their alignment is not shown to matter"
     if costly:
-        title = f"Alignment splits the curve{findings.within(fit, costly)}"
+        title = f"Alignment splits the curve{within(fit, costly)}"
     return by_alignment(title, panels(rows))
 
 
@@ -200,10 +199,7 @@ def losses(fit: Fit, rows: pd.DataFrame) -> Figure:
         "not_reproducible": "does not reproduce",
         "unexplained": "is unexplained, or noise",
     }
-    title = (
-        f"The largest mean loss, {percent(means.max())}{findings.within(fit, series)}, "
-        + what[cause]
-    )
+    title = f"The largest mean loss, {percent(means.max())}{within(fit, series)}, " + what[cause]
     height = 1.7 + 0.32 * min(rows.series.nunique(), 12)
     return Figure(title, lambda canvas: plots.losses(rows, canvas.subplots()), height)
 

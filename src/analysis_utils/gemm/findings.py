@@ -10,6 +10,7 @@ from analysis_utils.gemm.alignment import MATERIAL
 from analysis_utils.gemm.families import sufficient_alignment
 from analysis_utils.gemm.model import Fit
 from analysis_utils.gemm.pairs import COARSE
+from analysis_utils.gemm.series_text import within
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, VECTOR_BYTES, element_bytes
 from analysis_utils.wording import count, duration, listing, number, percent, percent_range
 
@@ -57,12 +58,6 @@ def costly_alignments(fit: Fit) -> list[pd.DataFrame]:
 
 def subject(effect: Any) -> str:
     return "n or k" if effect.dimension == "nk" else listing(effect.dimensions)
-
-
-def within(fit: Fit, series: Any) -> str:
-    """ " in op", unless the run has only one."""
-    names = [series] if isinstance(series, str) else list(dict.fromkeys(series))
-    return f" in {listing(names, limit=4)}" if fit.shapes.series.nunique() > 1 else ""
 
 
 def enough(fit: Fit, effects: pd.DataFrame) -> str:

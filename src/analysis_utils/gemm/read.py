@@ -13,7 +13,7 @@ from analysis_utils.gemm.formats import table as tables
 from analysis_utils.gemm.formats.columns import parse_mapping
 from analysis_utils.gemm.formats.finding import has_table
 from analysis_utils.gemm.formats.timings import checked_unit
-from analysis_utils.gemm.shapes import LARGEST_SIZE, SETUP, SIZES, flops
+from analysis_utils.gemm.shapes import LARGEST_SIZE, SETUP, SIZES, TFLOPS_RANGE, flops
 from analysis_utils.runs import Reading
 from analysis_utils.sources import Source
 
@@ -54,7 +54,7 @@ def _read_one(
     else:
         table, notes = log.read(source, order)
 
-    valid = table.tflops.between(1e-15, 1e15)
+    valid = table.tflops.between(*TFLOPS_RANGE)
     for size in (table[name] for name in SIZES):
         valid &= size.between(1, LARGEST_SIZE) & (size == np.floor(size))
     if not valid.all():

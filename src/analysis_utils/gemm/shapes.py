@@ -15,6 +15,7 @@ SETUP = ["dtype", "layout", "device"]
 ALIGNMENTS = [1, 2, 4, 8, 16, 32, 64]
 VECTOR_BYTES = 16
 LARGEST_SIZE = 2**40
+TFLOPS_RANGE = (1e-15, 1e15)
 _NEAR = 1.35
 _NAMED_WIDTHS = {"half": 2, "float": 4, "double": 8}
 

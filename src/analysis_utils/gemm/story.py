@@ -14,6 +14,7 @@ from analysis_utils.gemm import boundary_text, figures, findings, hardware_text
 from analysis_utils.gemm.families import sufficient_alignment
 from analysis_utils.gemm.model import Fit
 from analysis_utils.gemm.plots import CAUSE_NAMES
+from analysis_utils.gemm.series_text import within
 from analysis_utils.gemm.shapes import DIMENSIONS, SETUP, SIZES, VECTOR_BYTES, round_up, shape_text
 from analysis_utils.gemm.sweeps import SHAPE
 from analysis_utils.report.blocks import Bullets, Heading, Paragraph, Part, Story, Table
@@ -67,7 +68,7 @@ def _alignment(fit: Fit, rows: pd.DataFrame, is_shown: bool) -> list[Part]:
             series_of.setdefault(caveat, []).append(series)
     limits = []
     for text, names in series_of.items():
-        place = findings.within(fit, names).removeprefix(" in ")
+        place = within(fit, names).removeprefix(" in ")
         limits.append(f"{place}: {text}" if place else text)
     return (
         [*parts, Paragraph("What these sizes cannot show:"), Bullets(limits)] if limits else parts
@@ -129,7 +130,7 @@ def causes(analysis: GemmAnalysis) -> list[Part]:
     place = worst.filter(["file", "line"]).astype(str).agg(": ".join, axis=1)
     table = {
         "line": place,
-        "shape": [shape_text(row) + findings.within(fit, row.series) for row in worst.itertuples()],
+        "shape": [shape_text(row) + within(fit, row.series) for row in worst.itertuples()],
         "TFLOP/s": worst.tflops.map(number),
         "loss": worst.loss.map(percent),
         "cause": worst.cause.map(CAUSE_NAMES),
@@ -273,7 +274,7 @@ def _parameters(fit: Fit) -> Table | None:
             if penalty.tier and extra:
                 name = f"k-iteration at alignment {penalty.alignments[-1]} of {penalty.dimension}"
                 cost = f"{1 + extra / aligned:.2f} times the aligned cost"
-                facts[name + findings.within(fit, penalty.series)] = cost
+                facts[name + within(fit, penalty.series)] = cost
     return Table(pd.DataFrame(facts.items(), columns=["term", "estimate"]))
 
 
@@ -282,7 +283,7 @@ def _advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
     for effects in findings.costly_alignments(fit)[:4]:
         name = findings.subject(effects.iloc[0]).replace(" or ", " and ")
         advice.append(
-            f"Make {name} {findings.enough(fit, effects)}{findings.within(fit, effects.series)}."
+            f"Make {name} {findings.enough(fit, effects)}{within(fit, effects.series)}."
             + _padding_example(fit, effects)
         )
     advice += boundary_text.advice(fit)
@@ -291,7 +292,7 @@ def _advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
         if multiples := findings.tile_multiples(fit, series):
             advice.append(
                 f"Choose sizes at or just below a multiple of {multiples}"
-                f"{findings.within(fit, series)}. Rounding up gives more work for about the same "
+                f"{within(fit, series)}. Rounding up gives more work for about the same "
                 "time; only rounding down saves time."
             )
     steps = fit.steps[fit.steps.cause == "wave"]
@@ -299,7 +300,7 @@ def _advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
         own, name, series = steps[steps.sweep == deepest.sweep], deepest.dimension, deepest.series
         sizes = listing((f"{size:,}" for size in sorted(set(own.before))), "or")
         advice.append(
-            f"Stay at or just below {name} = {sizes}{findings.within(fit, series)}"
+            f"Stay at or just below {name} = {sizes}{within(fit, series)}"
             f"{findings.at(fit, deepest)}: the next size starts another wave."
         )
     if len(switched := dips[dips.cause == "kernel_switch"]):

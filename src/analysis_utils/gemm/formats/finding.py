@@ -1,6 +1,8 @@
 """Where in a file its table of GEMM timings is."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 
 from analysis_utils.gemm.formats import columns, cutlass, rocm, timings, triton, tunableop
 from analysis_utils.gemm.shapes import DIMENSIONS
@@ -14,31 +16,31 @@ _A_SHAPE = re.compile(r"\d[x×]\d{1,12}[x×]\d|[(\[]\d{1,12}, ?\d{1,12}, ?\d{1,1
 
 
 def has_table(source: Source, mapping: dict[str, str]) -> bool:
-    is_header = _header_test(source, mapping)
-    if source.frame is not None:
-        return bool(mapping) or is_header(list(source.frame))
-    return (
-        any(tool.recognises(source) for tool in _TOOLS)
-        or is_header(json_records.keys(source))
-        or delimited.find_header(source, is_header) is not None
-        or triton.recognises(source, is_header, mapping)
-        or keyed.has_rows(source, _is_timed(is_header))
-    )
+    return _reader(source, mapping) is not None
 
 
 def find_table(source: Source, mapping: dict[str, str]) -> Table:
+    if read := _reader(source, mapping):
+        return read()
+    raise source.error("holds no GEMM measurement.")
+
+
+def _reader(source: Source, mapping: dict[str, str]) -> Callable[[], Table] | None:
+    """How to read the table, by the first layout that fits."""
     is_header = _header_test(source, mapping)
     if source.frame is not None:
-        return Table(source.frame)
+        return partial(Table, source.frame) if mapping or is_header(list(source.frame)) else None
     if tool := next((tool for tool in _TOOLS if tool.recognises(source)), None):
-        return tool.read(source)
+        return partial(tool.read, source)
     if is_header(json_records.keys(source)):
-        return json_records.read(source, is_header)
+        return partial(json_records.read, source, is_header)
     if header := delimited.find_header(source, is_header):
-        return delimited.read(source, header, is_header)
+        return partial(delimited.read, source, header, is_header)
     if triton.recognises(source, is_header, mapping):
-        return triton.read(source, is_header, mapping)
-    return keyed.read(source, is_header)
+        return partial(triton.read, source, is_header, mapping)
+    if keyed.has_rows(source, _is_timed(is_header)):
+        return partial(keyed.read, source, is_header)
+    return None
 
 
 def _header_test(source: Source, mapping: dict[str, str]) -> IsHeader:

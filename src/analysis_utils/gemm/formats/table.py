@@ -3,15 +3,15 @@
 import re
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
+from analysis_utils.gemm.doubts import speed_offsets
 from analysis_utils.gemm.formats import aiconfigurator, columns, cutlass, timings, triton
 from analysis_utils.gemm.formats.finding import find_table
 from analysis_utils.gemm.formats.timings import Timing
-from analysis_utils.gemm.shapes import DIMENSIONS, SETUP, SIZES, flops
+from analysis_utils.gemm.shapes import DIMENSIONS, SETUP, SIZES, TFLOPS_RANGE, flops
 from analysis_utils.sources import Source
 from analysis_utils.tables.cells import Table, labels, numbers, one_spelling
 from analysis_utils.tables.names import key
@@ -221,17 +221,15 @@ def _contradictions(
 
 def _further_setups(table: pd.DataFrame, found: Table, spare: list[str]) -> list[str]:
     """Rows of one shape count as repeats, unless a column that we do not know sets their speed."""
-    keys = [table[name].to_numpy() for name in table.columns.drop(["line", "tflops"])]
-    speed = np.log(table.tflops.where(table.tflops.between(1e-15, 1e15)))
+    keys = [table[name] for name in table.columns.drop(["line", "tflops"])]
+    tflops = table.tflops.where(table.tflops.between(*TFLOPS_RANGE))
     setups = []
     for name in spare:
-        own = labels(found.cells[name]).to_numpy()
+        own = labels(found.cells[name]).set_axis(table.index)
         if _COUNTS_REPEATS.search(key(name)) or not 1 < len(set(own)) <= min(8, len(table) / 3):
             continue
-        is_shared = pd.Series(own).groupby(keys).transform("nunique").to_numpy() > 1
-        offset = (speed - speed.groupby(keys).transform("mean"))[is_shared]
-        levels = offset.groupby(own[is_shared]).median()
-        if is_shared.mean() > 0.25 and levels.max() - levels.min() > _OTHER_SPEED:
+        offset, shared = speed_offsets(tflops, own, keys)
+        if shared > 0.25 and offset.max() - offset.min() > _OTHER_SPEED:
             setups.append(name)
             keys.append(own)
     return setups

@@ -34,9 +34,10 @@ def read(source: Source, is_header: IsHeader, mapping: dict[str, str]) -> Table:
     titles = ["".join(section.above[-1:]).strip() for section in sections]
     titles = [title[:-1] if title.endswith(":") else "" for title in titles]
     types = [_the_type(title) for title in titles]
+    titles_name_ops = len(set(titles)) > len(set(types))
     for section, title, dtype in zip(sections, titles, types, strict=True):
         about = {"dtype": dtype} if dtype else {}
-        about |= {"op": title} if len(set(titles)) > len(set(types)) else {}
+        about |= {"op": title} if titles_name_ops else {}
         section.rows = {line: about | row for line, row in section.rows.items()}
     table = printed.joined(source, sections)
     table.title = " ".join(titles)
