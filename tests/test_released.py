@@ -1,4 +1,4 @@
-"""What users stored with the first release. nbval runs its notebooks, in fixtures/released."""
+"""What users stored with earlier releases. nbval runs their notebooks, in fixtures/released."""
 
 import inspect
 import json
@@ -14,7 +14,7 @@ import analysis_utils as au
 from analysis_utils import gemm
 from analysis_utils.report import Report
 
-TABLES = sorted((FIXTURES / "released" / "tables").glob("*.parquet"))
+TABLES = sorted((FIXTURES / "released").glob("**/tables/*.parquet"))
 
 
 def assert_holds(new, old):
@@ -36,7 +36,7 @@ def test_a_stored_table_opens_whole_and_gives_its_summary(path):
     assert run.table.equals(pq.read_table(path).to_pandas())
     new = au.analyse(run).summary
     assert new.keys() >= old.keys()
-    if run.kind == "gemm":  # its estimates may be refined, but must keep their keys
+    if old.get("alignment"):  # its estimates may be refined, but must keep their keys
         before, after = (own["alignment"][0] for own in (old, new))
         assert after.keys() >= before.keys() and new["dips"][0].keys() >= old["dips"][0].keys()
         assert after["effect"] == pytest.approx(before["effect"], abs=0.01)
@@ -70,7 +70,7 @@ def test_the_manual_lists_what_the_notebooks_call():
     owners = "au|alignment|plots|delays|regression|statistics|analysis|report|model|explorer"
     manual = (ROOT / "docs" / "usage.md").read_text(encoding="utf-8")
     called = set()
-    for path in [*ROOT.glob("notebooks/*.ipynb"), *FIXTURES.glob("released/notebooks/*.ipynb")]:
+    for path in [*ROOT.glob("notebooks/*.ipynb"), *FIXTURES.glob("released/**/*.ipynb")]:
         cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
         code = "".join("".join(c["source"]) + "\n" for c in cells if c["cell_type"] == "code")
         called |= set(re.findall(rf"(?<![\w.])(?:{owners})\.(?!ipynb)(\w+)", code))
@@ -82,3 +82,9 @@ def test_a_profile_of_format_1_opens():
     profile = gemm.profile(FIXTURES / "released" / "profile.json")
     found = profile.predict(pd.DataFrame({"m": 8192, "n": [50257, 50264], "k": 768}))
     assert found.seconds.tolist() == pytest.approx([6648e-6, 898e-6], rel=0.03)
+
+
+def test_a_profile_of_format_1_predicts_the_same():
+    old = pd.read_csv(FIXTURES / "released" / "3db81dd" / "predictions.csv")
+    new = gemm.profile(FIXTURES / "released" / "profile.json").predict(old[["m", "n", "k"]])
+    pd.testing.assert_frame_equal(new, old[new.columns], rtol=1e-6)
