@@ -14,8 +14,8 @@ from samples import h200
 import analysis_utils as au
 from analysis_utils import gemm
 from analysis_utils.gemm import sweeps
-from analysis_utils.gemm.model.profiles import building, catalogue, smoothing, storage, surfaces
-from analysis_utils.gemm.model.profiles.surfaces import Surface
+from analysis_utils.gemm.model import profile_fitting, profiles, surfaces
+from analysis_utils.gemm.model.surfaces import Surface
 
 # A GPU's table, and the GPU whose sweeps stand in for its misaligned and batched shapes. The
 # workstation GPUs have tensor-core instructions like Ampere's, and the others go beyond them.
@@ -99,7 +99,9 @@ def supplement(part, shapes):
             **{"batched": [0, 1], "n": sizes[:5], "k": sizes[:5]},
         ),
     ]
-    *misalignment, batches = found = smoothing.fitted(blanks, features, target, stiffness=2)
+    *misalignment, batches = found = profile_fitting.fit_surfaces(
+        blanks, features, target, stiffness=2
+    )
     error = np.abs(target - surfaces.total(found, features))
     factor, is_batched = surfaces.total(misalignment, features), shapes.batch > 1
     relative = (error / np.maximum(factor, 1e-9))[features["worst"] < VECTOR]
@@ -138,7 +140,7 @@ def supplemented(part, found, borrowing=(0, 0), machine=(0, 0)):
 
 
 def bare_profile(name, table):
-    fitted = building.from_fit(gemm.fit(table).internals, name)
+    fitted = profile_fitting.from_fit(gemm.fit(table).internals, name)
     return replace(fitted, parts=[replace(part, misalignment=[]) for part in fitted.parts])
 
 
@@ -161,7 +163,7 @@ def main(names):
             + ", and misaligned and batched shapes in 16 bits" * (name == lender),
             borrowed=dict.fromkeys(["misalignment", "batches"] * (name != lender), lender.upper()),
         )
-        storage.save(profile, path := catalogue.FOLDER / f"{name}.json")
+        profiles.save(profile, path := profiles.FOLDER / f"{name}.json")
         print(f"{path.name}: {path.stat().st_size / 1000:.0f} KB")
 
 

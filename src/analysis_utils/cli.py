@@ -220,7 +220,7 @@ def advise_command(run: str | None, as_json: bool, output: Path | None, **questi
     if output:
         from analysis_utils.report.export import export
 
-        named = [Path(own) for own in (question["config"], question["gpu"]) if own]
+        named = [Path(name) for name in (question["config"], question["gpu"]) if name]
         files = [
             *(loaded.files if loaded else ()),
             *(p for p in named if p.exists() and not p.is_dir()),
@@ -268,7 +268,8 @@ def measure_command(
     **options: Any,
 ) -> None:
     """Time every combination of some sizes, or what the analysis of RUN left open."""
-    from analysis_utils.gemm.measure import entry, plan
+    from analysis_utils.gemm.pytorch import plan
+    from analysis_utils.gemm.pytorch.measure import measure
 
     ranges = {name: options[name] for name in ("batch", "m", "n", "k") if options[name] is not None}
     if (ranges or contiguous) if run else not ranges.keys() >= {"m", "n", "k"}:
@@ -282,7 +283,7 @@ def measure_command(
         planned = plan.of_ranges(ranges, dtype, contiguous)
     if not planned.shapes:
         click.echo(f"{run} leaves nothing to measure: it has no shape to fix, and no open dip.")
-    elif gains := entry.measure(planned, output, device, repeats, _say):
+    elif gains := measure(planned, output, device, repeats, _say):
         click.echo(gains)
 
 

@@ -11,8 +11,8 @@ from simulate_trace import FALLBACK, Trace
 
 import analysis_utils as au
 from analysis_utils.cli import main
-from analysis_utils.gemm import measure as package
-from analysis_utils.gemm.measure import plan
+from analysis_utils.gemm import pytorch as package
+from analysis_utils.gemm.pytorch import plan
 
 needs_torch = pytest.mark.skipif(
     not find_spec("torch"), reason="PyTorch is optional: pip install torch"
@@ -53,7 +53,7 @@ def test_a_sweep_is_shuffled_and_loads_with_no_option(measure, output):
 def test_what_runs_is_what_the_row_says(tmp_path, contiguous):
     import torch
 
-    from analysis_utils.gemm.measure.device import Device
+    from analysis_utils.gemm.pytorch.device import Device
 
     device, shape = Device("cpu"), plan.Shape(3, 5, 6, 7, "bfloat16", contiguous)
     with torch.profiler.profile(record_shapes=True) as profiler:
@@ -66,7 +66,7 @@ def test_what_runs_is_what_the_row_says(tmp_path, contiguous):
 
 @needs_torch
 def test_it_resumes_after_ctrl_c(measure, output, monkeypatch):
-    from analysis_utils.gemm.measure.device import Device
+    from analysis_utils.gemm.pytorch.device import Device
 
     left, real = iter(range(5)), Device.time
 
@@ -116,7 +116,7 @@ def test_other_files_and_devices_are_refused(measure, output):
 
 def test_without_pytorch_one_message_says_what_to_install(measure, monkeypatch, output):
     monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.delitem(sys.modules, "analysis_utils.gemm.measure.device", raising=False)
+    monkeypatch.delitem(sys.modules, "analysis_utils.gemm.pytorch.device", raising=False)
     monkeypatch.delattr(package, "device", raising=False)
     result = measure(*SWEEP)
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)

@@ -14,7 +14,7 @@ from samples import analysed
 import analysis_utils as au
 from analysis_utils import gemm
 from analysis_utils.cli import main
-from analysis_utils.gemm.model.profiles import catalogue, smoothing, surfaces
+from analysis_utils.gemm.model import profile_fitting, profiles, surfaces
 
 GPUS = ["a100", "b200", "b300", "h100", "h200", "l40s", "rtx-pro-6000"]
 
@@ -28,7 +28,7 @@ def test_the_bundled_gpus_are_small_and_credited():
     assert listed.index.tolist() == GPUS and listed.source.str.contains("aiconfigurator").all()
     assert listed.index[listed.borrowed == ""].tolist() == ["a100", "h200"]
     assert "nvfp4" in listed["dtypes"]["b200"]
-    assert max(path.stat().st_size for path in catalogue.FOLDER.iterdir()) < 200_000
+    assert max(path.stat().st_size for path in profiles.FOLDER.iterdir()) < 200_000
 
 
 @pytest.mark.parametrize("name", GPUS)
@@ -142,8 +142,8 @@ def test_a_surface_recovers_a_plane_despite_outliers(seed):
     rng = np.random.default_rng(seed)
     features = {name: rng.uniform(0, 10, 3000) for name in "mn"}
     plane = 0.02 * features["m"] - 0.03 * features["n"]
-    blank = smoothing.blank(features, m=5, n=4)
-    found = smoothing.fitted([blank], features, plane + 0.5 * (rng.random(3000) < 0.03))
+    blank = profile_fitting.blank_surface(features, m=5, n=4)
+    found = profile_fitting.fit_surfaces([blank], features, plane + 0.5 * (rng.random(3000) < 0.03))
     assert np.abs(surfaces.total(found, features) - plane).max() < 0.01
 
 

@@ -9,7 +9,7 @@ import ipywidgets as widgets
 from analysis_utils.explore.view import WIDE_LABEL, Drawn, View
 from analysis_utils.gemm.advice import figures
 from analysis_utils.gemm.advice.entry import advise
-from analysis_utils.gemm.model.profiles.catalogue import profiles
+from analysis_utils.gemm.model.profiles import profiles
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import SETUP
 from analysis_utils.report.blocks import Findings

@@ -3,7 +3,7 @@
 import ipywidgets as widgets
 
 from analysis_utils.explore.view import Drawn, View
-from analysis_utils.gemm.model.profiles.catalogue import profiles
+from analysis_utils.gemm.model.profiles import profiles
 from analysis_utils.gemm.report.job import figures, sections
 from analysis_utils.gemm.report.job.analysis import JobAnalysis
 from analysis_utils.report.blocks import Findings, Table

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from analysis_utils.gemm.model.fitting import fit
-    from analysis_utils.gemm.model.profiles.catalogue import profile, profiles
+    from analysis_utils.gemm.model.profiles import profile, profiles
     from analysis_utils.gemm.model.public import Model
 
 __all__ = ["Model", "fit", "profile", "profiles"]
@@ -16,9 +16,9 @@ __all__ = ["Model", "fit", "profile", "profiles"]
 def __getattr__(name: str) -> Any:
     # On first use, so that merely reading a log does not load the statistics stack.
     if name in ("profile", "profiles"):
-        from analysis_utils.gemm.model.profiles import catalogue
+        from analysis_utils.gemm.model import profiles as module
 
-        return getattr(catalogue, name)
+        return getattr(module, name)
     if name in __all__:
         from analysis_utils.gemm.model import fitting
 

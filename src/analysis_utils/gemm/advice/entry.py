@@ -13,7 +13,7 @@ from analysis_utils.runs import Run
 if TYPE_CHECKING:
     from analysis_utils.gemm.advice.result import Advice
     from analysis_utils.gemm.advice.timing import Timer
-    from analysis_utils.gemm.model.profiles.public import Profile
+    from analysis_utils.gemm.model.profiles import Profile
     from analysis_utils.gemm.model.public import Model
 
 
@@ -140,9 +140,9 @@ def _timer(run: Any, gpu: Any, setup: dict[str, str]) -> tuple[Timer, str]:
         raise InputError("Give either a run, or a GPU such as --gpu h100.")
     if gpu is not None:
         from analysis_utils.gemm.advice.profile_timer import ProfileTimer
-        from analysis_utils.gemm.model.profiles import catalogue, public
+        from analysis_utils.gemm.model import profiles
 
-        found = gpu if isinstance(gpu, public.Profile) else catalogue.profile(gpu)
+        found = gpu if isinstance(gpu, profiles.Profile) else profiles.profile(gpu)
         return ProfileTimer(
             found, setup
         ), f"The profile is fitted to {found.measured}. Source: {found.source}."

@@ -8,8 +8,8 @@ import pandas as pd
 
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.advice.timing import Timer
-from analysis_utils.gemm.model.profiles.part import Part
-from analysis_utils.gemm.model.profiles.public import USUAL_TYPE, Profile
+from analysis_utils.gemm.model.profiles import USUAL_TYPE, Profile
+from analysis_utils.gemm.model.surfaces import Part
 from analysis_utils.gemm.shapes import SIZES, follows_directions
 from analysis_utils.runs import Finding
 from analysis_utils.wording import listing, sentences

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.model.profiles import catalogue
-from analysis_utils.gemm.model.profiles.part import Part
-from analysis_utils.gemm.model.profiles.public import USUAL_TYPE, Profile
+from analysis_utils.gemm.model import profiles
+from analysis_utils.gemm.model.profiles import USUAL_TYPE, Profile
+from analysis_utils.gemm.model.surfaces import Part
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, element_bytes, flops
 
 
@@ -85,10 +85,10 @@ class Timing:
 
 def for_trace(trace: dict[str, Any], gpu: Any) -> Timing:
     """With the profile that was asked for, or else that of the trace's own GPU, if there is one."""
-    own = catalogue.for_device(trace["device"])
+    own = profiles.for_device(trace["device"])
     if gpu is None:
         return Timing(own, trace["ran_on_gpu"])
-    profile = gpu if isinstance(gpu, Profile) else catalogue.profile(gpu)
+    profile = gpu if isinstance(gpu, Profile) else profiles.profile(gpu)
     devices = {part.labels["device"] for part in profile.parts}
     is_same = profile is own or trace["device"] in devices or not trace["device"]
     return Timing(profile, trace["ran_on_gpu"], is_other_gpu=not is_same)

@@ -7,11 +7,10 @@ from typing import Any
 import pandas as pd
 
 from analysis_utils import wording
-from analysis_utils.gemm.model import causes, prediction
+from analysis_utils.gemm.model import causes, prediction, profile_fitting, profiles
 from analysis_utils.gemm.model.fitted import Fit
 from analysis_utils.gemm.model.hardware import Hardware
 from analysis_utils.gemm.model.locating import locate
-from analysis_utils.gemm.model.profiles import building, storage
 from analysis_utils.gemm.model.summary import Summary, summarise
 
 
@@ -112,7 +111,7 @@ class Model:
 
         It holds coefficients and no rows, so its predictions differ a little from `predict`'s.
         """
-        storage.save(building.from_fit(self.internals, Path(path).stem), path)
+        profiles.save(profile_fitting.from_fit(self.internals, Path(path).stem), path)
 
     def summary(self) -> Summary:
         """The hardware, the noise and the alignment effects, to print or to display."""

@@ -13,11 +13,10 @@ from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import matched
 from analysis_utils.gemm.read import hints, log, plausibility, sizes
 from analysis_utils.gemm.read import table as tables
+from analysis_utils.gemm.read import trace as traces
 from analysis_utils.gemm.read.columns import by_role, parse_mapping
 from analysis_utils.gemm.read.layouts import Wishes, find_tables, has_table
 from analysis_utils.gemm.read.timings import checked_unit
-from analysis_utils.gemm.read.trace import entry as traces
-from analysis_utils.gemm.read.trace.events import is_trace
 from analysis_utils.gemm.shapes import (
     LABEL_COLUMNS,
     LARGEST_SIZE,
@@ -27,6 +26,7 @@ from analysis_utils.gemm.shapes import (
     flops,
 )
 from analysis_utils.runs import Reading, dropped
+from analysis_utils.traces.events import is_trace
 
 _LABELS = ["op", *LABEL_COLUMNS]
 _SMS = re.compile(r"multi_processor_count=([1-9]\d{0,3})\b")  # as PyTorch prints a device

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
+from scipy.sparse.linalg import cg
 
 from analysis_utils import wording
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.cost import Costs
 from analysis_utils.gemm.model.fitted import Fit
-from analysis_utils.gemm.model.profiles import smoothing, surfaces
-from analysis_utils.gemm.model.profiles.part import LABELS, Errors, Part
-from analysis_utils.gemm.model.profiles.public import Profile
-from analysis_utils.gemm.model.profiles.surfaces import Features, Surface
+from analysis_utils.gemm.model.profiles import Profile
+from analysis_utils.gemm.model.surfaces import LABELS, STEP, Errors, Features, Part, Surface, total
 from analysis_utils.gemm.shapes import ALIGNMENTS, DIMENSIONS, SIZES, Floats
 
 # Each is a surface, with the most knots along each feature. A library picks its kernel by m and n
@@ -32,10 +32,12 @@ _FOR_SCATTERED = [{"m": 6, "n": 6, "k": 6}, {"worst": 4, "mnk": 6}]
 _FOR_SWEEPS = [{"mnk": 400}, {"worst": 4, "mnk": 24}, {"m": 4, "n": 4, "k": 4}]
 _MOST_SWEEPS = 8
 _BOXES_PER_SWEEP = 48
+_SHRINKAGE = 0.01
+_ROUNDS = 3
 
 
 def from_fit(fit: Fit, name: str) -> Profile:
-    parts = [_part(fit, own) for _, own in fit.shapes.groupby("series")]
+    parts = [_part(fit, shapes) for _, shapes in fit.shapes.groupby("series")]
     measured = wording.count(len(fit.shapes), "shape")
     return Profile(name, parts, source="a run of your own", measured=measured)
 
@@ -45,7 +47,7 @@ def _part(fit: Fit, shapes: pd.DataFrame) -> Part:
     least = (int(shapes[f"align_{name}"].min()) for name in DIMENSIONS)
     bare = Part(
         labels={name: first[name] for name in LABELS},
-        costs=Costs(*(float(own[0]) for own in fit.cost.costs_of(shapes[:1]))),
+        costs=Costs(*(float(cost[0]) for cost in fit.cost.costs_of(shapes[:1]))),
         work_range=tuple(fit.cost.work_ranges.loc[first.setup]),
         kernel=fit.cost.kernels[aligned.family.mode()[0]],
         misalignment=_misalignment(fit, first.series),
@@ -64,9 +66,9 @@ def _part(fit: Fit, shapes: pd.DataFrame) -> Part:
 
 def _of_few_shapes(bare: Part, features: Features, residual: Floats, noise: float) -> Part:
     """None can be set aside or held out. So each keeps its time, and little else is sure."""
-    blanks = [smoothing.blank(features, **{name: len(residual)}) for name in [*DIMENSIONS, "mnk"]]
-    correction = smoothing.fitted(blanks, features, residual, stiffness=1e-3, is_robust=False)
-    misfit = np.abs(surfaces.total(correction, features) - residual).max()
+    blanks = [blank_surface(features, **{name: len(residual)}) for name in [*DIMENSIONS, "mnk"]]
+    correction = fit_surfaces(blanks, features, residual, stiffness=1e-3, is_robust=False)
+    misfit = np.abs(total(correction, features) - residual).max()
     between = max(2 * np.std(residual), settings.UNTESTED)
     return replace(bare, correction=correction, errors=Errors(_level(2 * noise + misfit), between))
 
@@ -90,8 +92,8 @@ def _correction(shapes: pd.DataFrame, features: Features, residual: Floats) -> l
     if (shapes.along == "").mean() > 0.5:
         plans = _FOR_SCATTERED
     level = _level(float(np.median(residual)))
-    blanks = [smoothing.blank(features, **plan) for plan in plans]
-    return [level, *smoothing.fitted(blanks, features, residual - level.values)]
+    blanks = [blank_surface(features, **plan) for plan in plans]
+    return [level, *fit_surfaces(blanks, features, residual - level.values)]
 
 
 def _shape_error(
@@ -105,12 +107,13 @@ def _shape_error(
     if min(is_hidden.sum(), (~is_hidden).sum()) < settings.FEWEST_FOR_NOISE:
         return _level(max(2 * np.std(residual), settings.UNTESTED))
     seen, unseen = (
-        {n: own[rows] for n, own in features.items()} for rows in (~is_hidden, is_hidden)
+        {name: values[rows] for name, values in features.items()}
+        for rows in (~is_hidden, is_hidden)
     )
-    predicted = surfaces.total(_correction(shapes[~is_hidden], seen, residual[~is_hidden]), unseen)
-    error = np.hypot(predicted - residual[is_hidden], noise / 2) + surfaces.STEP
-    (size,) = smoothing.fitted(
-        [smoothing.blank(unseen, m=5, nk=5)], unseen, np.log(error / error.mean()), 20
+    predicted = total(_correction(shapes[~is_hidden], seen, residual[~is_hidden]), unseen)
+    error = np.hypot(predicted - residual[is_hidden], noise / 2) + STEP
+    (size,) = fit_surfaces(
+        [blank_surface(unseen, m=5, nk=5)], unseen, np.log(error / error.mean()), 20
     )
     size = replace(size, values=np.exp(size.values))
     return replace(size, values=size.values * np.quantile(error / size.at(unseen), 0.9))
@@ -125,7 +128,7 @@ def _regions(shapes: pd.DataFrame) -> Floats:
     ):
         pieces = [np.log(shapes[SIZES].to_numpy(float))]
     else:
-        pieces = [piece for _, own in shapes.groupby("sweep") for piece in _pieces(own)]
+        pieces = [piece for _, sweep in shapes.groupby("sweep") for piece in _pieces(sweep)]
     return np.array([[piece.min(axis=0), piece.max(axis=0)] for piece in pieces])
 
 
@@ -135,3 +138,62 @@ def _pieces(sweep: pd.DataFrame) -> list[Floats]:
         return [sizes] if moving else list(sizes[:, None])
     ends = np.linspace(sizes[0], sizes[-1], _BOXES_PER_SWEEP + 1)
     return [ends[i : i + 2] for i in range(_BOXES_PER_SWEEP)]
+
+
+def blank_surface(features: Features, **most_knots: int) -> Surface:
+    """A surface of zeros. Its knots are the values that occur, or an even choice of them."""
+    knots = {}
+    for name, most in most_knots.items():
+        values = np.unique(features[name].round(6))
+        knots[name] = values[np.unique(np.linspace(0, len(values) - 1, most).round().astype(int))]
+    return Surface(knots, np.zeros([len(places) for places in knots.values()]))
+
+
+def fit_surfaces(
+    surfaces: list[Surface],
+    features: Features,
+    target: Floats,
+    stiffness: float = 0.5,
+    is_robust: bool = True,
+) -> list[Surface]:
+    """The surfaces whose sum is nearest to the target, by penalised, robust least squares.
+
+    A NaN in their values stays at zero.
+    A difference between neighbouring knots costs as much as that error in `stiffness` shapes.
+    """
+    is_free = ~np.isnan(np.concatenate([surface.values.ravel() for surface in surfaces]))
+    design = sparse.hstack([_design(surface, features) for surface in surfaces], "csc")[:, is_free]
+    roughness = sparse.block_diag([_roughness(s.values.shape) for s in surfaces], "csc")
+    penalty = stiffness * roughness[is_free][:, is_free]
+    penalty += _SHRINKAGE * sparse.identity(is_free.sum())
+    weights, solution = np.ones(len(target)), np.zeros(is_free.sum())
+    for _ in range(_ROUNDS if is_robust else 1):  # Huber's weights
+        weighted = design.T @ sparse.diags(weights)
+        normal = (weighted @ design + penalty).tocsr()
+        scaling = sparse.diags(1 / normal.diagonal())
+        solution, _ = cg(normal, weighted @ target, solution, rtol=1e-5, M=scaling)
+        misfit = np.abs(design @ solution - target) + 1e-9
+        weights = np.minimum(2.5 * np.median(misfit) / misfit, 1)
+    values = np.zeros(len(is_free))
+    values[is_free] = solution
+    parts = np.split(values, np.cumsum([surface.values.size for surface in surfaces])[:-1])
+    return [
+        Surface(surface.knots, part.reshape(surface.values.shape))
+        for surface, part in zip(surfaces, parts, strict=True)
+    ]
+
+
+def _design(surface: Surface, features: Features) -> sparse.csr_array:
+    places, weights = surface.weights(features)
+    rows = np.broadcast_to(np.arange(places.shape[1]), places.shape)
+    used, shape = weights > 1e-4, (places.shape[1], surface.values.size)
+    return sparse.csr_array((weights[used], (rows[used], places[used])), shape)
+
+
+def _roughness(shape: tuple[int, ...]) -> sparse.csr_array:
+    """The quadratic form that sums the squared differences along every axis."""
+    form = sparse.csr_array((1, 1))
+    for length in shape:
+        steps = sparse.csr_array(np.diff(np.eye(length), axis=0))
+        form = sparse.kronsum(steps.T @ steps, form)
+    return form

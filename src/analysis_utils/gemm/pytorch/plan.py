@@ -12,7 +12,7 @@ import pandas as pd
 from analysis_utils.errors import InputError
 from analysis_utils.gemm.job.results import JobResults
 from analysis_utils.gemm.job.shapes import changes
-from analysis_utils.gemm.model.profiles.public import USUAL_TYPE
+from analysis_utils.gemm.model.profiles import USUAL_TYPE
 from analysis_utils.gemm.shapes import CONTIGUOUS, LARGEST_SIZE, LINEAR, RIVALS, SIZES
 from analysis_utils.runs import Run
 
@@ -55,7 +55,7 @@ class Plan(NamedTuple):
     def shuffled(self, repeats: int) -> list[tuple[Shape, int]]:
         """Each repeat is a pass of its own, so that a shape's repeats lie apart in time."""
         passes = (random.Random(i).sample(self.shapes, len(self.shapes)) for i in range(repeats))
-        return [(shape, repeat) for repeat, own in enumerate(passes) for shape in own]
+        return [(shape, repeat) for repeat, order in enumerate(passes) for shape in order]
 
 
 def of_ranges(ranges: dict[str, str], dtype: str | None, contiguous: str | None) -> Plan:
@@ -63,10 +63,12 @@ def of_ranges(ranges: dict[str, str], dtype: str | None, contiguous: str | None)
     if not re.fullmatch(CONTIGUOUS, layout):
         raise InputError(f"--contiguous names a size of A, of B and of C, as in kkn, not {layout}.")
     sizes = [_sizes(name, ranges.get(name, "1")) for name in SIZES]
-    if (count := math.prod(sum(map(len, own)) for own in sizes)) > _MOST_SHAPES:
+    if (count := math.prod(sum(map(len, parts)) for parts in sizes)) > _MOST_SHAPES:
         raise InputError(f"Those ranges make {count:,} shapes, and the limit is {_MOST_SHAPES:,}.")
-    each = (dict.fromkeys(size for part in own for size in part) for own in sizes)
-    return Plan([Shape._make([*own, dtype or USUAL_TYPE, layout]) for own in product(*each)], [])
+    each = (dict.fromkeys(size for part in parts for size in part) for parts in sizes)
+    return Plan(
+        [Shape._make([*shape, dtype or USUAL_TYPE, layout]) for shape in product(*each)], []
+    )
 
 
 def _sizes(name: str, text: str) -> list[range]:
@@ -89,7 +91,7 @@ def of_a_run(run: Run, dtype: str | None) -> Plan:
     fixes, further = _of_a_job(run) if "trace" in run.context else _of_a_sweep(run)
     shapes = [shape for fix in fixes for shape in (fix.before, fix.after)] + further
     device = "".join(map(str, run.table.get("device", [])[:1]))
-    return Plan(shapes, fixes, device).with_types(lambda own: dtype or own)
+    return Plan(shapes, fixes, device).with_types(lambda recorded: dtype or recorded)
 
 
 def _of_a_job(run: Run) -> tuple[list[Fix], list[Shape]]:
@@ -114,7 +116,9 @@ def _of_a_sweep(run: Run) -> tuple[list[Fix], list[Shape]]:
     for dip in dips[dips[RIVALS].any(axis=1)].head(_MOST_QUESTIONS).itertuples():
         further += [_shape(dip), *map(_shape, _beside(results.rows, dip).itertuples())]
     usual = next(results.rows.itertuples())
-    further += [_resized(usual, {"batch": 1} | own) for own in results.model.hardware.to_measure]
+    further += [
+        _resized(usual, {"batch": 1} | sizes) for sizes in results.model.hardware.to_measure
+    ]
     return fixes, further
 
 

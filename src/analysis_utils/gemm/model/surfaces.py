@@ -1,5 +1,11 @@
-"""One part of a profile: the coefficients for one operation in one data type, layout and device."""
+"""The coefficients of a profile, and the times that they predict.
 
+A `Part` is the cost model of one operation in one data type, layout and device, plus surfaces for
+what that model leaves over. A `Surface` gives log time as a piecewise-linear function of one to
+three features of a shape.
+"""
+
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,11 +13,75 @@ import pandas as pd
 
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.cost import Costs, Kernel, Terms, bare_terms, waits
-from analysis_utils.gemm.model.profiles import surfaces
-from analysis_utils.gemm.model.profiles.surfaces import Surface
-from analysis_utils.gemm.shapes import DIMENSIONS, LINEAR, SIZES, Floats, element_bytes
+from analysis_utils.gemm.shapes import ALIGNMENTS, DIMENSIONS, LINEAR, SIZES, Floats, element_bytes
 
 LABELS = ["op", "dtype", "layout", "device", "contiguous"]
+_GROUPS = ["m", "n", "k", "nk", "mk", "mn", "mnk"]
+_TILES = {"tiles_256x128": (256, 128), "tiles_128x128": (128, 128)}
+STEP = 0.004
+"""The precision in log time to which a surface is stored."""
+FEATURES = [
+    *_GROUPS,
+    *_TILES,
+    *(f"align_{sizes}" for sizes in _GROUPS),
+    "load",
+    "store",
+    "worst",
+    "batched",
+]
+Features = Mapping[str, Floats]
+
+
+def features_of(shapes: pd.DataFrame, width: float) -> dict[str, Floats]:
+    """For shapes with `contiguous` and alignments, whose numbers are `width` bytes wide.
+
+    All are logarithms to base 2. "nk" is of n × k, and a batch counts as more rows. "align_nk" is
+    of the worse alignment in elements. "load" and "store" are of the alignment in bytes of the
+    inputs and of the result, and "worst" is the lesser.
+    """
+    sizes = {name: np.log2(shapes[name].to_numpy(float)) for name in DIMENSIONS}
+    sizes["m"] = sizes["m"] + np.log2(shapes.batch.to_numpy(float))
+    aligns = {name: np.log2(shapes[f"align_{name}"].to_numpy(float)) for name in DIMENSIONS}
+    found = {"batched": (shapes.batch > 1).to_numpy(float)}
+    for group in _GROUPS:
+        found[group] = np.sum([sizes[name] for name in group], axis=0)
+        found[f"align_{group}"] = np.min([aligns[name] for name in group], axis=0)
+    for name, tile in _TILES.items():
+        found[name] = np.log2(Kernel(tile).tiles(shapes))
+    load, store = np.zeros((2, len(shapes)))
+    for layout, rows in shapes.groupby("contiguous").indices.items():
+        load[rows] = np.minimum(aligns[layout[0]], aligns[layout[1]])[rows]
+        store[rows] = aligns[layout[2]][rows]
+    # The best class is open-ended, so it is as good in a narrow type as in a wide one.
+    load, store = (np.where(2**a == ALIGNMENTS[-1], 7, a + np.log2(width)) for a in (load, store))
+    return found | {"load": load, "store": store, "worst": np.minimum(load, store)}
+
+
+@dataclass(frozen=True)
+class Surface:
+    knots: dict[str, Floats]
+    """By feature, in rising order. Beyond them the surface is level."""
+    values: Floats
+    """With an axis for each feature."""
+
+    def weights(self, features: Features) -> tuple[np.ndarray, Floats]:
+        """For each corner of the shapes' cells: its place in `values.flat`, and its weight."""
+        places, weights = np.zeros((1, 1), int), np.ones((1, 1))
+        for name, knots in self.knots.items():
+            place = np.interp(features[name], knots, np.arange(len(knots)))
+            below = place.astype(int)
+            above, share = np.minimum(below + 1, len(knots) - 1), place - below
+            places = np.vstack([places * len(knots) + below, places * len(knots) + above])
+            weights = np.vstack([weights * (1 - share), weights * share])
+        return places, weights
+
+    def at(self, features: Features) -> Floats:
+        places, weights = self.weights(features)
+        return (self.values.ravel()[places] * weights).sum(axis=0)
+
+
+def total(surfaces: Iterable[Surface], features: Features) -> Floats:
+    return sum((surface.at(features) for surface in surfaces), np.zeros(len(features["m"])))
 
 
 @dataclass(frozen=True)
@@ -65,8 +135,8 @@ class Part:
         return np.where(nearest > 1e-5, nearest, 0)  # the regions are rounded
 
     def features(self, shapes: pd.DataFrame) -> dict[str, Floats]:
-        own = shapes.contiguous.replace("", self.labels["contiguous"] or LINEAR)
-        return surfaces.features(shapes.assign(contiguous=own), self.width)
+        layouts = shapes.contiguous.replace("", self.labels["contiguous"] or LINEAR)
+        return features_of(shapes.assign(contiguous=layouts), self.width)
 
     def estimate(self, shapes: pd.DataFrame) -> pd.DataFrame:
         """For checked sizes with `contiguous`: `seconds`, `loss`, `outside` and `covered`.
@@ -94,7 +164,7 @@ class Part:
         margin = np.linalg.norm(allowances, axis=0)
         return pd.DataFrame(
             {
-                "seconds": np.exp(full.total + surfaces.total(self.correction, features)),
+                "seconds": np.exp(full.total + total(self.correction, features)),
                 "loss": -np.expm1(waits(self.costs, ideal).total - full.total).clip(max=0),
                 "margin": margin,
                 "faster": np.hypot(margin, errors.machine[0]),
@@ -105,17 +175,17 @@ class Part:
             shapes.index,
         )
 
-    def _terms(self, shapes: pd.DataFrame, features: surfaces.Features) -> Terms:
+    def _terms(self, shapes: pd.DataFrame, features: Features) -> Terms:
         return bare_terms(shapes, *self.work_range)._replace(
             paddings=self.kernel.paddings(shapes),
             exponents=np.array(self.kernel.exponents),
-            misalignment=surfaces.total(self.misalignment, features),
+            misalignment=total(self.misalignment, features),
         )
 
     def _is_less_aligned(self, shapes: pd.DataFrame) -> np.ndarray:
         found = np.zeros(len(shapes), bool)
         layouts = shapes.contiguous.replace("", self.labels["contiguous"] or "mnk")
         for name, least in zip(DIMENSIONS, self.least_alignment, strict=True):
-            counts = layouts.isin([own for own in layouts.unique() if name in own]).to_numpy()
+            counts = layouts.isin([label for label in layouts.unique() if name in label]).to_numpy()
             found |= counts & (shapes[f"align_{name}"].to_numpy() < min(least, 16))
         return found

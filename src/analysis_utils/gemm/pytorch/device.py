@@ -1,4 +1,4 @@
-"""Timing one matmul with PyTorch. This is the only code that imports it."""
+"""Timing one matmul with PyTorch."""
 
 import re
 import statistics
@@ -17,8 +17,8 @@ import torch
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
-from analysis_utils.gemm.measure.plan import Shape
-from analysis_utils.gemm.read.trace import calls, events
+from analysis_utils.gemm.pytorch.plan import Shape
+from analysis_utils.gemm.read.trace import read_rank
 from analysis_utils.gemm.shapes import as_measured
 
 _WARM_UP, _CALLS = 3, 15
@@ -83,7 +83,7 @@ class Device:
                 if self.is_gpu:
                     torch.cuda.synchronize()
             profiler.export_chrome_trace(str(path := Path(folder) / "trace.json"))
-            rows = calls.of(events.decode(Source(path))).rows
+            rows = read_rank(Source(path)).rows
         return {name: rows[0][name] if rows else "" for name in ("kernel", "grid")}
 
     def _between_events(self, call: Callable[[], object]) -> tuple[float, int | None]:

@@ -21,6 +21,8 @@ class Event(msgspec.Struct, gc=False):
     """In microseconds, as `ts` is."""
     args: msgspec.Raw = msgspec.Raw(b"{}")
     """Left as text, since most events' are never needed."""
+    number: int = msgspec.field(default=0, name="analysis_utils.number")
+    """Its place among the file's events, from 1. `Timeline` fills this in."""
 
 
 class Launch(msgspec.Struct):

@@ -1,1 +1,0 @@
-"""Profiles: a GPU's cost model as plain coefficients, which answers with no timings at hand."""

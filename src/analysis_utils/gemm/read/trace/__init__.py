@@ -1,1 +1,0 @@
-"""PyTorch profiler traces: `events` decodes one, `calls` joins its events, `entry` joins ranks."""

@@ -1,0 +1,4 @@
+"""PyTorch profiler traces, for any kind of analysis.
+
+`events` decodes a file. `timeline` sorts its events into operations and kernels, and joins them.
+"""
