@@ -10,8 +10,7 @@ from measuring import header, row
 import simulate_gemm as simulate
 
 from analysis_utils import gemm
-from analysis_utils.gemm import sweeps
-from analysis_utils.gemm.alignment import regression
+from analysis_utils.gemm import alignment, sweeps
 
 EFFECTS = {1: -0.5, 2: -0.26, 4: -0.12, 8: -0.02}
 NOISE = {"noise": 0.02, "correlation": 0.7, "outliers": 0.04}
@@ -19,7 +18,7 @@ NOISE = {"noise": 0.02, "correlation": 0.7, "outliers": 0.04}
 
 def effects(sizes, planted, rng):
     table = simulate.planted_alignment(sizes, planted, rng, **NOISE)
-    return regression.estimate(sweeps.distinct_shapes(sweeps.measurements(table))).effects
+    return alignment.estimate(sweeps.distinct_shapes(sweeps.measurements(table))).effects
 
 
 def coverage(rng, trials=150):

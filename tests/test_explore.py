@@ -18,13 +18,13 @@ from samples import ROOT, analysed, small_log
 import analysis_utils as au
 from analysis_utils.explore import Explorer
 from analysis_utils.explore.curve_view import CurveView
-from analysis_utils.gemm.alignment import regression
+from analysis_utils.gemm import alignment
 from analysis_utils.report.blocks import Figure
 
 
 def test_controls_redraw_without_fitting_again(monkeypatch):
     explorer = Explorer("h200-vocabulary")
-    monkeypatch.setattr(regression, "estimate", None)  # the first stage of any fit
+    monkeypatch.setattr(alignment, "estimate", None)  # the first stage of any fit
     curve, advice = explorer._views.values()
     for name, value in {"size": 50257, "causes": False, "model": False, "span": (10, 60)}.items():
         before = curve.image.value

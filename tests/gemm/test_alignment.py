@@ -3,15 +3,14 @@ import pytest
 import simulate_gemm as simulate
 
 import analysis_utils as au
-from analysis_utils.gemm import sweeps
-from analysis_utils.gemm.alignment import regression
+from analysis_utils.gemm import alignment, sweeps
 
 PLANTED = {1: -0.5, 2: -0.26, 4: -0.12, 8: -0.02}
 NOISE = {"noise": 0.02, "correlation": 0.7, "outliers": 0.04}
 
 
 def estimate(table):
-    return regression.estimate(sweeps.distinct_shapes(sweeps.measurements(table)))
+    return alignment.estimate(sweeps.distinct_shapes(sweeps.measurements(table)))
 
 
 def test_intervals_cover_planted_effects():

@@ -19,7 +19,6 @@ from samples import analysed
 
 import analysis_utils as au
 from analysis_utils.gemm import alignment, sweeps
-from analysis_utils.gemm.alignment import regression
 from analysis_utils.gemm.shapes import FITTED_COLUMNS
 
 NUMBERS = ["effect", "low", "high"]
@@ -71,7 +70,7 @@ def test_every_design_has_full_rank(start, step, count, dimensions, noise):
     shapes = simulate.shapes(**dict.fromkeys(dimensions, start + step * np.arange(count)))
     rng = np.random.default_rng(count)
     table = simulate.sweep(simulate.Gpu(slowdown={2: 2}), shapes, rng, noise=noise, outliers=0.1)
-    found = regression.estimate(sweeps.distinct_shapes(sweeps.measurements(table)))
+    found = alignment.estimate(sweeps.distinct_shapes(sweeps.measurements(table)))
     assert found.regressions or re.search("too few shapes|never varies", found.caveats["gemm"][-1])
     for result in found.regressions.values():
         assert np.linalg.cond(result.model.exog) < 1e9

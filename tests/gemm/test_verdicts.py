@@ -10,8 +10,8 @@ from samples import FIXTURES, analysed, h200
 import analysis_utils as au
 from analysis_utils import gemm
 from analysis_utils.gemm import kernel_names
-from analysis_utils.gemm.model import devices, proofs
-from analysis_utils.gemm.model.noise import Noise
+from analysis_utils.gemm.model import hardware, proofs
+from analysis_utils.gemm.model.proofs import Noise
 from analysis_utils.gemm.shapes import CAUSES
 
 
@@ -165,7 +165,7 @@ def test_tiles_in_kernel_names(kernel, tile):
     ],
 )
 def test_sm_counts_that_a_file_states(device, stated, expected):
-    assert devices.stated_sms(pd.DataFrame({"device": [device], "sms": stated})) == expected
+    assert hardware.stated_sms(pd.DataFrame({"device": [device], "sms": stated})) == expected
 
 
 def test_only_contiguous_sizes_are_called_misaligned():

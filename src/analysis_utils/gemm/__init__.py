@@ -6,9 +6,8 @@ With no timings, `profile` predicts for one of the bundled `profiles`.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from analysis_utils.gemm.model.fitting import fit
+    from analysis_utils.gemm.model.fitted_model import Model, fit
     from analysis_utils.gemm.model.profiles import profile, profiles
-    from analysis_utils.gemm.model.public import Model
 
 __all__ = ["Model", "fit", "profile", "profiles"]
 
@@ -20,9 +19,9 @@ def __getattr__(name: str) -> Any:
 
         return getattr(module, name)
     if name in __all__:
-        from analysis_utils.gemm.model import fitting
+        from analysis_utils.gemm.model import fitted_model
 
-        return getattr(fitting, name)
+        return getattr(fitted_model, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -10,8 +10,8 @@ import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.model import causes, penalties, regimes, remedies, rivals, spells
-from analysis_utils.gemm.model.fitting import fit
+from analysis_utils.gemm.model import causes, cost, remedies
+from analysis_utils.gemm.model.fitted_model import fit
 from analysis_utils.gemm.model.hardware import Hardware
 from analysis_utils.gemm.shapes import (
     CAUSES,
@@ -51,8 +51,8 @@ class GemmResults(Results):
         return rows.join([extras, split])
 
     @cached_property
-    def _regimes(self) -> regimes.Regimes:
-        return regimes.find(self._explained)
+    def _regimes(self) -> causes.Regimes:
+        return causes.find_regimes(self._explained)
 
     @property
     def regimes(self) -> pd.DataFrame:
@@ -68,8 +68,8 @@ class GemmResults(Results):
     def rows(self) -> pd.DataFrame:
         """Each measurement, with its place in a sweep, the split of its loss, and its rivals."""
         rows = self._explained
-        in_regime = rows.series.isin(self.regimes.series) & rows.cause.isin(regimes.SLOW)
-        found = rivals.of(self._fit, rows.cause, in_regime.to_numpy())
+        in_regime = rows.series.isin(self.regimes.series) & rows.cause.isin(causes.SLOW)
+        found = causes.rivals_of(self._fit, rows.cause, in_regime.to_numpy())
         return rows.join(found).assign(in_regime=in_regime)
 
     @cached_property
@@ -105,7 +105,7 @@ class GemmResults(Results):
         """By row, the share of the throughput that was lost to a slow spell of the whole GPU."""
         if "run_order" not in self.run.table:  # a file's order need not be that of measurement
             return pd.Series(0.0, self.rows.index)
-        return -np.expm1(-spells.slowness(self.modelled_rows))
+        return -np.expm1(-causes.slow_periods(self.modelled_rows))
 
     @cached_property
     def dips(self) -> pd.DataFrame:
@@ -173,7 +173,7 @@ class GemmResults(Results):
             "alignment": single[["op", "series", "dimension", *numbers, "bytes"]],
             "joint_alignment": effects[is_joint][["op", "series", "dimensions", *numbers]],
             "alignment_caveats": self._fit.alignment.caveats,
-            "contiguous": penalties.contiguous_sizes(self._fit.series, effects),
+            "contiguous": cost.contiguous_sizes(self._fit.series, effects),
             "hardware": _hardware(self.model.hardware),
             "devices": {name: _hardware(own) for name, own in devices.items() if len(devices) > 1},
             "noise": self.model.noise,

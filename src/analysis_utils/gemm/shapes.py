@@ -218,3 +218,10 @@ def misaligned_sizes(shape: Any, dtype: str) -> list[str]:
 def shape_text(row: Any) -> str:
     batch = f"batch={row.batch:,}, " if row.batch > 1 else ""
     return f"{batch}m={row.m:,}, n={row.n:,}, k={row.k:,}"
+
+
+Columns = dict[str, np.ndarray]
+
+
+def take(table: Columns, rows: np.ndarray) -> Columns:
+    return {name: column[rows] for name, column in table.items()}

@@ -13,8 +13,8 @@ from analysis_utils.runs import Run
 if TYPE_CHECKING:
     from analysis_utils.gemm.advice.result import Advice
     from analysis_utils.gemm.advice.timing import Timer
+    from analysis_utils.gemm.model.fitted_model import Model
     from analysis_utils.gemm.model.profiles import Profile
-    from analysis_utils.gemm.model.public import Model
 
 
 def advise(
@@ -148,8 +148,7 @@ def _timer(run: Any, gpu: Any, setup: dict[str, str]) -> tuple[Timer, str]:
         ), f"The profile is fitted to {found.measured}. Source: {found.source}."
 
     from analysis_utils.gemm.advice.run_timer import RunTimer
-    from analysis_utils.gemm.model.fitting import fit
-    from analysis_utils.gemm.model.public import Model
+    from analysis_utils.gemm.model.fitted_model import Model, fit
 
     if isinstance(run, Model):
         return RunTimer(run.internals, setup), ""

@@ -9,9 +9,8 @@ from scipy.stats import norm
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.advice.timing import Timer
 from analysis_utils.gemm.model import proofs, remedies
-from analysis_utils.gemm.model.fitted import Fit
-from analysis_utils.gemm.model.locating import locate
-from analysis_utils.gemm.model.prediction import predict
+from analysis_utils.gemm.model.fitting import Fit
+from analysis_utils.gemm.model.prediction import locate, predict
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES
 
 

@@ -16,8 +16,13 @@ from statsmodels.stats.sandwich_covariance import cov_hac
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.alignment.terms import JOINT, TIMER_PRECISION, joint_of, varying
-from analysis_utils.gemm.alignment.weights import RANK_TOLERANCE
+from analysis_utils.gemm.alignment.terms import (
+    JOINT,
+    RANK_TOLERANCE,
+    TIMER_PRECISION,
+    joint_of,
+    varying,
+)
 from analysis_utils.gemm.shapes import DIMENSIONS, Floats, has_neighbour
 from analysis_utils.stats import design_matrix
 

@@ -5,6 +5,7 @@ that has no cause is always one that can be seen in the data, and a rising curve
 """
 
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -12,10 +13,102 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.arrays import Columns, take
-from analysis_utils.gemm.model import proofs, switches
-from analysis_utils.gemm.model.noise import Noise
-from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, Floats, flops
+from analysis_utils.gemm.model import proofs
+from analysis_utils.gemm.model.cost import CostModel
+from analysis_utils.gemm.model.proofs import Noise
+from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, Columns, Floats, flops, take
+from analysis_utils.stats import running_median
+
+
+@dataclass(frozen=True)
+class Switch:
+    position: int
+    """The step lies between this shape of the reference curve and the next."""
+    jump: float
+    """The change in log time; positive if the larger sizes are slower."""
+    is_named: bool
+
+
+def find_switches(reference: Columns, threshold: float) -> list[Switch]:
+    """The switches along one sweep's well-aligned shapes."""
+    residual, names = reference["clean"] - reference["ideal"], reference["kernel"]
+    slowness = np.log(reference["seconds"]) - reference["work"]
+    measured, padding = np.diff(slowness), np.diff(reference["padding"])
+    is_named = (names[:-1] != "") & (names[1:] != "")
+    # Where a tile or a wave begins, the step is theirs, even if it is higher than predicted.
+    is_step = np.abs(np.diff(running_median(residual))) > threshold / 2
+    is_step &= (measured < 0) | (padding < settings.SHOWN_SHARE * measured)
+
+    steps, side = [], settings.PLATEAU
+    for i in np.flatnonzero(np.where(is_named, names[:-1] != names[1:], is_step)).tolist():
+        left, right = np.arange(max(i + 1 - side, 0), i + 1), np.arange(i + 1, len(names))[:side]
+        if is_named[i]:
+            left, right = left[names[left] == names[i]], right[names[right] == names[i + 1]]
+        jump = float(np.median(residual[right]) - np.median(residual[left]))
+        # A step in the residual alone is one that the model predicted and the GPU did not take.
+        if abs(jump) < max(threshold, 2 * reference["rounding"][i]) or measured[i] / jump < 0.5:
+            continue
+        if is_named[i]:
+            # With names one slow shape is enough, unless the alignment changes along with them.
+            fast, penalty = left if jump > 0 else right, reference["penalty"]
+            is_real = len(fast) >= side - 1 and bool({*penalty[left]} & {*penalty[right]})
+        else:
+            is_real = _is_clean(residual, i, jump)
+        if is_real:
+            steps.append(Switch(i, jump, bool(is_named[i])))
+    return [
+        step
+        for step, following in zip(steps, [*steps[1:], None], strict=False)
+        if step.is_named or step.jump < 0 or _lasts(step, following, slowness, reference["work"])
+    ]
+
+
+def _is_clean(residual: Floats, i: int, jump: float) -> bool:
+    """Two tight plateaus, and no erratic stretch that happens to change sides here."""
+    length, flat = settings.PLATEAU, settings.FLATNESS * abs(jump)
+    left, right = residual[: i + 1][::-1][: 3 * length], residual[i + 1 :][: 3 * length]
+    for side in (left, right):
+        if len(side) < length - 1 or np.ptp(running_median(side)[:length]) > flat:
+            return False
+        if (np.abs(np.diff(side)) > flat).sum() > 2:  # one outlier makes two
+            return False
+    return bool(min(len(left), len(right)) >= length or max(np.ptp(left), np.ptp(right)) < flat / 2)
+
+
+def _lasts(step: Switch, following: Switch | None, slowness: Floats, work: Floats) -> bool:
+    """A tile or wave step fades as the work grows into it. Only a slower kernel stays slow."""
+    start = step.position + 1
+    end = following.position if following else len(work) - 1
+    faded = np.searchsorted(work, work[start] + step.jump)
+    if faded > end and following and following.jump < -step.jump / 2:
+        return True  # the time falls again, which no padding can do
+    end = min(int(faded), end)
+    grown = work[end] - work[start]
+    recovered = slowness[start] - slowness[end]
+    return bool(grown >= step.jump / 2 and recovered < settings.FLATNESS * grown)
+
+
+def slow_side(switch: Switch, reference: Columns) -> tuple[np.ndarray, Floats]:
+    """The reference shapes that lose to a switch, and the log time that each loses.
+
+    After a fall, that is the throughput that was reached before it. Before a rise, it is only the
+    time by which a shape is slower than the larger one: a better kernel may not suit smaller sizes.
+    """
+    i, count = switch.position, len(reference["clean"])
+    if switch.jump > 0:
+        slowness = running_median(reference["clean"] - reference["work"])
+        slow, lost = np.arange(i + 1, count), slowness[i + 1 :] - slowness[i]
+    else:
+        time = running_median(reference["clean"])
+        slow, lost = np.arange(i, -1, -1), time[i::-1] - time[i + 1]
+    if switch.is_named:  # which also holds for one or two shapes, that a median would remove
+        is_same = (reference["kernel"][slow] == reference["kernel"][slow[0]]).cumprod() > 0
+        lost[: settings.PLATEAU // 2] = abs(switch.jump)
+        lost = np.where(is_same, lost, 0)
+    length = (lost > settings.SHOWN_SHARE * abs(switch.jump)).cumprod().sum()
+    most = (1 + settings.FLATNESS) * abs(switch.jump)
+    return slow[:length], np.minimum(lost[:length], most)
+
 
 _GRID = 512
 _NEIGHBOURS = 7
@@ -39,8 +132,8 @@ def trace(shapes: pd.DataFrame, noise: Noise) -> tuple[pd.DataFrame, list[tuple[
             continue
         chosen = np.flatnonzero(_reference(sweep))
         reference, lost = take(sweep, chosen), np.zeros(len(chosen))
-        for step in switches.find(reference, noise.threshold(settings.SWITCH_SIGMAS)):
-            slow, own = switches.slow_side(step, reference)
+        for step in find_switches(reference, noise.threshold(settings.SWITCH_SIGMAS)):
+            slow, own = slow_side(step, reference)
             if not len(slow):
                 continue
             found.append((rows[chosen[step.position]], rows[chosen[step.position + 1]]))
@@ -147,3 +240,46 @@ def _at_any_batch(shapes: pd.DataFrame, baseline: Floats, noise: Noise) -> Float
     in_parts = np.log(flops(shapes) / best / 1e12) - shapes.ideal
     is_clear = np.log(best / shapes.tflops) >= noise.clear_gap
     return np.where(is_clear, np.minimum(baseline, in_parts), baseline)
+
+
+COLUMNS = ["series", "op", "dimension", "before", "after", "tflops_before", "tflops_after"]
+COLUMNS += ["change", "cause", "variant", "waves", "kernels", "sweep"]
+
+
+def locate_steps(
+    shapes: pd.DataFrame, cost: CostModel, noise: Noise, switches: list[tuple[int, int]]
+) -> pd.DataFrame:
+    """`switches` holds the positions in `shapes` on either side of each kernel switch."""
+    strata = [shapes.sweep, shapes.variant]
+    measured = (-np.log(shapes.tflops) - shapes.misalignment).groupby(strata).diff()
+    predicted = shapes[["tile", "wave"]].groupby(strata).diff()
+    ratio = predicted.sum(axis=1) / measured
+    is_step = (shapes.along != "") & (shapes.bound == "compute")
+    is_step &= measured >= noise.threshold(settings.DIP_SIGMAS)
+    is_step &= ratio.between(settings.SHOWN_SHARE, 1 / settings.SHOWN_SHARE)
+    # Padding cannot make a shape slower than a larger one.
+    time = np.log(shapes.seconds) - shapes.misalignment
+    fastest_onwards = time[::-1].groupby(strata).cummin().sort_index()
+    is_step &= time - fastest_onwards < noise.clear_gap
+    previous = shapes.index.to_series().groupby(strata).shift()
+
+    causes = predicted[is_step].idxmax(axis=1)
+    found = {i: (int(previous[i]), cause) for i, cause in causes.items()}
+    found |= {after: (before, "kernel_switch") for before, after in switches}
+    second = np.array(sorted(found), int)
+    first = np.array([found[i][0] for i in second], int)
+    before, after = (shapes.iloc[own].reset_index(drop=True) for own in (first, second))
+    cause = pd.Series([found[i][1] for i in second], dtype=str)
+    waves = np.column_stack([cost.waves(before), cost.waves(after)]).astype(int).tolist()
+    kernels = np.column_stack([before.kernel, after.kernel]).tolist()
+    return before.assign(
+        dimension=before.along,
+        before=before["size"].astype(int),
+        after=after["size"].astype(int),
+        tflops_before=before.tflops,
+        tflops_after=after.tflops,
+        change=after.tflops / before.tflops - 1,
+        cause=cause,
+        waves=[own if name == "wave" else None for own, name in zip(waves, cause, strict=True)],
+        kernels=[own if all(own) else None for own in kernels],
+    )[COLUMNS]

@@ -10,7 +10,7 @@ from scipy.sparse.linalg import cg
 from analysis_utils import wording
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.cost import Costs
-from analysis_utils.gemm.model.fitted import Fit
+from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.model.profiles import Profile
 from analysis_utils.gemm.model.surfaces import LABELS, STEP, Errors, Features, Part, Surface, total
 from analysis_utils.gemm.shapes import ALIGNMENTS, DIMENSIONS, SIZES, Floats

@@ -3,14 +3,67 @@
 Such a shape has no fewer tiles or waves, so those are never why it wins.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 from scipy.spatial import KDTree
+from scipy.stats import norm
 
-from analysis_utils.gemm import settings
+from analysis_utils import wording
+from analysis_utils.gemm import settings, sweeps
 from analysis_utils.gemm.alignment.terms import full_speed
-from analysis_utils.gemm.model.noise import Noise
-from analysis_utils.gemm.shapes import LINEAR, SIZES, Floats, flops, padding
+from analysis_utils.gemm.shapes import LINEAR, SHAPE, SIZES, Floats, alignment, flops, padding
+from analysis_utils.stats import median_interval
+
+
+@dataclass(frozen=True)
+class Noise:
+    sigma: float | None
+    source: str | None
+    """"repeats", or "neighbours", which also counts fine structure that the model lacks."""
+
+    @property
+    def judged(self) -> float:
+        """The noise that verdicts go by."""
+        return settings.ASSUMED_NOISE if self.sigma is None else self.sigma
+
+    def threshold(self, sigmas: float) -> float:
+        """The smallest change in log time that stands out, and is large enough to matter."""
+        return max(-np.log1p(-settings.MATERIAL), sigmas * self.judged)
+
+    @property
+    def clear_gap(self) -> float:
+        """The same for the difference between two timings."""
+        return self.threshold(settings.DIP_SIGMAS * np.sqrt(2))
+
+
+def estimate_noise(rows: pd.DataFrame, shapes: pd.DataFrame) -> Noise:
+    """From all `rows` if enough shapes repeat, otherwise from the residuals of `shapes`."""
+    # Two timings that agree to the last digit are copies, or hide their noise in the rounding.
+    distinct = rows.drop_duplicates([*SHAPE, "seconds"])
+    log_time = np.log(distinct.seconds).groupby([distinct[name] for name in SHAPE])
+    differences, repeated = log_time.diff().dropna(), (log_time.size() > 1).sum()
+    # A few shapes that were run again were run again for a reason, and are no fair sample.
+    fewest = settings.FEWEST_FOR_NOISE
+    if len(differences) >= fewest and repeated >= min(fewest, len(shapes) / 2):
+        return Noise(_deviation(differences) / np.sqrt(2), "repeats")
+
+    shapes = shapes[~shapes.starts_tile]
+    strata = [shapes.sweep, shapes.penalty]
+    is_near = shapes["size"].groupby(strata).pct_change() < settings.NEIGHBOURING
+    changes = shapes.residual.groupby(strata).diff().where(is_near)
+    bends = changes.groupby(strata).diff().dropna()
+    if len(bends) >= fewest:
+        sigma = _deviation(bends) / np.sqrt(6)
+        if len(bends) >= settings.MANY_SHAPES or sigma < settings.ASSUMED_NOISE:
+            return Noise(sigma, "neighbours")
+    return Noise(None, None)
+
+
+def _deviation(differences: pd.Series) -> float:
+    return float(differences.abs().median() / norm.ppf(0.75))
+
 
 _AT_ONCE = 512
 _MOST_RIVALS = 2000  # the search is exhaustive up to this many; beyond, among the most efficient
@@ -114,3 +167,99 @@ def matched_pairs(shapes: pd.DataFrame, effects: pd.DataFrame, noise: Noise) -> 
         if is_test.any() and (gap[is_test] > 0).mean() >= settings.MOST_OF:
             found.append(pd.DataFrame({"match": match, "gap": gap}, slow.index)[gap > 0])
     return pd.concat(found)
+
+
+_BOUNDARY_COLUMNS = [
+    "series",
+    "op",
+    "dimension",
+    "before",
+    "after",
+    "among",
+    "sweeps",
+    "slowdown",
+    "low",
+]
+_BOUNDARY_COLUMNS += ["high", "is_boundary", "significant", "material", "cause"]
+_SIDE = 64
+_ENOUGH_ALIGNMENT = 16
+
+
+def measure_boundaries(shapes: pd.DataFrame) -> pd.DataFrame:
+    """For each grid and each aligned size, the extra time of the very next size.
+
+    The steps that cross no multiple of 64 are the control: they cost what misalignment costs.
+    """
+    has_many = shapes.groupby("series").sweep.transform("nunique") >= settings.FEWEST_SWEEPS
+    found = (sweeps.large_sweeps(own) for _, own in shapes[has_many].groupby("series", sort=False))
+    tables = [table for grid in found if grid is not None and len(table := _steps(grid))]
+    if not tables:
+        flags = dict.fromkeys(["is_boundary", "significant", "material"], bool)
+        return pd.DataFrame(columns=_BOUNDARY_COLUMNS).astype(flags)
+    return pd.concat(tables, ignore_index=True)[_BOUNDARY_COLUMNS]
+
+
+def _steps(grid: pd.DataFrame) -> pd.DataFrame:
+    steps = sweeps.grid_steps(grid)
+    sizes = steps.columns.to_numpy().astype(int)
+    table = pd.DataFrame({"before": sizes[:-1], "after": sizes[1:]})
+    is_close = (table.after <= (1 + settings.JUST_PAST) * table.before) & (
+        table.after - table.before <= 16
+    )
+    table = table[is_close & (alignment(table.before) >= _ENOUGH_ALIGNMENT)]
+    if table.empty:
+        return table
+    changes = [steps[size].dropna().to_numpy() for size in table.after]
+    step = np.array([np.median(own) if len(own) else np.nan for own in changes])
+    low, high = np.transpose([median_interval(own) for own in changes])
+    sure = np.array([median_interval(own, 0.05 / len(table))[0] for own in changes])
+
+    is_boundary = (table.before % _SIDE == 0).to_numpy()
+    has_control = (~is_boundary).sum() >= 2
+    growth = np.log(table.after / table.before).to_numpy()
+    expected = np.maximum(growth, np.nanmedian(step[~is_boundary]) if has_control else 0)
+    significant = is_boundary & (np.where(np.isnan(sure), low, sure) > expected + 0.01)
+    stays_aligned = alignment(table.after) >= _ENOUGH_ALIGNMENT
+    cause = pd.Series("tile", table.index).mask(_is_beaten(grid, table.after), "kernel_switch")
+    others = sweeps.other_sizes(grid)
+    return table.assign(
+        series=grid.series.iloc[0],
+        op=grid.op.iloc[0],
+        dimension=grid.along.iloc[0],
+        among=f"{wording.listing(others)} of {grid[others].min().min():,} or more",
+        sweeps=list(map(len, changes)),
+        slowdown=np.expm1(step),
+        low=np.expm1(low),
+        high=np.expm1(high),
+        is_boundary=is_boundary,
+        significant=significant,
+        material=significant & (step - expected >= np.log1p(settings.MATERIAL)),
+        cause=cause.where(significant & (has_control | stays_aligned)),
+    ).dropna(subset="slowdown")
+
+
+def _is_beaten(grid: pd.DataFrame, sizes: pd.Series) -> np.ndarray:
+    """Whether a larger size is typically faster, which no padding can bring about."""
+    time = np.log(grid.pivot(index="sweep", columns="size", values="seconds"))
+    gaps = (time.loc[:, time.columns > size].rsub(time[size], axis=0).median() for size in sizes)
+    return np.array([gap.max() > settings.MATERIAL for gap in gaps])
+
+
+def starts_tile(shapes: pd.DataFrame, boundaries: pd.DataFrame) -> np.ndarray:
+    """Whether each shape lies just past a boundary that was shown to start a tile."""
+    return step_cost(shapes, boundaries, "tile") > 0
+
+
+def step_cost(shapes: pd.DataFrame, boundaries: pd.DataFrame, cause: str) -> Floats:
+    """Just past a boundary with this cause, the most log time it explains: twice the median."""
+    cost = np.zeros(len(shapes))
+    for (series, name), own in boundaries[boundaries.cause == cause].groupby(
+        ["series", "dimension"]
+    ):
+        by_size = {
+            size: 2 * np.log1p(step.slowdown)
+            for step in own.itertuples()
+            for size in range(step.before + 1, step.after + 1)
+        }
+        cost += shapes[name].map(by_size).where(shapes.series == series).fillna(0).to_numpy(float)
+    return cost

@@ -5,9 +5,8 @@ import pandas as pd
 
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model import proofs
-from analysis_utils.gemm.model.fitted import Fit
-from analysis_utils.gemm.model.locating import placed
-from analysis_utils.gemm.model.prediction import predict
+from analysis_utils.gemm.model.fitting import Fit
+from analysis_utils.gemm.model.prediction import placed, predict
 from analysis_utils.gemm.shapes import (
     ALIGNMENTS,
     DIMENSIONS,

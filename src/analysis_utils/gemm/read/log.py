@@ -13,7 +13,6 @@ import pandas as pd
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
-from analysis_utils.gemm.arrays import Columns, take
 from analysis_utils.gemm.read.log_scan import (
     ELAPSED,
     LABEL,
@@ -22,7 +21,7 @@ from analysis_utils.gemm.read.log_scan import (
     Scan,
     scan,
 )
-from analysis_utils.gemm.shapes import flops
+from analysis_utils.gemm.shapes import Columns, flops, take
 from analysis_utils.runs import dropped
 
 _NOT_A_GEMM = re.compile(r"dropout|softmax|gelu|(?:layer|rms)[_ -]?norm|flash", re.IGNORECASE)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from analysis_utils.gemm.arrays import Columns, take
+from analysis_utils.gemm.shapes import Columns, take
 
 THROUGHPUT, ELAPSED, HEADER = (
     b"Throughput (in TFLOP/s) for ",

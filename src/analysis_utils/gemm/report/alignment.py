@@ -8,8 +8,8 @@ import pandas as pd
 
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.alignment.contrasts import sizes_of
-from analysis_utils.gemm.model.fitted import Fit
-from analysis_utils.gemm.model.penalties import contiguous_sizes, sufficient_alignment
+from analysis_utils.gemm.model.cost import contiguous_sizes, sufficient_alignment
+from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.report import rivals
 from analysis_utils.gemm.report.cause import Cause
 from analysis_utils.gemm.report.phrases import (

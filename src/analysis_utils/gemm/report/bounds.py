@@ -3,7 +3,7 @@
 import pandas as pd
 
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.model.fitted import Fit
+from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.report.phrases import within
 from analysis_utils.gemm.shapes import elements, flops
 from analysis_utils.runs import Finding

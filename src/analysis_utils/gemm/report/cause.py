@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from analysis_utils.gemm.model.fitted import Fit
+from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.runs import Finding
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from analysis_utils.gemm.model.fitted import Fit
+from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.report import alignment, kernel_switches, rivals, tiles, unexplained, waves
 from analysis_utils.wording import sentences
 

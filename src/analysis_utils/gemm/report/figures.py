@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 from analysis_utils.gemm import plots
-from analysis_utils.gemm.model.fitted import Device, Fit
+from analysis_utils.gemm.model.fitting import Device, Fit
 from analysis_utils.gemm.report import alignment, causes, charts, hardware, regimes, rivals, tiles
 from analysis_utils.gemm.report.phrases import within
 from analysis_utils.gemm.shapes import CAUSES

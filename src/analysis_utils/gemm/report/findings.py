@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.model.fitted import Fit
+from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.report import alignment, bounds, causes, hardware, regimes, rivals, tiles
 from analysis_utils.runs import Finding
 from analysis_utils.wording import (

@@ -8,7 +8,7 @@ import pandas as pd
 
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.cost import Costs, Kernel
-from analysis_utils.gemm.model.fitted import Device, Fit
+from analysis_utils.gemm.model.fitting import Device, Fit
 from analysis_utils.gemm.model.hardware import Hardware
 from analysis_utils.report.blocks import Table
 from analysis_utils.runs import Finding

@@ -4,8 +4,8 @@ from typing import Any
 
 import pandas as pd
 
-from analysis_utils.gemm.model import boundaries
-from analysis_utils.gemm.model.fitted import Fit
+from analysis_utils.gemm.model import proofs
+from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.report import rivals
 from analysis_utils.gemm.report.cause import Cause
 from analysis_utils.gemm.report.phrases import (
@@ -81,7 +81,7 @@ def advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
 
 def reason(fit: Fit, row: Any) -> str:
     shape = fit.shapes.iloc[row.shape]
-    if boundaries.step_cost(fit.shapes.iloc[[row.shape]], fit.boundaries, row.cause).any():
+    if proofs.step_cost(fit.shapes.iloc[[row.shape]], fit.boundaries, row.cause).any():
         return f"At {row.along} = {row.size:,.0f}, most sweeps are slower than at a larger size."
     if not row.kernel:
         return "It lies on the slow side of a sharp step."

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from analysis_utils.gemm.model.fitted import Fit
+from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.report import rivals
 from analysis_utils.gemm.report.phrases import dip_numbers, dips_text, within
 from analysis_utils.runs import Finding

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from analysis_utils.gemm.model.rivals import has_a_low_clock
+from analysis_utils.gemm.model.causes import has_a_low_clock
 from analysis_utils.gemm.shapes import RIVALS
 from analysis_utils.runs import Finding
 from analysis_utils.wording import count, listing, number, percent, ranges, sentences

@@ -8,7 +8,7 @@ from analysis_utils.gemm import settings
 from analysis_utils.gemm.advice.result import gain_text
 from analysis_utils.gemm.advice.run_timer import RunTimer
 from analysis_utils.gemm.advice.shape import advise_shape
-from analysis_utils.gemm.model.fitted import Fit
+from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.plots import CAUSE_NAMES
 from analysis_utils.gemm.report import (
     alignment,

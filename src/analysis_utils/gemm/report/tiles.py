@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.model.fitted import Fit
+from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.report.cause import Cause
 from analysis_utils.gemm.report.phrases import (
     deepest,

@@ -1,17 +1,88 @@
 """`Model`: what `gemm.fit` returns."""
 
 import os
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from analysis_utils import wording
+from analysis_utils import markup, wording
+from analysis_utils.errors import InputError
+from analysis_utils.gemm.alignment.contrasts import sizes_of
 from analysis_utils.gemm.model import causes, prediction, profile_fitting, profiles
-from analysis_utils.gemm.model.fitted import Fit
+from analysis_utils.gemm.model.cost import Kernel
+from analysis_utils.gemm.model.fitting import Fit, fit_table
 from analysis_utils.gemm.model.hardware import Hardware
-from analysis_utils.gemm.model.locating import locate
-from analysis_utils.gemm.model.summary import Summary, summarise
+from analysis_utils.gemm.model.prediction import locate
+from analysis_utils.wording import count, duration, percent, percent_range, printable
+
+_UNKNOWN = "not identified"
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    lead: str
+    tables: dict[str, pd.DataFrame]
+    """By their titles."""
+
+    def __repr__(self) -> str:
+        tables = (f"{title}\n{own.to_string(index=False)}" for title, own in self.tables.items())
+        return printable("\n\n".join([self.lead, *tables]))
+
+    def html(self) -> str:
+        tables = (
+            markup.heading(title, 4) + markup.table(own) for title, own in self.tables.items()
+        )
+        return markup.inert(markup.paragraph(self.lead) + "".join(tables))
+
+    def _repr_html_(self) -> str:
+        return self.html()
+
+
+def summarise(fit: Fit) -> Summary:
+    lead = f"A GEMM model of {count(len(fit.shapes), 'shape')}"
+    lead += f" in {count(fit.shapes.series.nunique(), 'series', 'series')}."
+    if fit.noise.sigma is not None:
+        lead += f" One timing scatters by {percent(fit.noise.sigma)}, judged by {fit.noise.source}."
+    devices = [{"device": name} | _hardware(own.hardware) for name, own in fit.devices.items()]
+    hardware = pd.DataFrame(devices)
+    tables = {"Hardware": hardware if hardware.device.any() else hardware.drop(columns="device")}
+    if fit.alignment.effects.empty:
+        return Summary(f"{lead} These shapes give no regression on alignment.", tables)
+    lead += " A clear loss is one that survives the correction for multiple tests."
+    return Summary(lead, tables | {"Throughput by alignment": _effects(fit.alignment.effects)})
+
+
+def _hardware(found: Hardware) -> dict[str, str]:
+    overhead = _UNKNOWN
+    if found.overhead_seconds and found.overhead_interval:
+        low, high = map(duration, found.overhead_interval)
+        overhead = f"{duration(found.overhead_seconds)} ({low} to {high})"
+    source = "timings; others fit about as well" if found.assumed else found.sms_source
+    return {
+        "tile (m × n)": "×".join(map(str, found.tile)) if found.tile else _UNKNOWN,
+        "SMs": f"{found.sms} ({source})" if found.sms else _UNKNOWN,
+        "overhead per call (95% interval)": overhead,
+    }
+
+
+def _effects(effects: pd.DataFrame) -> pd.DataFrame:
+    rows = [
+        {
+            "series": row.series,
+            "size": sizes_of(row),
+            "alignment": row.alignment,
+            "against": row.reference,
+            "shapes": row.shapes,
+            "effect": percent(row.effect, signed=True),
+            "95% interval": percent_range(row.low, row.high),
+            "clear loss": "yes" if row.significant else "no",
+        }
+        for row in effects.itertuples()
+    ]
+    return pd.DataFrame(rows)
 
 
 class Model:
@@ -130,3 +201,47 @@ class Model:
             self.internals.noise.sigma and f"noise {wording.percent(self.internals.noise.sigma)}",
         ]
         return f"<GEMM model: {', '.join(str(fact) for fact in facts if fact)}>"
+
+
+def fit(
+    table: pd.DataFrame, *, tile: tuple[int, int] | str | None = None, sms: int | None = None
+) -> Model:
+    """Fit the model to any rows of a GEMM table.
+
+    Parameters
+    ----------
+    table : DataFrame
+        With ``m, n, k`` and ``tflops`` or ``seconds``, such as ``run.table``.
+    tile : tuple of int or str, optional
+        Pin the tile along m and n, as in ``(256, 128)``. By default it is inferred.
+    sms : int, optional
+        Pin the number of SMs. By default it is the one that the table states, or is inferred.
+
+    Returns
+    -------
+    Model
+        With ``effects``, ``regressions``, ``hardware``, ``summary()``, ``predict`` and ``explain``.
+
+    Examples
+    --------
+    >>> gemm.fit(au.load("cutlass-sweep").table).hardware.sms
+    108
+    """
+    return Model(fit_table(table, Kernel(_checked_tile(tile), _checked_sms(sms))))
+
+
+def _checked_tile(tile: object) -> tuple[int, int] | None:
+    if tile is None:
+        return None
+    text = "x".join(map(str, tile)) if isinstance(tile, tuple | list) else str(tile)
+    if sides := re.fullmatch(r" *([1-9]\d{0,3}) *[x×,] *([1-9]\d{0,3}) *", text.lower()):
+        return int(sides[1]), int(sides[2])
+    raise InputError(f"A tile is two positive sizes, such as 256x128, not {tile!r}.")
+
+
+def _checked_sms(sms: object) -> int | None:
+    if sms is None:
+        return None
+    if re.fullmatch(r"[1-9]\d{0,4}", str(sms)):
+        return int(str(sms))
+    raise InputError(f"The SM count is a positive whole number, such as 108, not {sms!r}.")
