@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from samples import small_log
 
 import analysis_utils as au
-from analysis_utils.batching.jobs import plan, stamp_of
+from analysis_utils.batching.reports import plan, stamp_of
 from analysis_utils.cli import main
 
 COMMAND = Path(sys.executable).with_name("analysis-utils")

@@ -9,7 +9,7 @@ from samples import ROOT, record, shared, small_log
 
 import analysis_utils as au
 from analysis_utils.files import store
-from analysis_utils.gemm.read import entry as read
+from analysis_utils.gemm import read
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@
 >>> au.analyse(au.load("cutlass-sweep")).summary["findings"]  # doctest: +SKIP
 """
 
-from analysis_utils.batching.entry import batch
+from analysis_utils.batching.reports import batch
 from analysis_utils.comparing.entry import compare
 from analysis_utils.errors import InputError
 from analysis_utils.gemm.advice.entry import advise

@@ -14,11 +14,11 @@ from typing import Any
 import click
 
 from analysis_utils import gemm, wording
-from analysis_utils.batching.entry import batch
+from analysis_utils.batching.reports import batch
 from analysis_utils.comparing.entry import THRESHOLD, compare
 from analysis_utils.errors import InputError
-from analysis_utils.files.locations import NOTEBOOKS
 from analysis_utils.files.outputs import check_output, replacing, to_csv, write_text
+from analysis_utils.files.paths import NOTEBOOKS
 from analysis_utils.files.sources import check_rereadable
 from analysis_utils.gemm.advice.entry import advise
 from analysis_utils.kinds import analyse, load
@@ -335,9 +335,8 @@ def batch_command(
     runs: tuple[str, ...], output: Path, jobs: int | None, scheduler: str | None, **options: Any
 ) -> None:
     """Write a report on each RUN, and an index page. Reports that are up to date are kept."""
-    from analysis_utils.batching.cluster import on_dask
-    from analysis_utils.batching.index import tally
-    from analysis_utils.batching.jobs import INDEX
+    from analysis_utils.batching.executors import on_dask
+    from analysis_utils.batching.reports import INDEX, tally
 
     with on_dask(scheduler) if scheduler else nullcontext() as executor:
         outcomes = batch(runs, output, executor=executor, jobs=jobs, **options)

@@ -21,9 +21,9 @@ os.environ["ANALYSIS_UTILS_PROCESSED"] = os.devnull
 
 with atheris.instrument_imports(include=["analysis_utils"]):
     import analysis_utils as au
-    from analysis_utils.kinds import table
+    from analysis_utils import kinds
 
-    list(map(table.reader, table.KINDS))
+    list(map(kinds.reader, kinds.KINDS))
 
 from samples import every_format
 

@@ -8,7 +8,7 @@ from samples import record, shared, small_log
 
 import analysis_utils as au
 from analysis_utils.files.sources import Source
-from analysis_utils.gemm.read import entry as read
+from analysis_utils.gemm import read
 
 ECHO = "b: 2, m: 3, n: 5, k: 7,\n"
 SIZES = ["batch", "m", "n", "k"]

@@ -1,6 +1,6 @@
 """GPUs go by longer and shorter names."""
 
-from analysis_utils.files.tables.names import words
+from analysis_utils.files.tables import words
 
 
 def names_differ(old: str, new: str) -> bool:

@@ -15,8 +15,7 @@ from analysis_utils.explore import job_views, other_views
 from analysis_utils.explore.advice_view import AdviceView
 from analysis_utils.explore.curve_view import CurveView
 from analysis_utils.explore.view import WIDE_LABEL, View, alert
-from analysis_utils.files.locations import bundled_runs
-from analysis_utils.files.naming import name_of
+from analysis_utils.files.paths import bundled_runs, name_of
 from analysis_utils.gemm.advice.configs import read_config
 from analysis_utils.kinds import analyse, load
 from analysis_utils.report.analysis import Analysis

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from analysis_utils.files.locations import NOTEBOOKS, PACKAGE
+from analysis_utils.files.paths import NOTEBOOKS, PACKAGE
 
 
 def of_run(files: dict[Path, str], options: dict[str, Any]) -> str:

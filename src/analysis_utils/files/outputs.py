@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from analysis_utils.errors import InputError
-from analysis_utils.files.locations import RAW
+from analysis_utils.files.paths import RAW
 
 if TYPE_CHECKING:
     import pandas as pd

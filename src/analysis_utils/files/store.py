@@ -14,11 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from analysis_utils.errors import InputError
-from analysis_utils.files import fingerprints
-from analysis_utils.files.locations import processed_folder
+from analysis_utils.files import fingerprints, frames
 from analysis_utils.files.outputs import replacing
+from analysis_utils.files.paths import processed_folder
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import frames
 from analysis_utils.runs import Run
 
 FORMAT_VERSION = 1

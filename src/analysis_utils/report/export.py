@@ -15,8 +15,8 @@ from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 
 from analysis_utils.errors import InputError
-from analysis_utils.files.locations import NOTEBOOKS
 from analysis_utils.files.outputs import write_text
+from analysis_utils.files.paths import NOTEBOOKS
 from analysis_utils.report import page
 from analysis_utils.report.layout import ANSWER
 

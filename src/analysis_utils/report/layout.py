@@ -6,7 +6,7 @@ from importlib.metadata import version
 from itertools import accumulate
 
 from analysis_utils import wording
-from analysis_utils.files.locations import RAW
+from analysis_utils.files.paths import RAW
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.report.blocks import (
     Bullets,

@@ -1,5 +1,115 @@
-"""The formats of GEMM timings (docs/formats.md). `entry` makes one tidy table of any of them.
+"""GEMM measurements, from any format, as one tidy table."""
 
-`log` reads sweep logs, and `table` everything that has columns. A tool's module only translates
-its output into the usual column names.
-"""
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from analysis_utils import wording
+from analysis_utils.files import records
+from analysis_utils.files.sources import Source
+from analysis_utils.files.tables import join_files
+from analysis_utils.gemm.read import hints, log, plausibility, sizes
+from analysis_utils.gemm.read import table as tables
+from analysis_utils.gemm.read import trace as traces
+from analysis_utils.gemm.read.columns import by_role, parse_mapping
+from analysis_utils.gemm.read.layouts import Wishes, find_tables, has_table
+from analysis_utils.gemm.read.timings import checked_unit
+from analysis_utils.gemm.shapes import (
+    LABEL_COLUMNS,
+    LARGEST_SIZE,
+    SIZES,
+    TFLOPS_RANGE,
+    TIDY_COLUMNS,
+    flops,
+)
+from analysis_utils.runs import Reading, dropped
+from analysis_utils.traces.events import is_trace
+
+_LABELS = ["op", *LABEL_COLUMNS]
+_SMS = re.compile(r"multi_processor_count=([1-9]\d{0,3})\b")  # as PyTorch prints a device
+
+
+def recognises(source: Source, options: Mapping[str, Any]) -> bool:
+    if is_trace(source) or log.recognises(source):
+        return True
+    is_for_requests = "group" in options or "phases" in options
+    return not is_for_requests and has_table(source, _wishes(options), options["kind"] == "gemm")
+
+
+def hint(source: Source, options: Mapping[str, Any]) -> str | None:
+    """What would make a file that is not recognised a GEMM run."""
+    if has_table(source, wishes := _wishes(options), is_settled=True):
+        table = find_tables(source, wishes)[0]
+        return f"As a GEMM table, it {sizes.question(table, by_role(table.cells))}"
+    return hints.pattern(source) or hints.mapping(source)
+
+
+def _wishes(options: Mapping[str, Any]) -> Wishes:
+    unit, pattern = options.get("unit"), options.get("pattern")
+    return Wishes(
+        parse_mapping(options.get("columns")),
+        None if unit is None else checked_unit(unit),
+        None if pattern is None else records.compile_pattern(pattern),
+    )
+
+
+def read(
+    sources: list[Source],
+    order: str | None = None,
+    columns: object = None,
+    unit: object = None,
+    pattern: object = None,
+) -> Reading:
+    if found := list(filter(is_trace, sources)):
+        if order or columns or unit or pattern:
+            raise found[0].error("a trace takes none of `order`, `columns`, `unit` and `pattern`.")
+        table, notes, context = traces.read(found)
+        others = wording.listing(source.name for source in sources if source not in found)
+        return table, notes + [f"Skipped, as no trace: {others}."] * bool(others), context
+    wishes = _wishes({"columns": columns, "unit": unit, "pattern": pattern})
+    table, notes = join_files(
+        sources, lambda source: _read_one(source, order, wishes), skip_bad=True
+    )
+    if "file" in table:
+        table = table.fillna({name: "" for name in _LABELS if name in table})
+        table, note = plausibility.files_apart(table)
+        notes.insert(0, note)
+    return table, notes, {}
+
+
+def _read_one(source: Source, order: str | None, wishes: Wishes) -> tuple[pd.DataFrame, list[str]]:
+    if wishes.pattern or not log.recognises(source):
+        if order:
+            raise source.error("a table names its m, n and k, so `order` does not apply.")
+        table, notes = tables.read(source, wishes)
+    elif wishes.mapping or wishes.unit:
+        raise source.error("a log has no columns, so `columns` and `unit` do not apply.")
+    else:
+        table, notes = log.read(source, order)
+
+    valid = table.tflops.between(*TFLOPS_RANGE)
+    for size in (table[name] for name in SIZES):
+        valid &= size.between(1, LARGEST_SIZE) & (size == np.floor(size))
+    if not valid.all():
+        cause = "a size or a timing is missing, or is no positive, finite number"
+        notes += dropped(table.line[~valid], cause)
+        table = table[valid.to_numpy()]
+    if table.empty:
+        raise source.error(" ".join(["holds no GEMM measurement.", *notes]))
+
+    table = table.reset_index(drop=True)
+    if "sms" not in table and source.frame is None and len(sms := {*_SMS.findall(source.top)}) == 1:
+        table["sms"] = sms.pop()
+    for name in [*SIZES, "line"]:
+        table[name] = table[name].astype("int64")
+    for name in filter(table.__contains__, _LABELS):
+        codes, texts = pd.factorize(table[name])  # each distinct text is converted only once
+        table[name] = texts.astype(str).array.take(codes)
+    table["seconds"] = flops(table) / table.tflops / 1e12
+    table = table[[*TIDY_COLUMNS, *(name for name in table if name not in TIDY_COLUMNS)]]
+    notes[1:1] = plausibility.misleading_names(table)  # after the note on how it was read
+    notes += plausibility.pasted_again(table)
+    return table, notes + plausibility.beyond_the_peak(table) + plausibility.second_setup(table)

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables.cells import Table
-from analysis_utils.files.tables.names import key
+from analysis_utils.files.tables import Table, key
 
 
 def translated(table: Table, source: Source) -> Table:

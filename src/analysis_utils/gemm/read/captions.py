@@ -6,7 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from analysis_utils import wording
-from analysis_utils.files.tables.cells import Table
+from analysis_utils.files.tables import Table
 from analysis_utils.gemm.read import timings
 
 _NEAREST = 3

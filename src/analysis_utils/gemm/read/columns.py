@@ -8,8 +8,7 @@ import pandas as pd
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables.cells import Table
-from analysis_utils.files.tables.names import key
+from analysis_utils.files.tables import Table, key
 from analysis_utils.gemm.read import timings
 from analysis_utils.gemm.shapes import DIMENSIONS, MEASURE_COLUMNS, SIZES, element_bytes
 

@@ -7,10 +7,9 @@ from itertools import takewhile
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.files import printed
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import printed
-from analysis_utils.files.tables.cells import Table, check_names, labels
-from analysis_utils.files.tables.names import key
+from analysis_utils.files.tables import Table, check_names, key, labels
 from analysis_utils.gemm.shapes import COLUMN_MAJOR
 
 _MARK = re.compile("Operation ?Kind", re.IGNORECASE)

@@ -4,9 +4,9 @@ import re
 import shlex
 
 from analysis_utils import wording
+from analysis_utils.files import records, scanner, unnamed
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import delimited, json_records, unnamed
-from analysis_utils.files.tables.cells import Table, labels
+from analysis_utils.files.tables import Table, labels
 from analysis_utils.gemm.read import timings
 from analysis_utils.gemm.shapes import DIMENSIONS
 
@@ -79,8 +79,8 @@ def _any_table(source: Source) -> tuple[Table, bool]:
     if source.frame is not None:
         return Table(source.frame), True
     top = Source(source.path, "\n".join(source.top.split("\n")[:200]).encode())
-    if json_records.keys(top):
-        return json_records.read(top, lambda names: True), True
+    if records.json_keys(top):
+        return records.read_json(top, lambda names: True), True
     rows = unnamed.read(top)
     if rows.cells.empty:
         return rows, False
@@ -88,7 +88,7 @@ def _any_table(source: Source) -> tuple[Table, bool]:
         text for text in top.text.split("\n")[: rows.cells.index[0] - 1] if re.search(r"\w", text)
     ]
     width = rows.cells.shape[1]
-    header = above and delimited.as_header(above[-1], 0, lambda names: len(set(names)) == width)
+    header = above and scanner.as_header(above[-1], 0, lambda names: len(set(names)) == width)
     if not header:
         return rows, False
     return Table(rows.cells.set_axis(list(dict.fromkeys(filter(None, header.names))), axis=1)), True

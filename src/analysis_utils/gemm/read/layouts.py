@@ -4,10 +4,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from analysis_utils.files import records, scanner, unnamed
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import delimited, json_records, keyed, matched, unnamed
-from analysis_utils.files.tables.cells import IsHeader, Table
-from analysis_utils.files.tables.names import key
+from analysis_utils.files.tables import IsHeader, Table, key
 from analysis_utils.gemm.read import (
     captions,
     columns,
@@ -55,7 +54,7 @@ def find_tables(source: Source, wishes: Wishes) -> list[Table]:
 def _reader(source: Source, wishes: Wishes, is_settled: bool) -> Reader | None:
     """How to read the file, by the first layout that fits."""
     if pattern := wishes.pattern:
-        return lambda: [matched.read(source, pattern)]
+        return lambda: [records.read_matches(source, pattern)]
     if source.frame is None and (tool := next((t for t in _TOOLS if t.recognises(source)), None)):
         return lambda: [tool.read(source)]
     if (frame := source.frame) is not None and wishes.mapping:
@@ -76,14 +75,16 @@ def _reader(source: Source, wishes: Wishes, is_settled: bool) -> Reader | None:
 def _by_header(source: Source, is_header: IsHeader, sizes: list[str]) -> Reader | None:
     if (frame := source.frame) is not None:
         return (lambda: [Table(frame)]) if is_header(list(frame)) else None
-    if is_header(json_records.keys(source)):
-        return lambda: [json_records.read(source, is_header)]
-    if header := delimited.find_header(source, is_header):
-        return lambda: delimited.read_all(source, header, is_header)
+    if is_header(records.json_keys(source)):
+        return lambda: [records.read_json(source, is_header)]
+    if header := scanner.find_header(source, is_header):
+        return lambda: scanner.read_all(source, header, is_header)
     if triton.recognises(source, is_header, sizes):
         return lambda: [triton.read(source, is_header, sizes)]
-    if keyed.has_rows(source, lambda names: is_header(names) and any(map(timings.parse, names))):
-        return lambda: [keyed.read(source, is_header)]
+    if records.has_keyed_rows(
+        source, lambda names: is_header(names) and any(map(timings.parse, names))
+    ):
+        return lambda: [records.read_keyed(source, is_header)]
     return None
 
 

@@ -4,9 +4,9 @@ import re
 
 import pandas as pd
 
+from analysis_utils.files import records
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import matched
-from analysis_utils.files.tables.cells import Table
+from analysis_utils.files.tables import Table
 from analysis_utils.runs import dropped
 
 # What follows "best:" is the record so far, and no measurement of this shape.
@@ -26,10 +26,10 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Table:
-    found = list(matched.matches(source, _ROW))
+    found = list(records.matches(source, _ROW))
     cells = pd.DataFrame([_row(match) for _, match in found], [line for line, _ in found])
     for name, expression in _STATED.items():
-        if stated := {line: match[1] for line, match in matched.matches(source, expression)}:
+        if stated := {line: match[1] for line, match in records.matches(source, expression)}:
             latest = pd.Series(stated).reindex(cells.index, method="ffill")
             cells[name] = latest.fillna("").to_numpy()
     note = "This is mamf-finder's log. Took each shape's median, and not the best so far."

@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 
 from analysis_utils import wording
+from analysis_utils.files import printed
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import printed
-from analysis_utils.files.tables.cells import Table
+from analysis_utils.files.tables import Table
 from analysis_utils.gemm.shapes import COLUMN_MAJOR
 
 _MARK = re.compile(r"(?:hipblaslt|hipblas|rocblas)-Gflops", re.IGNORECASE)

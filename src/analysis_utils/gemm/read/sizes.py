@@ -9,7 +9,7 @@ import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables.cells import Table, labels, numbers
+from analysis_utils.files.tables import Table, labels, numbers
 from analysis_utils.gemm.read import timings
 from analysis_utils.gemm.shapes import DIMENSIONS
 from analysis_utils.runs import premise

@@ -8,8 +8,7 @@ import pandas as pd
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables.cells import Table, labels, numbers, one_spelling
-from analysis_utils.files.tables.names import key
+from analysis_utils.files.tables import Table, key, labels, numbers, one_spelling
 from analysis_utils.gemm.read import (
     aiconfigurator,
     captions,

@@ -8,8 +8,7 @@ import pandas as pd
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables.cells import Table, labels, numbers, split_units
-from analysis_utils.files.tables.names import SECONDS_PER, key, words
+from analysis_utils.files.tables import SECONDS_PER, Table, key, labels, numbers, split_units, words
 
 TFLOPS_PER = {"pflops": 1e3, "tflops": 1.0, "gflops": 1e-3, "mflops": 1e-6, "flops": 1e-12}
 # "gflop" and a bare "flops" are counts as often as rates, so they need their "per second".

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from analysis_utils.files import prefixes
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import prefixes
-from analysis_utils.files.tables.cells import Table
+from analysis_utils.files.tables import Table
 from analysis_utils.runs import dropped
 
 _TITLE = re.compile(r"\[-++ (.{0,300}?) -++\]\s*$")

@@ -11,8 +11,8 @@ import msgspec
 import pandas as pd
 
 from analysis_utils import wording
-from analysis_utils.files import joining
 from analysis_utils.files.sources import Source
+from analysis_utils.files.tables import join_files
 from analysis_utils.gemm import kernel_names
 from analysis_utils.gemm.shapes import (
     LARGEST_SIZE,
@@ -84,7 +84,7 @@ def read(sources: list[Source]) -> Reading:
         number = sources.index(source) if rank.number is None else rank.number
         return _table(rank, number), _notes(rank)
 
-    table, notes = joining.join(sources, read_one)
+    table, notes = join_files(sources, read_one)
     return table, notes, {"trace": _context(list(ranks.values()))}
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
+from analysis_utils.files import printed
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import printed
-from analysis_utils.files.tables.cells import IsHeader, Table, numbers
+from analysis_utils.files.tables import IsHeader, Table, numbers
 from analysis_utils.gemm.read import captions, timings
 
 _PROVIDER = re.compile("triton|blas", re.IGNORECASE)

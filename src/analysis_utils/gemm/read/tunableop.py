@@ -5,9 +5,9 @@ import re
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.files import prefixes, scanner
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import delimited, prefixes
-from analysis_utils.files.tables.cells import Table
+from analysis_utils.files.tables import Table
 from analysis_utils.gemm.shapes import ROW_MAJOR
 from analysis_utils.runs import dropped
 
@@ -27,7 +27,7 @@ def read(source: Source) -> Table:
     untimed, complex_rows, broken, device = [], [], [], ""
     lines = prefixes.strip(source.text).split("\n")
     for line, text in enumerate(lines, start=1):
-        name, parameters, solution, time = [*delimited.split(text, separator), *[""] * 4][:4]
+        name, parameters, solution, time = [*scanner.split(text, separator), *[""] * 4][:4]
         operator, sizes = _OPERATOR.fullmatch(name), _PARAMETERS.fullmatch(parameters)
         if name == "Validator" and parameters == "GCN_ARCH_NAME":
             device = solution.partition(":")[0]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from analysis_utils.files.tables.names import SECONDS_PER, words
+from analysis_utils.files.tables import SECONDS_PER, words
 
 PHASE = "phase "
 """In the tidy table, the start of each phase's name."""

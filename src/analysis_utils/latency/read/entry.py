@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 
 from analysis_utils import wording
-from analysis_utils.files import joining, limits
+from analysis_utils.files import limits
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables.names import SECONDS_PER, key
+from analysis_utils.files.tables import SECONDS_PER, join_files, key
 from analysis_utils.latency.read import (
     columns,
     evidence,
@@ -77,7 +77,7 @@ def read(
             raise source.error(f"{tool} results have their own phases and units.")
         return _of_a_benchmark(source, tool, group)
 
-    table, notes = joining.join(sources, read_one)
+    table, notes = join_files(sources, read_one)
     runs = table.pop("run")
     if len(sources) > 1 and table.group.nunique() == 1 and table.group.notna().all():
         table["group"] = None

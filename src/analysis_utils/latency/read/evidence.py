@@ -5,9 +5,9 @@ import re
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.files.records import json_keys
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import json_records
-from analysis_utils.files.tables.names import key, words
+from analysis_utils.files.tables import key, words
 from analysis_utils.latency.read import columns, groups, records
 
 _OF_A_REQUEST = re.compile(
@@ -82,7 +82,7 @@ def _counts_rows(values: pd.Series) -> bool:
 
 def as_a_summary(source: Source) -> str | None:
     """For a benchmark's means and percentiles: how to get each request instead."""
-    names = [*records.names(source), *json_records.keys(source)]
+    names = [*records.names(source), *json_keys(source)]
     statistics = list(dict.fromkeys(filter(columns.is_statistic, names)))
     if len(statistics) < 2:
         return None

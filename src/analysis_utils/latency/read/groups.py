@@ -4,7 +4,7 @@ import shlex
 
 import pandas as pd
 
-from analysis_utils.files.tables.names import key, words
+from analysis_utils.files.tables import key, words
 from analysis_utils.latency.read import columns
 from analysis_utils.runs import premise
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from analysis_utils.files.tables.names import key
+from analysis_utils.files.tables import key
 from analysis_utils.latency.read import columns
 
 _SUCCESS = {"ok", "success", "succeeded", "successful", "true", "done", "completed", "yes", ""}

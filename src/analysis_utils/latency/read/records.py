@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from analysis_utils.files import scanner
+from analysis_utils.files.records import json_keys, read_json
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import delimited, json_records
-from analysis_utils.files.tables.cells import Table, labels, numbers, split_units
-from analysis_utils.files.tables.names import SECONDS_PER, key
+from analysis_utils.files.tables import SECONDS_PER, Table, key, labels, numbers, split_units
 from analysis_utils.latency.read import columns
 
 
@@ -20,17 +20,17 @@ def names(source: Source, also: Sequence[str] = ()) -> list[str]:
         below = source.top.split("\n")[header.line : header.line + 5]
         if re.search(r"\d", "".join(below)):
             return header.names
-    return json_records.keys(source, numeric=True)
+    return json_keys(source, numeric=True)
 
 
-def _header(source: Source, also: Sequence[str] = ()) -> delimited.Header | None:
+def _header(source: Source, also: Sequence[str] = ()) -> scanner.Header | None:
     def is_header(names: list[str]) -> bool:
         is_plain = all(len(name) < 40 and not re.search(r'[:"{]|^[\d.]+$', name) for name in names)
         return is_plain and any(
             name in also or (_tells_of_time(name) and name.count(" ") < 3) for name in names
         )
 
-    return delimited.find_header(source, is_header)
+    return scanner.find_header(source, is_header)
 
 
 def _tells_of_time(name: str) -> bool:
@@ -44,9 +44,9 @@ def read(source: Source, phases: Sequence[str] = ()) -> Table:
     if source.frame is not None:
         table = Table(source.frame.apply(_plain))
     elif header := _header(source, phases):
-        table = delimited.read(source, header)
+        table = scanner.read(source, header)
     else:
-        table = json_records.read(source, lambda names: any(map(is_time, names)))
+        table = read_json(source, lambda names: any(map(is_time, names)))
     for name in list(table.cells):
         # In JSON, a number in quotes may be meant as a name.
         is_meant = table.header_line or is_time(name)

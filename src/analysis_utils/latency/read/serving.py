@@ -6,10 +6,9 @@ from typing import Any
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.files.records import json_keys, json_objects
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import json_records
-from analysis_utils.files.tables.cells import Table
-from analysis_utils.files.tables.names import SECONDS_PER
+from analysis_utils.files.tables import SECONDS_PER, Table
 
 Record = dict[str, Any]
 _NUMBERS = ["seconds", "first_token_seconds", "input_tokens", "output_tokens", "start"]
@@ -79,7 +78,7 @@ _TOOLS = {
 
 
 def tool_of(source: Source) -> str | None:
-    if not json_records.keys(source):
+    if not json_keys(source):
         return None
     found = (tool for tool, (marks, *_) in _TOOLS.items() if all(m in source.utf8 for m in marks))
     return next(found, None)
@@ -88,7 +87,7 @@ def tool_of(source: Source) -> str | None:
 def read(source: Source, tool: str) -> Table:
     """Beside the figures, each request has its `run` in the file, and its record's plain values."""
     _, main_key, requests_in = _TOOLS[tool]
-    records, lines, notes = json_records.objects(source)
+    records, lines, notes = json_objects(source)
     rows, places, others = [], [], []
     for number, (line, record) in enumerate(zip(lines, records, strict=True), start=1):
         if main_key not in record:

@@ -6,7 +6,7 @@ import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables.names import SECONDS_PER
+from analysis_utils.files.tables import SECONDS_PER
 from analysis_utils.latency.read import columns
 
 # Each is the time from the start of the request to the end of a phase.

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from analysis_utils.files.tables.names import words
+from analysis_utils.files.tables import words
 from analysis_utils.latency.results import LatencyResults
 from analysis_utils.latency.statistics import FEWEST
 from analysis_utils.runs import Finding

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
-from analysis_utils.files import joining, json_text, limits
+from analysis_utils.files import json_text, limits
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables.names import SECONDS_PER
+from analysis_utils.files.tables import SECONDS_PER, join_files
 from analysis_utils.ring.waits import KEY
 from analysis_utils.runs import Reading, dropped
 
@@ -31,7 +31,7 @@ def recognises(source: Source, options: Mapping[str, Any]) -> bool:
 
 def read(sources: list[Source]) -> Reading:
     others: dict[str, object] = {}
-    table, notes = joining.join(sources, lambda source: _read_one(source, others))
+    table, notes = join_files(sources, lambda source: _read_one(source, others))
     table = table.astype({"phase": "category", "buffer": "category"})
     if table.empty:
         raise InputError(" ".join([f"{sources[0].path}: holds no usable wait.", *notes]))

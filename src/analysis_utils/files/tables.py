@@ -1,15 +1,18 @@
-"""What every table reader returns, and its cells as numbers or as labels."""
+"""A table as a file holds it: what its names say, and its cells as numbers or labels."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source, check_size
+from analysis_utils.runs import Note, remark_of
 
 IsHeader = Callable[[list[str]], bool]
 _GROUPED = {
@@ -115,3 +118,57 @@ def _as_plain_numbers(text: pd.Series, source: Source, whole: bool) -> pd.Series
                 with_comma.index[0],
             )
     return text.where(text.str.fullmatch(_PLAIN_NUMBER), "nan")
+
+
+SECONDS_PER = {
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1.0),
+    **dict.fromkeys(["ms", "msec", "millis", "millisecond", "milliseconds"], 1e-3),
+    **dict.fromkeys(["us", "µs", "μs", "usec", "micros", "microsecond", "microseconds"], 1e-6),
+    **dict.fromkeys(["ns", "nsec", "nanos", "nanosecond", "nanoseconds"], 1e-9),
+}
+
+
+def words(name: str) -> list[str]:
+    """The words of a column's name: "Time (us)", "time_us" and "timeUs" are all alike."""
+    name = unicodedata.normalize("NFKC", name)
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())
+
+
+def key(name: str) -> str:
+    return "".join(words(name))
+
+
+ReadOne = Callable[[Source], tuple[pd.DataFrame, list[str]]]
+
+
+def join_files(
+    sources: list[Source], read_one: ReadOne, skip_bad: bool = False
+) -> tuple[pd.DataFrame, list[str]]:
+    """The tables under one another, with a `file` column, and each note under its files' names."""
+    if len(sources) == 1:
+        return read_one(sources[0])
+    tables, refusals = [], []
+    files_of: dict[str, list[str]] = {}
+    namesakes = Counter(source.name for source in sources)
+    for source in sources:
+        try:
+            table, notes = read_one(source)
+        except InputError as error:
+            if not skip_bad:
+                raise
+            refusals.append(error)
+            continue
+        folder = f"{Source(source.path.parent).name}/" * (namesakes[source.name] > 1)
+        tables.append(table.assign(file=folder + source.name))
+        for note in notes:
+            files_of.setdefault(note, []).append(folder + source.name)
+    if not tables:
+        raise refusals[0]
+    notes = [_under_names(note, files) for note, files in files_of.items()]
+    return pd.concat(tables, ignore_index=True), notes + [f"Skipped {error}" for error in refusals]
+
+
+def _under_names(note: str, files: list[str]) -> str:
+    remark = remark_of(note)
+    in_all = replace(remark, dropped_rows=remark.dropped_rows * len(files))
+    return Note(f"{wording.listing(files, limit=4)}: {note}", in_all)

@@ -1,26 +1,103 @@
-"""`batch`: from many runs to a folder of reports."""
+"""`batch`: from many runs to a folder of reports with an index."""
 
 from __future__ import annotations
 
+import html
+import json
 import os
+import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, as_completed
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from analysis_utils import wording
-from analysis_utils.batching import jobs as job_files
-from analysis_utils.batching.jobs import INDEX, Job
-from analysis_utils.batching.local import local_pool
+from analysis_utils.batching.executors import local_pool
 from analysis_utils.errors import InputError
-from analysis_utils.files.naming import find_files
+from analysis_utils.files import fingerprints
 from analysis_utils.files.outputs import check_output, write_text
-from analysis_utils.kinds.options import only_set, refusing_others
+from analysis_utils.files.paths import bundled_runs, find_files, name_of
+from analysis_utils.files.sources import Source, check_rereadable
+from analysis_utils.kinds import load, only_set, refusing_others, taken_by
+from analysis_utils.markup import Link
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+INDEX = "index.html"
+_STAMP = re.compile(r'<meta name="analysis-utils" content="([^"]*)">')
+_STAMP_WITHIN = 2**16
+
+
+@dataclass
+class Job:
+    run: str
+    """As the user named it."""
+    report: Path
+    status: str = "not run"
+    """Or "written", "up to date" or "failed"."""
+    kind: str | None = None
+    finding: str | None = None
+    error: str | None = None
+
+    def fail(self, error: BaseException) -> None:
+        cause = str(error).strip() or "no cause was given"
+        cause = cause.replace(str(Path(self.run).absolute()), self.run)  # as the worker knew it
+        is_ours = isinstance(error, InputError)
+        self.status = "failed"
+        self.error = cause if is_ours else f"{self.run}: {type(error).__name__}: {cause}"
+
+    def finish(self, status: str, stamp: dict[str, str]) -> None:
+        self.status, self.kind, self.finding = status, stamp["kind"], stamp["finding"]
+
+
+def plan(runs: Iterable[str | os.PathLike[str]], folder: Path) -> list[Job]:
+    """A job for each distinct run. Namesakes are told apart by where they lie."""
+    places = {Path(run).absolute(): os.fspath(run) for run in runs}
+    places.pop(folder.absolute(), None)  # on a rerun, `logs/*` also names logs/reports
+    names = {place: re.sub(r"[^\w.-]|^\.", "_", name_of(place))[:60] for place in places}
+    uses = Counter(name.casefold() for name in [*names.values(), Path(INDEX).stem])
+    for place, name in names.items():
+        if uses[name.casefold()] > 1:
+            names[place] += "-" + fingerprints.digest(str(place))[:8]
+    return [Job(run, folder / f"{names[place]}.html") for place, run in places.items()]
+
+
+def _fingerprint(run: str, files: list[Path], options: dict[str, Any]) -> str:
+    check_rereadable(files)
+    checksums = {file: Source(file).sha256 for file in files}
+    return fingerprints.of_run(checksums, {"name": name_of(run), **options})
+
+
+def stamp_of(report: Path) -> dict[str, str]:
+    """What a report says of itself. Being inside it, this cannot outlive or precede it."""
+    with suppress(OSError, ValueError), report.open(encoding="utf-8") as file:
+        if found := _STAMP.search(file.read(_STAMP_WITHIN)):
+            return json.loads(html.unescape(found[1]))
+    return {}
+
+
+def from_anywhere(run: str, files: list[Path]) -> str:
+    """The run for a worker that has another current folder. A bundled name needs no change."""
+    is_bundled = not Path(run).exists() and files == [bundled_runs().get(run)]
+    return run if is_bundled or run.startswith("~") else str(Path(run).absolute())
+
+
+def build(run: str, options: dict[str, Any], fingerprint: str) -> tuple[str, dict[str, str]]:
+    """On a worker: the page and its stamp. Only the caller writes, so a worker may die anywhere."""
+    load(run, **taken_by(load, options))  # refuses bad input before a kernel has started
+    from analysis_utils.report import export, page
+
+    notebook = export.execute("report.ipynb", {"run": run} | options, progress=False)
+    stamp = export.answer_of(notebook) | {"fingerprint": fingerprint}
+    return page.from_notebook(notebook, stamp), stamp
+
 
 _MOST_PROCESSES = 8  # each also starts a kernel, and the two take about half a gigabyte
 Task = tuple[Job, tuple[str, dict[str, Any], str]]
@@ -76,17 +153,15 @@ def batch(
     import pandas as pd
     from tqdm.auto import tqdm
 
-    from analysis_utils.batching import index
-
     options = only_set(
         {"order": order, "columns": columns, "group": group, "phases": phases, "unit": unit}
         | {"pattern": pattern}
         | {"tile": tile, "sms": sms, "ranks_per_node": ranks_per_node, "price": price, "gpu": gpu}
     )
     folder = Path(folder)
-    planned = job_files.plan([runs] if isinstance(runs, str | os.PathLike) else runs, folder)
+    planned = plan([runs] if isinstance(runs, str | os.PathLike) else runs, folder)
     tasks = _to_do(planned, folder, options)
-    write_text(folder / INDEX, index.page(planned))  # which also proves that the folder will do
+    write_text(folder / INDEX, _index_page(planned))  # which also proves that the folder will do
     with tqdm(total=len(tasks), unit="run", leave=False, disable=None) as bar:
 
         def announce(job: Job) -> None:
@@ -102,7 +177,7 @@ def batch(
             elif tasks:
                 _run_locally(tasks, jobs or min(os.cpu_count() or 1, _MOST_PROCESSES), announce)
         finally:
-            write_text(folder / INDEX, index.page(planned))
+            write_text(folder / INDEX, _index_page(planned))
     table = pd.DataFrame(map(vars, planned))
     return table.assign(report=table.report.where(table.status != "failed", None))
 
@@ -124,11 +199,11 @@ def _to_do(planned: list[Job], folder: Path, options: dict[str, Any]) -> list[Ta
     for job in planned:
         try:
             files = inputs.get(job.run) or find_files(job.run)
-            fingerprint = job_files.fingerprint(job.run, files, options)
-            if (stamp := job_files.stamp_of(job.report)).get("fingerprint") == fingerprint:
+            fingerprint = _fingerprint(job.run, files, options)
+            if (stamp := stamp_of(job.report)).get("fingerprint") == fingerprint:
                 job.finish("up to date", stamp)
             else:
-                tasks.append((job, (job_files.from_anywhere(job.run, files), options, fingerprint)))
+                tasks.append((job, (from_anywhere(job.run, files), options, fingerprint)))
         except InputError as error:
             job.fail(error)
     return tasks
@@ -142,7 +217,7 @@ def _run(
     try:
         for task in tasks:
             try:
-                futures[executor.submit(job_files.build, *task[1])] = task
+                futures[executor.submit(build, *task[1])] = task
             except BrokenExecutor as error:
                 lost.append((task, error))
         for future in as_completed(futures):
@@ -175,3 +250,43 @@ def _run_locally(tasks: list[Task], processes: int, announce: Callable[[Job], No
                 announce(job)
     if rest:
         _run_locally([task for task, _ in rest], processes, announce)
+
+
+def tally(statuses: list[str]) -> str:
+    counts = Counter(statuses)
+    order = ("written", "up to date", "failed", "not run")
+    parts = (f"{counts[status]:,} {status}" for status in order if counts[status])
+    return f"{wording.count(len(statuses), 'run')}: {wording.listing(parts)}."
+
+
+def _index_page(jobs: list[Job]) -> str:
+    import pandas as pd
+
+    from analysis_utils.report.blocks import Block, Bullets, Heading, Paragraph, Table
+    from analysis_utils.report.page import from_blocks
+
+    # The folder that all runs share is their author's affair, and only noise here.
+    folders = [Path(job.run).parent.parts for job in jobs if Path(job.run).parent.parts]
+    shared = Path(*(same[0] for same in takewhile(_are_alike, zip(*folders, strict=False))))
+
+    def short(text: str) -> str:
+        return text.removeprefix(f"{shared}{os.sep}")
+
+    blocks: list[Block] = [Heading("Reports", 1), Paragraph(tally([job.status for job in jobs]))]
+    done = [
+        (Link(short(job.run), job.report.name), job.kind, job.finding)
+        for job in jobs
+        if job.finding
+    ]
+    if failed := [short(job.error) for job in jobs if job.error]:
+        blocks += [Heading("Failed"), Bullets(failed)]
+    if waiting := [short(job.run) for job in jobs if job.status == "not run"]:
+        blocks += [Heading("Not run yet"), Paragraph(wording.listing(waiting, limit=50) + ".")]
+    if done:
+        table = Table(pd.DataFrame(done, columns=["run", "kind", "top finding"]), len(done))
+        blocks += [Heading("Findings"), table]
+    return from_blocks(blocks)
+
+
+def _are_alike(names: tuple[str, ...]) -> bool:
+    return len(set(names)) == 1

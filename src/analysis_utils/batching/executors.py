@@ -1,4 +1,4 @@
-"""An executor of local processes, which stops at once on Ctrl-C."""
+"""What builds a batch's reports: local processes that stop at once on Ctrl-C, or Dask."""
 
 import multiprocessing
 import os
@@ -10,6 +10,26 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import psutil
+
+from analysis_utils.errors import InputError
+
+_CONNECT_SECONDS = 15
+
+
+@contextmanager
+def on_dask(address: str) -> Iterator[Executor]:
+    try:
+        from distributed import Client
+    except ImportError:
+        cause = "--scheduler needs Dask. In the checkout, run: pip install '.[dask]'"
+        raise InputError(cause) from None
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{address}: no Dask scheduler answers there ({error}).") from None
+    with client:
+        yield client.get_executor(pure=False)
+
 
 T = TypeVar("T")
 

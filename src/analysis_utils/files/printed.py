@@ -9,9 +9,9 @@ from itertools import islice
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.files import prefixes, scanner
 from analysis_utils.files.sources import Source, check_size
-from analysis_utils.files.tables import delimited, prefixes
-from analysis_utils.files.tables.cells import IsHeader, Table, check_names
+from analysis_utils.files.tables import IsHeader, Table, check_names
 from analysis_utils.runs import dropped
 
 _LONGEST_LINE = 10_000
@@ -80,7 +80,7 @@ def joined(source: Source, found: list[Section]) -> Table:
 def _header(text: str, line: int, is_header: IsHeader) -> Section | None:
     if len(text) > _LONGEST_LINE:
         return None
-    if header := delimited.as_header(text, line, is_header):
+    if header := scanner.as_header(text, line, is_header):
         return Section(line, text, header.names, header.separator, [])
     names = next(filter(is_header, _aligned_names(text)), None)
     return Section(line, text, names, None, []) if names else None
@@ -104,7 +104,7 @@ def _fitted_names(section: Section, rows: list[list[str]]) -> tuple[list[str], i
 def _fill(section: Section, body: dict[int, str]) -> list[str]:
     """Sort the lines under a header into rows and the rest; return those after the last row."""
     split = {
-        line: delimited.split(text, section.separator) if section.separator else _CELL.findall(text)
+        line: scanner.split(text, section.separator) if section.separator else _CELL.findall(text)
         for line, text in body.items()
         if section.line
     }

@@ -11,10 +11,9 @@ from typing import Any
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.files import prefixes
 from analysis_utils.files.sources import Source, check_size
-from analysis_utils.files.tables import prefixes
-from analysis_utils.files.tables.cells import IsHeader, Table, check_names
-from analysis_utils.files.tables.names import SECONDS_PER, key, words
+from analysis_utils.files.tables import SECONDS_PER, IsHeader, Table, check_names, key, words
 from analysis_utils.runs import dropped
 
 _SEPARATORS = ",;\t|"

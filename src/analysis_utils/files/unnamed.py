@@ -5,9 +5,9 @@ from collections import Counter
 
 import pandas as pd
 
+from analysis_utils.files import prefixes, scanner
 from analysis_utils.files.sources import Source, check_size
-from analysis_utils.files.tables import delimited, prefixes
-from analysis_utils.files.tables.cells import Table
+from analysis_utils.files.tables import Table
 from analysis_utils.runs import dropped
 
 _NUMBER = re.compile(r"[-+.]?\d[\d.,]*+(?:[eE][-+]?\d++|[kKM])?")
@@ -36,9 +36,9 @@ def _cells(text: str) -> list[str]:
     text = text.strip().strip("|")[:_LONGEST_LINE]
     for separator in ";\t|":
         if separator in text:
-            return delimited.split(text, separator)
+            return scanner.split(text, separator)
     has_commas = ", " in text or " " not in text  # or else they are decimal commas
-    return delimited.split(text, ",") if has_commas else text.split()
+    return scanner.split(text, ",") if has_commas else text.split()
 
 
 def _is_row(cells: list[str]) -> bool:

@@ -9,10 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from analysis_utils.errors import InputError
-from analysis_utils.files import limits
+from analysis_utils.files import limits, workbooks
 from analysis_utils.files.sources import Source, check_size
-from analysis_utils.files.tables import workbooks
-from analysis_utils.files.tables.cells import check_names
+from analysis_utils.files.tables import check_names
 
 
 def opened(source: Source) -> list[Source]:

@@ -1,1 +1,0 @@
-"""Tables as people and tools save them, as frames of their own columns, indexed by line."""
