@@ -34,16 +34,16 @@ KINDS = {
 }
 """What each takes, in the order in which they are asked whether they recognise a file."""
 _READERS = {
-    "collectives": "collectives.read.entry",
+    "collectives": "collectives.read",
     "gemm": "gemm.read",
-    "ring": "ring.read.entry",
-    "latency": "latency.read.entry",
+    "ring": "ring.read",
+    "latency": "latency.read",
 }
 _ANALYSERS = {
-    "collectives": "collectives.report.analysis",
+    "collectives": "collectives.report",
     "gemm": "gemm.report.analysis",
-    "ring": "ring.report.analysis",
-    "latency": "latency.report.analysis",
+    "ring": "ring.report",
+    "latency": "latency.report",
 }
 
 

@@ -43,13 +43,13 @@ def test_simulated_pipelines(seed):
 
 
 def test_what_to_do_names_every_suspect():
-    steps = next_steps.write(analysed(shared("corpus/collectives/nccl/gpu_error_1st")))
+    steps = next_steps(analysed(shared("corpus/collectives/nccl/gpu_error_1st")))
     assert "ranks 12, 14" in steps[0]
 
 
 def test_a_rank_without_a_dump_is_not_said_to_have_died():
     analysis = analysed(FIXTURES / "gloo" / "missing_dump" / "json")
-    assert "died" not in " ".join(analysis.findings + next_steps.write(analysis))
+    assert "died" not in " ".join(analysis.findings + next_steps(analysis))
 
 
 def test_a_log_beside_the_dumps_gives_the_error(tmp_path):

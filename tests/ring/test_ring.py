@@ -9,7 +9,7 @@ from samples import shared
 
 import analysis_utils as au
 from analysis_utils.files.sources import Source
-from analysis_utils.ring.read import entry as read
+from analysis_utils.ring import read
 from analysis_utils.ring.simulate import simulate
 
 both_ways = pytest.mark.parametrize("direction", [1, -1])

@@ -4,6 +4,7 @@ A bare table lacks the groups' members and the list of dumps, so its figures nam
 """
 
 import math
+from collections import defaultdict
 from typing import TypeAlias
 
 import numpy as np
@@ -13,8 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
-from analysis_utils.collectives import maps
-from analysis_utils.collectives.results import HangResults
+from analysis_utils.collectives.diagnosis import Cause
+from analysis_utils.collectives.job import Job
+from analysis_utils.collectives.results import HangResults, op_name, who
 from analysis_utils.errors import InputError
 from analysis_utils.report import style
 from analysis_utils.runs import Run, table_of
@@ -44,13 +46,16 @@ ROLES = {
     _UNLISTED: "#9AA1AA",
 }
 
+CALLS_BEFORE, _CALLS_AFTER = 4, 1
+_MOST_BANDS = 10
+
 
 def call_map(data: Data, ax: Axes | None = None) -> Axes:
     """Bands of like ranks against the calls around the fault."""
     results = _results(data)
     if not results.causes or results.causes[0].entry.is_p2p:
         raise InputError("No collective is at fault here, so there are no calls to show.")
-    cells = maps.calls(results.job, results.causes[0])
+    cells = call_cells(results.job, results.causes[0])
     if isinstance(data, pd.DataFrame):
         cells["state"] = cells.state.replace("no dump", _UNLISTED)
     ax = style.axes(ax)
@@ -77,9 +82,9 @@ def rank_map(data: Data, ax: Axes | None = None) -> Axes:
     if not results.job.has_ranks:
         raise InputError("This table names no ranks. call_map shows its rows.")
     if isinstance(data, pd.DataFrame):
-        roles = maps.roles(results.job, suspects=[]).replace("no dump", _UNLISTED)
+        roles = rank_roles(results.job, suspects=[]).replace("no dump", _UNLISTED)
     else:
-        roles = maps.roles(results.job, results.suspect_ranks)
+        roles = rank_roles(results.job, results.suspect_ranks)
     ax = style.axes(ax)
     width = min(
         len(roles), 16 if len(roles) <= 128 else 2 ** math.ceil(math.log2(len(roles)) / 2 + 0.5)
@@ -127,3 +132,69 @@ def _heatmap(
         style.legend(ax, handles=handles)
     else:
         ax.legend(handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=6, frameon=False)
+
+
+def _as_read(job: Job, state: str) -> str:
+    in_a_log = {
+        "no dump": "not in the log",
+        "not in the dump": "unknown",
+        "nothing pending": "in no call",
+    }
+    return in_a_log.get(state, state) if job.log else state
+
+
+def rank_roles(job: Job, suspects: list[int]) -> pd.Series:
+    """For each rank: suspect, waiting, nothing pending or no dump."""
+    found = pd.Series(_as_read(job, "nothing pending"), range(job.world_size))
+    found.loc[list(job.heads)] = "waiting"
+    found.loc[job.without_dump] = _as_read(job, "no dump")
+    found.loc[suspects] = "suspect"
+    return found
+
+
+def call_cells(job: Job, cause: Cause) -> pd.DataFrame:
+    """The calls around a fault: `band`, `seq`, `state` and `text`.
+
+    Ranks with the same history share a band, which keeps a thousand of them readable.
+    """
+    call, rows = cause.call, job.in_group(cause.call.group)
+    rows = rows[rows.seq.between(call.seq - CALLS_BEFORE, call.seq + _CALLS_AFTER)]
+    entries = {(entry.rank, entry.seq): entry for entry in rows.itertuples()}
+    standings = job.standings(call)
+    # In an even split no side is the odd one, but the sides must still look different.
+    odd = (
+        {rank for side in cause.sides[1:] for rank in side.ranks}
+        if "mismatch" in cause.fault
+        else set()
+    )
+    seqs = range(rows.seq.min(), rows.seq.max() + 1)
+
+    def cell(rank: int, seq: int) -> tuple[str, str]:
+        standing, later = standings[rank]
+        if (entry := entries.get((rank, seq))) is None:
+            if standing == "moved on" and seq < (later.seq if later else call.seq + 1):
+                return "finished", "got past it" * (seq == call.seq)
+            is_known = standing == "no dump" or (standing == "never called" and seq == call.seq)
+            return _as_read(job, standing if is_known else "not in the dump"), ""
+        detail = entry.dtypes if cause.fault == "dtype_mismatch" else entry.sizes
+        state = "pending" if entry.pending else "finished"
+        if rank in odd and seq == call.seq:
+            state = "differs"
+        return state, op_name(entry) + ("" if "all_to_all" in entry.op else f"\n{detail}")
+
+    bands = defaultdict(list)
+    for rank in standings:
+        bands[tuple(cell(rank, seq) for seq in seqs)].append(rank)
+    suspects = set(cause.suspects)
+    by_interest = sorted(
+        bands.items(), key=lambda band: (suspects.isdisjoint(band[1]), -len(band[1]))
+    )
+    cells = [
+        # Zero-width spaces keep two bands of equally many rows apart.
+        (who(job, ranks, limit=2) + "\N{ZERO WIDTH SPACE}" * i, seq, *content)
+        for i, (history, ranks) in enumerate(
+            sorted(by_interest[:_MOST_BANDS], key=lambda band: -len(band[1]))
+        )
+        for seq, content in zip(seqs, history, strict=True)
+    ]
+    return pd.DataFrame(cells, columns=["band", "seq", "state", "text"])

@@ -4,7 +4,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from analysis_utils.collectives.report.sections import call_figure, rank_figure
+from analysis_utils.collectives.report import call_figure, rank_figure
 from analysis_utils.explore.view import Drawn, View
 from analysis_utils.latency import plots as latency_plots
 from analysis_utils.report.blocks import Figure, Paragraph, Table

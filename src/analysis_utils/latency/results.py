@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.errors import InputError
-from analysis_utils.latency import statistics, tokens
-from analysis_utils.latency.read.columns import PHASE, TOKENS
-from analysis_utils.latency.read.groups import MOST
+from analysis_utils.latency import statistics
+from analysis_utils.latency.records import MOST_GROUPS, PHASE, TOKENS
 from analysis_utils.runs import Results, Run
 from analysis_utils.stats import timer_resolution
 from analysis_utils.wording import listing
@@ -23,7 +22,7 @@ class LatencyResults(Results):
         table = run.table.astype({"group": "category"})
         self.outcomes = table.groupby("group", observed=True)[["cold", "failed"]].sum()
         """The number of cold and of failed requests, by group."""
-        if len(self.outcomes) > MOST:
+        if len(self.outcomes) > MOST_GROUPS:
             raise InputError(
                 f"{run.name}: {len(self.outcomes):,} groups are too many to compare. Group by "
                 "another column."
@@ -36,18 +35,18 @@ class LatencyResults(Results):
         """The requests that are compared: the warm ones that succeeded."""
         self._cold = table[table.cold]
         self._requests = dict(iter(self.timed.groupby("group", observed=True)))
-        self.common_lengths = tokens.lengths(self.timed).median()
+        self.common_lengths = statistics.lengths(self.timed).median()
         """The tokens in and out at which the groups are compared; empty if the run has none."""
 
     @cached_property
     def token_regressions(self) -> dict[str, Any]:
         """By group: the regression of time on the lengths that vary within it."""
-        fits = {name: tokens.regression(own) for name, own in self._requests.items()}
+        fits = {name: statistics.token_regression(own) for name, own in self._requests.items()}
         return {name: fit for name, fit in fits.items() if fit is not None}
 
     def _at_lengths(self, common: pd.Series) -> dict[str, tuple[np.ndarray, float]]:
         return {
-            name: tokens.at_lengths(own, self.token_regressions.get(name), common)
+            name: statistics.at_lengths(own, self.token_regressions.get(name), common)
             for name, own in self._requests.items()
         }
 
@@ -65,7 +64,7 @@ class LatencyResults(Results):
 
     @property
     def lengths_differ(self) -> bool:
-        return bool((tokens.lengths(self.timed).nunique() > 1).any())
+        return bool((statistics.lengths(self.timed).nunique() > 1).any())
 
     @cached_property
     def groups(self) -> pd.DataFrame:
@@ -75,7 +74,7 @@ class LatencyResults(Results):
         )
         groups = self.compared[["name"]].merge(groups)
         of_tokens = self.timed.reindex(columns=["first_token_seconds", *TOKENS]).assign(
-            seconds_per_token=tokens.per_token(self.timed)
+            seconds_per_token=statistics.per_token(self.timed)
         )
         medians = of_tokens.groupby(self.timed.group, observed=True).median()
         cold = self._cold.groupby("group", observed=True).seconds.median().to_dict()

@@ -1,14 +1,14 @@
-"""Medians, ratios and drift of request times (docs/latency.md)."""
+"""Medians, ratios and drift of request times, allowing for queues and lengths (docs/latency.md)."""
 
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import signal, special, stats
 
 from analysis_utils.errors import InputError
-from analysis_utils.latency.correlation import FEWEST_STRETCHES, correlation_time, widening
+from analysis_utils.latency.records import TOKENS
 from analysis_utils.stats import beyond_median_interval, design_matrix
 
 ALPHA = 0.05
@@ -23,6 +23,11 @@ _POWER = special.ndtri(0.8)
 PAIR_COLUMNS = ["faster", "slower", "ratio", "low", "high", "differs", "detectable"]
 DRIFT_FORMULA = "np.log(seconds) ~ position"
 DRIFT_COLUMNS = ["name", "change", "low", "high", "drifts"]
+
+FEWEST_STRETCHES = 3
+"""A run counts as at least this many independent requests: a line needs three points."""
+_SURE = {False: special.ndtri(0.95), True: special.ndtri(0.75)}
+"""The evidence that a correlation needs. A line hides much of it, so there less will do."""
 
 
 def fewest_for(percentile: int) -> int:
@@ -126,3 +131,102 @@ def drift(regressions: dict[str, Any]) -> pd.DataFrame:
         change, low, high = np.expm1([test.effect.item(), *interval])
         rows.append((name, change, low, high, low > 1e-9 or high < -1e-9))
     return pd.DataFrame(rows, columns=DRIFT_COLUMNS).astype({"drifts": bool})
+
+
+def correlation_time(seconds: np.ndarray, around_a_line: bool = False) -> float:
+    """How many requests in a row are worth one independent request. 1 if they seem independent.
+
+    With `around_a_line`, a steady drift is taken out first.
+    """
+    from statsmodels.tsa.stattools import acf
+
+    n, fitted = len(seconds), 1 + around_a_line
+    if n < 2 * FEWEST_STRETCHES:
+        return 1.0
+    ranks = stats.rankdata(signal.detrend(np.log(seconds)).round(12) if around_a_line else seconds)
+    if np.ptp(ranks) == 0:
+        return 1.0
+    by_lag = acf(ranks, nlags=n // 2)
+    # Fitting a mean or a line takes up some of the correlation, and these terms give it back.
+    if by_lag[1] + fitted / n < _SURE[around_a_line] / np.sqrt(n):
+        return 1.0
+    neighbours = by_lag[1] + (fitted + (2 + fitted) * by_lag[1]) / n
+    # A short run rarely shows a queue's longest spells, so allow one standard error more.
+    neighbours = min(neighbours + np.sqrt((1 - by_lag[1] ** 2) / n), 1 - 1 / n)
+    from_neighbours = (1 + neighbours) / (1 - neighbours)
+    from_all_lags = 2 * by_lag[np.minimum.accumulate(by_lag) > 0].sum() - 1
+    return min(max(from_neighbours, from_all_lags), n / FEWEST_STRETCHES)
+
+
+def widening(count: int, independent: float) -> float:
+    """The factor by which a 95% interval grows when only so many of the requests count."""
+    if independent == count:
+        return 1.0
+    few, many = special.stdtrit([independent - 1, count - 1], 0.975)
+    return np.sqrt(count / independent) * few / many
+
+
+def lengths(requests: pd.DataFrame) -> pd.DataFrame:
+    """The counts of tokens that any request states; NaN where one does not."""
+    counts = requests.filter(list(TOKENS))
+    return counts.where((counts > 0) & (counts < 1e9)).dropna(axis=1, how="all")
+
+
+def per_token(requests: pd.DataFrame) -> pd.Series:
+    """The seconds for each token after the first."""
+    known = requests.reindex(columns=["seconds", "first_token_seconds", "output_tokens"])
+    further = (known.output_tokens - 1).where(known.output_tokens > 1)
+    return (known.seconds - known.first_token_seconds) / further
+
+
+def token_regression(requests: pd.DataFrame) -> Any | None:
+    """One group's time on those of its lengths that vary. Its scatter may grow with them."""
+    from statsmodels.regression.linear_model import OLS
+
+    data = lengths(requests).assign(seconds=requests.seconds).dropna()
+    terms: list[str] = []
+    for name in reversed(data.columns.drop("seconds")):  # if both move together, the output
+        if len(data) >= FEWEST and np.linalg.matrix_rank(data[[*terms, name]].diff()[1:]) > len(
+            terms
+        ):
+            terms.append(name)
+    return (
+        OLS.from_formula(f"seconds ~ {' + '.join(terms)}", data).fit("pinv", "HC1")
+        if terms
+        else None
+    )
+
+
+def at_lengths(
+    requests: pd.DataFrame, fit: Any | None, common: pd.Series
+) -> tuple[np.ndarray, float]:
+    """One group's times as if every request had the common lengths, and the added log error."""
+    own, mean = lengths(requests).filter(common.index), requests.seconds.mean()
+    if own.columns.empty:
+        return requests.seconds.to_numpy(), 0.0
+    slopes, errors = np.transpose([_slope(requests, own[name], fit) for name in own])
+    shift = (common[own.columns] - own.mean()).to_numpy()
+    offsets = np.vstack([(own - own.mean()).fillna(0), shift])
+    predicted = np.maximum(mean + offsets @ slopes, mean / 100)
+    seconds = requests.seconds.to_numpy() * predicted[-1] / predicted[:-1]
+    moved = (common[own.columns] - own.median()).to_numpy()
+    return seconds, float(np.linalg.norm(moved * errors) / predicted[-1])
+
+
+def _slope(requests: pd.DataFrame, tokens: pd.Series, fit: Any | None) -> tuple[float, float]:
+    """Seconds for one more token, and their standard error, from the surest source."""
+    is_input = tokens.name == "input_tokens"
+    first = requests.get("first_token_seconds", pd.Series(np.nan))
+    # With nothing else known, these tokens take anything from none of the time to all of it.
+    most = (first if is_input and first.notna().any() else requests.seconds).mean() / tokens.mean()
+    estimates = [(most / 2, most / np.sqrt(12))]
+    if fit is not None and tokens.name in fit.params:
+        independent = fit.nobs / correlation_time(fit.resid.to_numpy())
+        error = fit.bse[tokens.name] * widening(fit.nobs, independent)
+        # A few odd lengths set the slope alone, and then leave no residual to doubt it by.
+        plain = np.sqrt(fit.scale * fit.normalized_cov_params.loc[tokens.name, tokens.name])
+        estimates.append((np.clip(fit.params[tokens.name], 0, None), max(error, plain)))
+    if not is_input and len(decoding := per_token(requests).dropna()) >= FEWEST:
+        independent = len(decoding) / correlation_time(decoding.to_numpy())
+        estimates.append((max(decoding.median(), 0), decoding.std() / np.sqrt(independent)))
+    return min(estimates, key=lambda estimate: estimate[1])

@@ -11,8 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from analysis_utils.errors import InputError
 from analysis_utils.report import style
 from analysis_utils.ring import delays
-from analysis_utils.ring.results import RingResults
-from analysis_utils.ring.waits import kind_name
+from analysis_utils.ring.results import RingResults, kind_name
 from analysis_utils.runs import Run, table_of
 from analysis_utils.wording import listing
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.ring import delays, regression
-from analysis_utils.ring.waits import KEY
+from analysis_utils.ring.read import KEY
 from analysis_utils.runs import Results, Run
 from analysis_utils.stats import timer_resolution
 
@@ -125,3 +125,7 @@ class RingResults(Results):
             seconds=seconds,
             tick=self.resolution / seconds / 2,
         )
+
+
+def kind_name(row: Any) -> str:
+    return f"{row.phase} {row.buffer}".strip() or "waits"

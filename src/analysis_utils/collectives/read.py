@@ -1,11 +1,17 @@
-"""A pasted table of each rank's first pending collective, in any of tabulate's styles."""
+"""Collectives from dumps, logs or a pasted table, as one table with a row per rank and call."""
 
 import html
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 
-from analysis_utils.collectives.read.columns import COLUMNS, usual_op
+from analysis_utils import wording
+from analysis_utils.collectives import dumps, logs
+from analysis_utils.collectives.dumps import is_dump
+from analysis_utils.collectives.job import COLUMNS, usual_op
+from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.runs import Reading, dropped
 
@@ -22,7 +28,34 @@ _NUMBER = re.compile(r"(?<![\w.])\d{1,15}(?![\w.])")
 _NUMERIC_HEADINGS = re.compile(r"rank|(?<!p2p_)seq|p2p_seq|record_id|pg_id|op_id", re.IGNORECASE)
 
 
-def is_pasted(source: Source) -> bool:
+def recognises(source: Source, options: Mapping[str, Any]) -> bool:
+    return is_dump(source) or is_a_log(source) or _is_pasted(source)
+
+
+def is_a_log(source: Source) -> bool:
+    """Then the files beside it are other nodes' logs, whatever they look like."""
+    return not is_dump(source) and logs.recognises(source)
+
+
+def read(sources: list[Source]) -> Reading:
+    texts = [source for source in sources if not is_dump(source)]
+    if len(texts) < len(sources):
+        table, notes, context = dumps.read([own for own in sources if own not in texts])
+        if texts:
+            names = wording.listing(source.name for source in texts)
+            notes.append(f"The dumps tell the calls, so {names} was only searched for errors.")
+            context["errors"] = logs.errors_in(texts)
+        return table, notes, context
+    if any(map(logs.recognises, sources)):
+        return logs.read(sources)
+    if len(sources) > 1:
+        raise InputError(
+            f"{sources[0].path} and {sources[1].path}: name one pasted table at a time."
+        )
+    return _read_pasted(sources[0])
+
+
+def _is_pasted(source: Source) -> bool:
     return any(
         _row(line)
         for line in source.top.split("\n")
@@ -60,7 +93,7 @@ def _row(line: str) -> tuple[str, str, str, list[int]] | None:
     )
 
 
-def read(source: Source) -> Reading:
+def _read_pasted(source: Source) -> Reading:
     lines = dict(enumerate(source.text.split("\n"), start=1))
     rows = {number: row for number, line in lines.items() if (row := _row(line))}
     width = pd.Series([len(row[3]) for row in rows.values()]).mode().max()

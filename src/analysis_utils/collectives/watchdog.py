@@ -9,9 +9,8 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from analysis_utils.collectives.read.columns import usual_op
-from analysis_utils.collectives.read.log.evidence import Evidence, evenly_spaced
-from analysis_utils.collectives.read.log.lines import Line
+from analysis_utils.collectives.job import usual_op
+from analysis_utils.collectives.log_lines import Evidence, Line, evenly_spaced
 from analysis_utils.runs import dropped, premise
 
 NEEDLES = [b"Watchdog caught collective", b"ast enqueued "]

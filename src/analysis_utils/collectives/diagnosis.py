@@ -1,13 +1,26 @@
-"""From a job to its root causes (docs/collectives.md)."""
+"""From a job and its waits to the root causes of a hang (docs/collectives.md)."""
 
+import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
-from analysis_utils.collectives.method import habits, mismatches
-from analysis_utils.collectives.method.job import Call, Job
-from analysis_utils.collectives.method.transfers import Transfer, is_send
-from analysis_utils.collectives.method.waits import Wait, dead_ends, quiet_ranks
+import numpy as np
+import pandas as pd
+
+from analysis_utils.collectives.job import Call, Job, element_counts
+from analysis_utils.collectives.waits import Transfer, Wait, dead_ends, is_send, quiet_ranks
+
+_FAULTS = {"op": "op_mismatch", "sizes": "size_mismatch", "dtypes": "dtype_mismatch"}
+_MAY_BE_UNEVEN = re.compile(r"all_?to_?all|(?:^|:)_?(?:gather|scatter)|_v$")
+# Some back ends record each rank's own input to an uneven all_gather. NCCL and gloo would hang.
+_UNEVEN_GATHER = re.compile(r"(?:^|:)all_gather$")
+_HANGS_IF_UNEVEN = re.compile(r"(?:nccl:|gloo:)?\w+$")
+_ANY = -1
+
+_MOST_COMPARED = 64
 
 
 @dataclass(frozen=True)
@@ -36,7 +49,7 @@ class Cause:
 
 def diagnose(job: Job, waits: list[Wait]) -> list[Cause]:
     """The root causes, the best supported first."""
-    if found := mismatches.first_mismatches(job):
+    if found := _first_mismatches(job):
         return [_mismatch(job, call, column) for call, column in found]
     if not waits:
         return []
@@ -71,7 +84,7 @@ def diagnose(job: Job, waits: list[Wait]) -> list[Cause]:
 def _sides(job: Job, call: Call) -> list[Side]:
     standings = job.standings(call)
     at_call = job.in_group(call.group).loc[lambda rows: rows.seq == call.seq]
-    codes = mismatches.signatures(at_call)
+    codes = _signatures(at_call)
     # An entry that states no size or type sides with the majority.
     codes = codes.mask(codes < 0).apply(lambda own: own.fillna(own.mode().min())).fillna(0)
     signature = dict(zip(codes.index, codes.itertuples(index=False), strict=True))
@@ -95,12 +108,12 @@ def _sides(job: Job, call: Call) -> list[Side]:
 def _mismatch(job: Job, call: Call, column: str) -> Cause:
     sides = [side for side in _sides(job, call) if side.entry is not None]
     largest, *others = [side for side in sides if side.entry.seq == call.seq]
-    codes = mismatches.signatures(job.in_group(call.group).loc[lambda rows: rows.seq == call.seq])
+    codes = _signatures(job.in_group(call.group).loc[lambda rows: rows.seq == call.seq])
     votes = codes[column][codes[column] >= 0].value_counts()  # of the entries that state it
     is_tie = len(others[0].ranks) == len(largest.ranks) or votes.iloc[0] == votes.iloc[1]
     suspects = [] if is_tie else sorted(rank for side in others for rank in side.ranks)
     shown = [side for side in sides if side.entry.seq == call.seq or job.is_pasted]
-    return Cause(mismatches.FAULTS[column], call, largest.entry, suspects, shown, is_tie)
+    return Cause(_FAULTS[column], call, largest.entry, suspects, shown, is_tie)
 
 
 def _wait_sides(job: Job, wait: Wait, absent: list[int]) -> list[Side]:
@@ -157,7 +170,7 @@ def _unequal_transfers(job: Job, waits: list[Wait]) -> list[Cause]:
         if not own.is_sure and not are_single:
             continue
         pair = sorted([own.entry, own.partner], key=is_send, reverse=True)
-        odd = habits.only_one_out_of_step(job, [entry.rank for entry in pair])
+        odd = _only_one_out_of_step(job, [entry.rank for entry in pair])
         sides = [Side([e.rank], "waiting" if e.pending else "finished", e) for e in pair]
         call, suspects = Call(own.entry.group, own.entry.seq), [] if odd is None else [odd]
         cause = Cause("size_mismatch", call, pair[0], suspects, sides, not suspects)
@@ -171,7 +184,7 @@ def _knot(job: Job, ranks: list[int], waits: list[Wait]) -> Cause:
     if left_behind := [wait for wait in entered if wait.passed]:
         return _stalled(job, left_behind[0])
     unanswered = [own for wait in waits for own in wait.transfers if own.partner is None]
-    odd = habits.only_one_out_of_step(job, ranks) if len(entered) < len(waits) else None
+    odd = _only_one_out_of_step(job, ranks) if len(entered) < len(waits) else None
     if odd is not None or not entered:
         return replace(_cycle(job, ranks, waits, odd), unanswered=unanswered)
     return replace(_stalled(job, min(entered, key=lambda w: w.entry.is_p2p)), unanswered=unanswered)
@@ -205,7 +218,95 @@ def _odd_side(job: Job, sides: list[Side]) -> list[int]:
     """A missing send looks like a receive too many, so this holds among collectives only."""
     if any(side.entry.is_p2p for side in sides):
         return []
-    odd = [side for side in sides if not habits.is_routine(job, side.entry)]
+    odd = [side for side in sides if not _is_routine(job, side.entry)]
     if len(odd) != 1:
         odd = sides[1:] if len(sides) == 2 and len(sides[0].ranks) > len(sides[1].ranks) else []
     return odd[0].ranks if odd else []
+
+
+def _signatures(entries: pd.DataFrame) -> pd.DataFrame:
+    """Codes for what must agree within a call; -1 where anything goes."""
+
+    def op_is(test: Callable[[str], object]) -> np.ndarray:
+        return _per_value(entries.op, lambda op: bool(test(op))).astype(bool)
+
+    has_hung = op_is(_HANGS_IF_UNEVEN.match) & entries.pending.to_numpy()
+    is_uneven = op_is(_MAY_BE_UNEVEN.search) | (op_is(_UNEVEN_GATHER.search) & ~has_hung)
+    codes = {
+        "op": _codes(entries.op, lambda op: op.rpartition(":")[2]),
+        "sizes": np.where(is_uneven, _ANY, _codes(entries.sizes, element_counts)),
+        "dtypes": _codes(entries["dtypes"], lambda names: ",".join(sorted(set(names.split(", "))))),
+    }
+    return pd.DataFrame(codes, entries.index)
+
+
+def _per_value(column: pd.Series, function: Callable[[str], object]) -> np.ndarray:
+    codes, values = pd.factorize(column)
+    return np.array([function(value) for value in values])[codes]
+
+
+def _codes(column: pd.Series, key: Callable[[str], str]) -> np.ndarray:
+    known = {"": _ANY}
+    return _per_value(column, lambda value: known.setdefault(key(value), len(known))).astype(
+        np.int32
+    )
+
+
+def _first_mismatches(job: Job) -> list[tuple[Call, str]]:
+    """Each group's first disagreement and the column that differs, earliest first.
+
+    One that a member reached only after another disagreement is its consequence, and is left out.
+    """
+    entries = job.collectives[~job.collectives.duplicated(["rank", "group", "seq"])]
+    codes = _signatures(entries)
+    calls = (
+        codes.where(codes != _ANY)
+        .astype(np.float32)
+        .groupby([entries.group, entries.seq], observed=True)
+    )
+    differs = calls.min() < calls.max()
+    firsts = differs[differs.any(axis=1)].groupby(level=0, observed=True).head(1)
+    if firsts.empty:
+        return []
+    involved = entries[pd.MultiIndex.from_frame(entries[["group", "seq"]]).isin(firsts.index)]
+    is_later = involved["rank"].duplicated()
+    about = involved.assign(is_later=is_later).groupby(["group", "seq"], observed=True)
+    order = about.agg(is_later=("is_later", "any"), time=("created_ns", "min")).sort_values(
+        ["is_later", "time"], kind="stable"
+    )
+    roots = order.index[~order.is_later] if not order.is_later.all() else order.index[:1]
+    return [(Call(group, int(seq)), firsts.loc[group, seq].idxmax()) for group, seq in roots]
+
+
+def _only_one_out_of_step(job: Job, ranks: list[int]) -> int | None:
+    """The rank that repeated its calls and then departed from them, if all the others kept on."""
+    if len(ranks) > _MOST_COMPARED:
+        return None
+    kept = {rank: _share_that_repeats(job, rank) for rank in ranks}
+    departed = [rank for rank, share in kept.items() if share < 1]
+    return departed[0] if len(departed) == 1 and kept[departed[0]] > 0.5 else None
+
+
+def _share_that_repeats(job: Job, rank: int) -> float:
+    """How far, from its start, a rank's history is at least two rounds of one cycle."""
+    own = job.entries.iloc[job.rows_of[rank]]
+    if own.pending.all():
+        return 0
+    # All-to-all sizes change from step to step.
+    sizes = own.sizes.astype(str).where(own.is_p2p, "")
+    calls = list(zip(own.group, own.op, sizes, strict=True))[len(own) // 10 :]  # less the set-up
+    borders, longest = [0], 0
+    for i in range(1, len(calls)):  # Knuth, Morris and Pratt's table
+        border = borders[-1]
+        while border and calls[i] != calls[border]:
+            border = borders[border - 1]
+        borders.append(border + (calls[i] == calls[border]))
+        longest = i + 1 if 2 * borders[-1] >= i + 1 else longest
+    return longest / len(calls)
+
+
+def _is_routine(job: Job, entry: Any) -> bool:
+    """Whether this rank has made this call after the same one before."""
+    own = job.entries.iloc[job.rows_of[entry.rank]].loc[: entry.Index]
+    calls = list(zip(own.group, own.op, strict=True))
+    return len(calls) < 3 or (calls[-2], calls[-1]) in set(pairwise(calls[:-1]))

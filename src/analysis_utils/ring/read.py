@@ -14,8 +14,10 @@ from analysis_utils.errors import InputError
 from analysis_utils.files import json_text, limits
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import SECONDS_PER, join_files
-from analysis_utils.ring.waits import KEY
 from analysis_utils.runs import Reading, dropped
+
+KEY = ["rank", "phase", "buffer", "step"]
+"""The tidy table has these, `seconds` and `line`, with a row for each wait."""
 
 _A_WAIT = re.compile(r'wait_time_\w{0,80}step_\d{1,6}[^"\n]{0,20}"\s{0,9}:')
 _BEFORE_STEP = re.compile(r"(?:rank_(\d{1,5})_)?(?:(\w{1,80}?)_)?wait_time(?:_(\w{1,80}))?")

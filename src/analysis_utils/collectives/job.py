@@ -1,5 +1,7 @@
-"""A job at the moment of its dumps: who is in which group, and where each rank stands."""
+"""The tidy table of collectives, and the job that it shows: its groups, and where ranks stand."""
 
+import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +10,49 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from analysis_utils.collectives.read.columns import DEFAULTS
 from analysis_utils.runs import Run
 
+DEFAULTS = {
+    "rank": None,  # in the whole job; missing where the file does not say
+    "group": "0",  # the process group's name, which all its members share
+    "description": "",
+    "seq": 0,  # the number of the collective in its group
+    "op": "",
+    "sizes": "",
+    "dtypes": "",
+    "pending": True,
+    "is_p2p": False,  # a send, a receive, or the entry that closes a batch of them
+    "state": "scheduled",
+    "created_ns": 0,
+    "stack": "",
+    "p2p_seq": 0,  # the number of a send, a receive or a batch on this rank
+    "batch": -1,  # shared by the calls that were coalesced into one
+}
+COLUMNS = list(DEFAULTS)
+
 Standing = Literal["waiting", "queued", "finished", "moved on", "never called", "no dump"]
+
+
+def from_rows(rows: list[dict[str, Any]], *further: str) -> pd.DataFrame:
+    table = pd.DataFrame([DEFAULTS | row for row in rows], columns=[*COLUMNS, *further])
+    types = {name: type(value) for name, value in DEFAULTS.items()}
+    return table.astype(types | dict.fromkeys(["rank", *further], "Int64"))
+
+
+def usual_op(name: str) -> str:
+    """ALLREDUCE, as logs write it, is all_reduce in dumps."""
+    return (
+        name.lower()
+        .replace("alltoall", "all_to_all")
+        .replace("allr", "all_r")
+        .replace("allg", "all_g")
+    )
+
+
+def element_counts(sizes: str) -> str:
+    """A collective moves flat buffers, so [[2, 4]] and [[8]] agree."""
+    tensors = re.findall(r"\[([-\d, ]*)\]", sizes[1:-1])
+    return ",".join(f"{math.prod(map(float, re.findall(r'[0-9]+', shape)))}" for shape in tensors)
 
 
 @dataclass(frozen=True, order=True)

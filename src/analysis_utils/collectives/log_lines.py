@@ -1,0 +1,169 @@
+"""The few lines of a long log that matter: who wrote each, in which attempt, and any errors."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby, product
+from typing import Any
+
+from analysis_utils import wording
+from analysis_utils.files.sources import Source
+
+_LONGEST = 20_000
+_WINDOW = 2**19
+"""So much stays in the processor's cache while each needle is sought."""
+_RANK = re.compile(r"\[rank(\d{1,6})\]:")
+_LAUNCHER = re.compile(
+    r"(?:\s*+(?:[\w.-]{1,60}:(?= )|\[default\d+\]:|\[\d+,\d+\]<\w+>:"
+    r"|\([^)]{0,60}pid=[^)]{1,60}\)))*+"
+)
+_TIME = re.compile(r"\[[EWF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)")
+_GLUED = re.compile(r"(?<=\.)\s*(?=\[rank\d+\]:\[|\[E[\d ])")
+_DAYS_BEFORE = [0, 0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334]
+
+RESTART_NEEDLES = [b"estart"]
+_RESTART = re.compile(
+    r"restart(?:ing)? (?:the )?(?:worker|job|training|from)"
+    r"|\brestart[ _](?:attempt|count)\W{0,3}[1-9]|(?:job|group) (?:was |is )?restart",
+    re.IGNORECASE,
+)
+_LIMIT = re.compile(r"Timeout\(ms\)=(\d{1,12})")
+_SHORTEST_RESTART = 60
+
+ERROR_NEEDLES = [b"rror: ", b"Exception: "]
+_FATAL = re.compile(r"out of memory|(?:CUDA|HIP) error: |Segmentation fault", re.IGNORECASE)
+_RAISED = re.compile(r"(?:^|[:)] ?)((?:\w+\.)*\w*(?:Error|Exception): .*)")
+_CONSEQUENCE = re.compile(
+    r"NCCL (?:error|communicator|timeout)|ncclRemote|Watchdog|monitoredBarrier|ChildFailed|Signal"
+    r"|Connection (?:closed|reset)|Broken pipe|FingerPrint|TCPStore|Warning|WARN",
+)
+
+
+@dataclass(frozen=True)
+class Line:
+    file: Source
+    number: int
+    text: str
+
+    @cached_property
+    def rank(self) -> int | None:
+        """PyTorch's own prefix is global. One that torchrun puts before it may be local."""
+        found = _RANK.findall(self.text[:200])
+        return int(found[-1]) if found else None
+
+    @cached_property
+    def launcher(self) -> str:
+        """What Slurm, DeepSpeed, Ray or torchrun put in front: a node, or else a process."""
+        found = _LAUNCHER.match(self.text)
+        return re.sub(r"\s|what\(\):|\w*(?:Error|Exception):", "", found[0] if found else "")
+
+    @cached_property
+    def seconds(self) -> int | None:
+        """Since the year began, by PyTorch's stamp."""
+        if not (found := _TIME.search(self.text[:300])):
+            return None
+        month, day, hour, minute, second = map(int, found.groups())
+        return ((_DAYS_BEFORE[min(month, 12)] + day) * 24 + hour) * 3600 + minute * 60 + second
+
+
+def holding(source: Source, needles: Iterable[bytes]) -> list[Line]:
+    """Searching for plain bytes is many times faster than for an expression."""
+    data, spans = source.utf8, set()
+    for window, needle in product(range(0, len(data), _WINDOW), needles):
+        end, stop = window, window + _WINDOW + len(needle)
+        while (found := data.find(needle, end, stop)) >= 0:
+            start, end = data.rfind(b"\n", 0, found) + 1, data.find(b"\n", found) + 1 or len(data)
+            spans.add((start, min(end, start + _LONGEST)))
+    lines, number, counted = [], 1, 0
+    for start, end in sorted(spans):
+        number, counted = number + data.count(b"\n", counted, start), start
+        text = data[start:end].decode(errors="replace").rstrip()
+        lines += [Line(source, number, part) for part in _GLUED.split(text)]
+    return lines
+
+
+@dataclass
+class Evidence:
+    source: str
+    """One of "watchdog", "fingerprints" and "ras"."""
+    rows: list[dict[str, Any]]
+    """Of the tidy table, with `group_rank` and `line`. Without a `rank`, one for each process."""
+    notes: list[str] = field(default_factory=list)
+    heard: set[int] = field(default_factory=set)
+    """Ranks that have no row, but said where they stand."""
+    finished: dict[str, dict[str, int]] = field(default_factory=dict)
+    members: dict[str, list[int]] = field(default_factory=dict)
+    world_size: int = 0
+    errors: list[dict[str, Any]] = field(default_factory=list)
+    names_groups: bool = True
+    is_partial: bool = False
+    """The log says itself that it leaves lines out."""
+
+
+def evenly_spaced(known: dict[int, int], size: int) -> list[int] | None:
+    """A group's global ranks, from some by their rank in it. Parallel groups have one stride."""
+    if len(known) < 2:
+        return None
+    (low, first), (high, last) = min(known.items()), max(known.items())
+    stride = (last - first) // (high - low)
+    ranks = [first + (i - low) * stride for i in range(size)]
+    fits = stride > 0 and ranks[0] >= 0 and all(ranks[i] == rank for i, rank in known.items())
+    return ranks if fits and ranks[-1] < 2**20 else None
+
+
+def first_hang(lines: list[Line], events: list[Line]) -> tuple[list[Line], list[Line]]:
+    """The lines of the attempt that hung first, and the events of any later one."""
+    attempt_of, is_event = _attempts(lines, set(events)), set(events)
+    stamps = [line.seconds for line in events if line.seconds]
+    # A second hang cannot time out before a whole timeout has passed again.
+    limits = [int(found[1]) / 1000 for line in events if (found := _LIMIT.search(line.text))]
+    end = min(stamps, default=0) + max(min(limits, default=600), _SHORTEST_RESTART)
+    in_time = [line for line in events if (line.seconds or 0) <= end]
+    chosen = min(attempt_of[line] for line in in_time)
+    kept, over = [], set()
+    for line in lines:
+        if line in is_event and (line.seconds or 0) > end:
+            over.add(line.file)
+        if attempt_of[line] == chosen and line.file not in over:
+            kept.append(line)
+    staying = set(kept)
+    return kept, [line for line in events if line not in staying]
+
+
+def _attempts(lines: list[Line], events: set[Line]) -> dict[Line, int]:
+    """Counted in each file. Every node may announce the same restart."""
+    attempt_of: dict[Line, int] = {}
+    for _, own in groupby(lines, key=lambda line: line.file):
+        attempt, has_hung, announcers = 0, False, set[str]()
+        for line in own:
+            if line in events:
+                has_hung = True
+            elif _RESTART.search(line.text):
+                if has_hung or not announcers or line.launcher in announcers:
+                    attempt, has_hung, announcers = attempt + 1, False, set()
+                announcers.add(line.launcher)
+            attempt_of[line] = attempt
+    return attempt_of
+
+
+def errors_before(lines: list[Line], events: list[Line]) -> list[dict[str, Any]]:
+    """For each process, its first fatal error or else its last exception."""
+    ends = {line.file: line.number for line in reversed(events)}
+    found: dict[object, dict[str, Any]] = {}
+    for line in lines:
+        fatal, raised = _FATAL.search(line.text), _RAISED.search(line.text[:2000])
+        is_late = line.number >= ends.get(line.file, line.number + 1)
+        if is_late or not (fatal or raised) or (not fatal and _CONSEQUENCE.search(line.text)):
+            continue
+        process = line.rank if line.rank is not None else (line.file, line.launcher)
+        if not found.get(process, {}).get("is_fatal"):
+            text = raised[1] if raised else re.sub(r"^.*\[rank\d+\]: ?", "", line.text)
+            found[process] = {
+                "rank": line.rank,
+                "text": wording.shorten(text.strip(), 200),
+                "line": line.number,
+                "file": line.file.name,
+                "is_fatal": bool(fatal),
+            }
+    return list(found.values())

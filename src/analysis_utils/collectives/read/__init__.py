@@ -1,1 +1,0 @@
-"""The formats of collectives (docs/collectives.md). `entry` makes one tidy table of either."""

@@ -1,1 +1,0 @@
-"""A hung job in words and figures."""

@@ -1,0 +1,303 @@
+"""Request traces as one table: group, seconds, cold, failed, line, and a column for each phase.
+
+Where a file has them, there are also first_token_seconds, input_tokens and output_tokens.
+"""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from analysis_utils import wording
+from analysis_utils.files import limits
+from analysis_utils.files.sources import Source
+from analysis_utils.files.tables import SECONDS_PER, join_files, key
+from analysis_utils.latency import records, serving
+from analysis_utils.latency.records import as_a_summary
+from analysis_utils.runs import Reading
+
+__all__ = ["as_a_summary", "hint", "read", "recognises"]
+
+Requests = tuple[pd.DataFrame, list[str]]
+
+# Each is the time from the start of the request to the end of a phase.
+_CURL = {
+    "time_namelookup": "DNS",
+    "time_connect": "connect",
+    "time_appconnect": "TLS",
+    "time_pretransfer": "set-up",
+    "time_starttransfer": "wait for the first byte",
+    "time_total": "download",
+}
+_HEY = ["DNS+dialup", "Request-write", "Response-delay", "Response-read"]  # DNS is in the first
+
+Timings = tuple[pd.Series, pd.DataFrame, str]
+"""The whole request and its phases, in seconds, and a note on how they were read."""
+
+_SUCCESS = {"ok", "success", "succeeded", "successful", "true", "done", "completed", "yes", ""}
+_NO = {"", "0", "0.0", "false", "no", "none", "null", "nan"}
+
+
+def recognises(source: Source, options: Mapping[str, Any]) -> bool:
+    if serving.tool_of(source):
+        return True
+    phases = _listed(options.get("phases"))
+    names = records.column_names(source, phases)
+    if phases and set(phases) <= set(names):
+        return True
+    if not any(map(records.is_duration, names)):
+        return False
+    if options["kind"] == "latency" and not as_a_summary(source):
+        return True
+    return not records.doubt(source, names)
+
+
+def hint(source: Source, options: Mapping[str, Any]) -> str | None:
+    """What would make a file that is not recognised a run of requests."""
+    names = records.column_names(source)
+    if not (times := list(filter(records.is_duration, names))):
+        is_wanted = options["kind"] == "latency"
+        return "No column is named like a time: name them with --phases." if is_wanted else None
+    option = shlex.quote(records.total_column(times) or times[0])
+    return (
+        f"Its rows were not taken for requests, since {records.doubt(source, names)}. If they "
+        f"are, add --phases {option} (the columns that add up to one)."
+    )
+
+
+def _listed(names: str | Sequence[str] | None) -> list[str]:
+    return [name.strip() for name in (names.split(",") if isinstance(names, str) else names or [])]
+
+
+def read(
+    sources: list[Source],
+    group: str | None = None,
+    phases: str | Sequence[str] | None = None,
+    unit: str | None = None,
+) -> Reading:
+    if unit is not None and unit not in SECONDS_PER:
+        raise sources[0].error(f"the unit is s, ms, us or ns, not {unit!r}.")
+
+    def read_one(source: Source) -> Requests:
+        if not (tool := serving.tool_of(source)):
+            return _of_a_table(source, group, _listed(phases), unit)
+        if phases or unit:
+            raise source.error(f"{tool} results have their own phases and units.")
+        return _of_a_benchmark(source, tool, group)
+
+    table, notes = join_files(sources, read_one)
+    runs = table.pop("run")
+    if len(sources) > 1 and table.group.nunique() == 1 and table.group.notna().all():
+        table["group"] = None
+        notes.append("All requests had one group, so grouped them by file instead.")
+    if table.group.isna().any():
+        unnamed = (table.file + " " + runs).str.strip() if len(sources) > 1 else runs
+        table["group"] = table.group.fillna(unnamed.replace("", "all requests")).astype(str)
+    return table, notes, {}
+
+
+def _of_a_benchmark(source: Source, tool: str, group: str | None) -> Requests:
+    found = serving.read(source, tool)
+    raw = found.cells.sort_values("start", kind="stable").reset_index(names="line")
+    table = raw[["seconds", "cold", "failed", "line"]].assign(
+        group=_group_names(raw, group, source),
+        run="run " + raw.run.astype(str) if raw.run.nunique() > 1 else "",
+    )
+    if (first := raw.first_token_seconds).notna().any():
+        table[records.PHASE + "wait for the first token"] = first
+        table[records.PHASE + "decoding"] = raw.seconds - first
+    table = table.join(raw[["first_token_seconds", *records.TOKENS]].dropna(axis=1, how="all"))
+    table["failed"] |= _is_invalid(raw.seconds)
+    table["cold"] &= ~table.failed
+    if table.failed.all():
+        raise source.error("holds no successful request with a time.")
+    notes = [f"Read {tool} results, request by request.", *found.notes]
+    return table[["group", *table.columns.drop("group")]], notes + _on_failures(table)
+
+
+def _of_a_table(source: Source, group: str | None, phases: list[str], unit: str | None) -> Requests:
+    found = records.read(source, phases)
+    raw, skipped = _without_bodies(found.cells, phases)
+    _check_columns(raw, phases, source)
+    line, raw = raw.index.to_numpy(), raw.reset_index(drop=True)
+    seconds, parts, how = _read_times(raw, source, phases, unit)
+    failed = _failures(raw) | _is_invalid(seconds) | (parts < 0).any(axis=1)
+    if failed.all():
+        raise source.error(" ".join(["holds no successful request with a time.", *found.notes]))
+
+    group, pooled = (group, []) if group else records.choose_group(raw[~failed], _is_curl(raw))
+    names = _group_names(raw, group, source)
+    cold, why = _cold_requests(raw, parts, seconds.mask(failed), names.fillna(""))
+    table = pd.DataFrame(
+        {"group": names, "seconds": seconds, "cold": cold & ~failed, "failed": failed, "line": line}
+    )
+    table = table.join(parts.add_prefix(records.PHASE)).assign(**_tokens(raw, parts), run="")
+    if "offset" in raw and raw.offset.dtype.kind in "if":  # hey writes requests as they end
+        table = table.iloc[raw.offset.argsort(kind="stable")]
+    grouping = f"Grouped the requests by {group}." if group else "No column names groups."
+    return table, [grouping, *pooled, how, why, *found.notes, *skipped, *_on_failures(table)]
+
+
+def _without_bodies(raw: pd.DataFrame, phases: list[str]) -> Requests:
+    """A client may print each response between its records. Those share no key with a request."""
+    times = ["time_total"] if _is_curl(raw) else [*phases, *records.durations(raw)]
+    is_timed = raw.filter(times).notna().any(axis=1)
+    own = raw.columns[raw[is_timed].notna().any()]
+    if not _is_curl(raw):
+        own = own.union([name for name in raw if key(name) in records.ERRORS | records.OUTCOMES])
+    is_body = ~is_timed & (_is_curl(raw) | raw[own].isna().all(axis=1))
+    if not is_body.any() or not is_timed.any():
+        return raw, []
+    note = f"Skipped {wording.lines(raw.index[is_body])}: no request, and perhaps a response."
+    return raw.loc[~is_body, raw.columns.isin(own)], [note]
+
+
+def _check_columns(raw: pd.DataFrame, names: list[str], source: Source) -> None:
+    if unknown := [name for name in names if name not in raw]:
+        known = wording.listing(raw.columns, limit=30)
+        raise source.error(f"has no column {wording.listing(unknown, 'or')}. It has {known}.")
+
+
+def _group_names(raw: pd.DataFrame, group: str | None, source: Source) -> pd.Series:
+    """All None without a column, so that the file's name can stand in."""
+    if not group:
+        return pd.Series(None, raw.index, object)
+    _check_columns(raw, chosen := [group] if group in raw else _listed(group), source)
+    first, *others = (
+        raw[name].convert_dtypes().astype(str).where(raw[name].notna(), "(none)") for name in chosen
+    )
+    return first.str.cat(others, sep=" ") if others else first
+
+
+def _is_invalid(seconds: pd.Series) -> pd.Series:
+    return ~seconds.between(1e-12, limits.SECONDS)
+
+
+def _tokens(raw: pd.DataFrame, parts: pd.DataFrame) -> dict[str, pd.Series]:
+    first = [name for name in parts if records.FIRST_TOKEN.search(key(name))]
+    found = {"first_token_seconds": parts[first[0]]} if first else {}
+    for usual, pattern in records.TOKENS.items():
+        for name in raw:
+            if pattern.fullmatch(key(name)) and raw[name].dtype.kind in "iuf":
+                found[usual] = raw[name].astype(float)
+    return found
+
+
+def _on_failures(table: pd.DataFrame) -> list[str]:
+    lines = wording.lines(table.line[table.failed].tolist())
+    if table.line.duplicated().any():
+        lines = f"{wording.count(table.failed.sum(), 'request')} on {lines}"
+    note = f"Kept {lines} out of the timings: failed, or without a valid time."
+    return [note] if table.failed.any() else []
+
+
+def _is_curl(raw: pd.DataFrame) -> bool:
+    return _CURL.keys() <= set(raw)
+
+
+def _read_times(raw: pd.DataFrame, source: Source, phases: list[str], unit: str | None) -> Timings:
+    return _curl(raw) if _is_curl(raw) and not phases else _timings(raw, source, phases, unit)
+
+
+def _numeric(raw: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    return raw[list(names)].apply(pd.to_numeric, errors="coerce").astype(float)
+
+
+def _curl(raw: pd.DataFrame) -> Timings:
+    # A phase that did not take place, such as TLS over plain HTTP, is written as 0.
+    marks = _numeric(raw, list(_CURL))
+    parts = marks.cummax(axis=1).diff(axis=1).fillna(marks).rename(columns=_CURL)
+    return (
+        marks.time_total,
+        parts,
+        "Read curl's times, in seconds from the start, as consecutive phases.",
+    )
+
+
+def _timings(raw: pd.DataFrame, source: Source, phases: list[str], unit: str | None) -> Timings:
+    if not phases and {"response-time", *_HEY} <= set(raw):
+        names, unit = ["response-time", *_HEY], unit or "s"
+    else:
+        names = phases or records.durations(raw)
+    if not names:
+        raise source.error("has no column of times. Name them with the option phases.")
+    values = _numeric(raw, names)
+    whole = None if phases else records.total_column(names)
+    stated = {name: unit or records.stated_unit(name) for name in names}
+    unstated = [name for name in names if not stated[name]]
+    guess = records.guess_unit(values[whole] if whole in unstated else values[unstated].sum(axis=1))
+    values *= [SECONDS_PER[stated[name] or guess] for name in names]
+    units = wording.listing(dict.fromkeys(stated[name] or guess for name in names))
+    units = f"in {units}" + (
+        " (a guess from their size; the option unit overrides it)" if unstated else ""
+    )
+
+    if whole is None:
+        note = (
+            f"Took {wording.listing(names)} for consecutive phases, {units}, and their sum for "
+            "the request."
+        )
+        return values.sum(axis=1, skipna=False), values if len(names) > 1 else values[[]], note
+    seconds, parts = values.pop(whole), values
+    note = f"Took {whole} for the whole request, {units}"
+    rest = seconds - parts.sum(axis=1)
+    if parts.columns.empty:
+        return seconds, parts, f"{note}."
+    if (rest / seconds).median() < -0.05:
+        return (
+            seconds,
+            parts[[]],
+            f"{note}. {wording.listing(parts)} add up to more than that, so they were not taken "
+            "for phases.",
+        )
+    note += f", and {wording.listing(parts)} for its phases."
+    return (
+        seconds,
+        parts.assign(other=rest.clip(lower=0)) if (rest / seconds).median() > 0.01 else parts,
+        note,
+    )
+
+
+def _per_text(column: pd.Series, accepted: set[str]) -> pd.Series:
+    codes, values = pd.factorize(column.astype(str).where(column.notna(), ""))
+    return pd.Series(np.array([value.strip().lower() in accepted for value in values])[codes])
+
+
+def _failures(raw: pd.DataFrame) -> pd.Series:
+    failed = pd.Series(False, raw.index)
+    for name in raw:
+        if key(name) in records.ERRORS:
+            failed |= ~_per_text(raw[name], _NO)
+        elif key(name) in ("ok", "success"):
+            failed |= ~_per_text(raw[name], _SUCCESS | {"1", "1.0"})
+        elif key(name) in records.OUTCOMES:
+            code = pd.to_numeric(raw[name], errors="coerce")
+            is_http = code.between(100, 599).any()  # otherwise 0 is success, as in an exit status
+            failed |= (~code.between(100, 399) if is_http else code != 0).where(
+                code.notna(), ~_per_text(raw[name], _SUCCESS)
+            )
+    return failed
+
+
+def _cold_requests(
+    raw: pd.DataFrame, parts: pd.DataFrame, seconds: pd.Series, names: pd.Series
+) -> tuple[pd.Series, str]:
+    for name in raw:
+        if key(name) in ("cold", "iscold", "coldstart", "numconnects"):
+            return ~_per_text(raw[name], _NO), f"A request is cold where {name} says so."
+    for name in parts:
+        if re.search("connect|dial", name, re.IGNORECASE) and (parts[name] == 0).any():
+            return parts[name] > 0, f"A request is cold if it opened a connection ({name} > 0)."
+    by_group = seconds.groupby(names)
+    slowest_usual = by_group.transform("quantile", 0.75)
+    cold = (
+        ~names.duplicated() & (seconds > 2 * slowest_usual) & (seconds == by_group.transform("max"))
+    )
+    return (
+        cold,
+        "No column marks cold requests, so a group's first counts as one if it is its slowest by "
+        "far.",
+    )

@@ -1,1 +1,0 @@
-"""The formats of request times (docs/latency.md). `entry` makes one tidy table of any of them."""

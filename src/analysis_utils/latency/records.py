@@ -1,0 +1,298 @@
+"""A file's records, what the names of its columns mean, and whether its rows are requests."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+
+import pandas as pd
+
+from analysis_utils import wording
+from analysis_utils.files import scanner
+from analysis_utils.files.records import json_keys, read_json
+from analysis_utils.files.sources import Source
+from analysis_utils.files.tables import SECONDS_PER, Table, key, labels, numbers, split_units, words
+from analysis_utils.runs import premise
+
+PHASE = "phase "
+"""In the tidy table, the start of each phase's name."""
+_TOTAL = {"total", "e2e", "latency", "duration", "elapsed", "rtt"}
+_TIME = _TOTAL | {"time", "connect", "dns", "tls", "upload", "download", "byte", "ttfb", "ttft"}
+_TIME |= {"queue", "wait", "prefill", "decode", "inference", "compute", "delay"}
+_NOT_A_DURATION = {"timestamp", "start", "end", "at", "epoch", "unix", "offset", "id", "per"}
+_NOT_A_DURATION |= {"tokens", "bytes", "size", "count", "depth", "speed", "tpot", "itl", "timeout"}
+_NOT_A_DURATION |= {"throughput", "rate", "mbps", "requests", "percent", "pct", "speedup", "inter"}
+_STATISTIC = re.compile(r"mean|avg|average|med|median|min|max|std|stdd?ev|p\d\d+|percentiles?")
+_PER_TOKEN = {"itl", "tpot", "inter", "per", "tokens"}
+OUTCOMES = {"status", "statuscode", "httpcode", "httpstatus", "responsecode", "ok", "success"}
+ERRORS = {"error", "err", "errormsg", "errormessage", "errorcode", "exitcode", "failed"}
+TOKENS = {
+    "input_tokens": re.compile(r"(?:n|num|number|usage)?(?:input|prompt)(?:tokens|len|length)"),
+    "output_tokens": re.compile(
+        r"(?:n|num|number|usage)?(?:output|completion|generated|new)(?:tokens|len|length)"
+    ),
+}
+FIRST_TOKEN = re.compile("ttft|firsttoken")
+
+MOST_GROUPS = 200
+_GROUP_WORDS = ["gpu", "group", "device", "hardware", "instance", "backend", "model", "variant"]
+_NO_GROUP = {"body", "text", "answer", "content", "response", "output", "completion", "prompt"}
+_NO_GROUP |= {"http", "cold", "message", "reason", "date", "timestamp"}
+
+_OF_A_REQUEST = re.compile(
+    "latency|e2e|endtoend|rtt|ttf[tb]|firsttoken|respons|request|queue|prefill|decod|connect|dns|byte"
+)
+_OF_A_RUN = re.compile(
+    r"(?:request)?throughput.*|.*(?:qps|rps)|(?:num|total|n)?(?:prompts|requests)|instances|calls"
+)
+_OF_MATRICES = re.compile(r"[mnk]|(?:matrix)?size|dim|.*flops?(?:s|persec)?|[tg]fs")
+_LABELLING = {"id", "idx", "index", "i", "n", "no", "seq", "run", "trial", "iteration", "iter"}
+_LABELLING |= {"timestamp", "ts", "start", "end", "at", "date", "unnamed", "sample", "repeat"}
+_SUMMARIES = {
+    "SGLang's bench_serving": (
+        {"total_output_tokens_retokenized"},
+        "Run it again with --output-details, to save each request",
+    ),
+    "vLLM's benchmark": (
+        {"num_prompts", "request_throughput"},
+        "Run it again with --save-result --save-detailed, to save each request",
+    ),
+    "llmperf": (
+        {"results_end_to_end_latency_s_mean"},
+        "Each request is in the file whose name ends in individual_responses.json",
+    ),
+    "GenAI-Perf or AIPerf": (
+        {"avg", "p50", "p99"},
+        "Each request is in GenAI-Perf's profile_export.json (--profile-export-file), or AIPerf's "
+        "profile_export.jsonl (--export-level records)",
+    ),
+}
+
+
+def column_names(source: Source, also: Sequence[str] = ()) -> list[str]:
+    """Of a delimited table's columns, or else of all numbers near the top of JSON."""
+    if source.frame is not None:
+        return list(source.frame)
+    if header := _header(source, also):
+        below = source.top.split("\n")[header.line : header.line + 5]
+        if re.search(r"\d", "".join(below)):
+            return header.names
+    return json_keys(source, numeric=True)
+
+
+def _header(source: Source, also: Sequence[str] = ()) -> scanner.Header | None:
+    def is_header(names: list[str]) -> bool:
+        is_plain = all(len(name) < 40 and not re.search(r'[:"{]|^[\d.]+$', name) for name in names)
+        return is_plain and any(
+            name in also or (_tells_of_time(name) and name.count(" ") < 3) for name in names
+        )
+
+    return scanner.find_header(source, is_header)
+
+
+def _tells_of_time(name: str) -> bool:
+    return is_duration(name) or is_statistic(name)
+
+
+def read(source: Source, phases: Sequence[str] = ()) -> Table:
+    def is_time(name: str) -> bool:
+        return is_duration(name) or name in phases
+
+    if source.frame is not None:
+        table = Table(source.frame.apply(_plain))
+    elif header := _header(source, phases):
+        table = scanner.read(source, header)
+    else:
+        table = read_json(source, lambda names: any(map(is_time, column_names)))
+    for name in list(table.cells):
+        # In JSON, a number in quotes may be meant as a name.
+        is_meant = table.header_line or is_time(name)
+        if is_meant and table.cells[name].dtype.kind == "O":
+            _make_numeric(table.cells, name, source)
+    return table
+
+
+def _make_numeric(raw: pd.DataFrame, name: str, source: Source) -> None:
+    """Turn this column into numbers, if it holds them as text, perhaps with their unit."""
+    cells, units = split_units(raw[name])
+    sample = labels(cells.dropna().head(1000)).loc[lambda texts: texts != ""]
+    if not sample.str.fullmatch(r"[-+]?[\d.,' ]+(?:[eE][-+]?\d+)?").mean() > 0.5:
+        return
+    if units is None:
+        is_a_count = any(pattern.fullmatch(key(name)) for pattern in TOKENS.values())
+        raw[name] = numbers(cells, source, whole=is_a_count)
+    elif (scale := units.str.lower().map(SECONDS_PER).astype(float)).notna().any():
+        stated = stated_unit(name)
+        scale = (scale / SECONDS_PER[stated]).fillna(1) if stated else scale
+        values, place = numbers(cells, source) * scale, list(raw).index(name)
+        del raw[name]
+        raw.insert(place, name if stated or f"{name} (s)" in raw else f"{name} (s)", values)
+
+
+def _plain(column: pd.Series) -> pd.Series:
+    return column.astype(object) if isinstance(column.dtype, pd.CategoricalDtype) else column
+
+
+def stated_unit(name: str) -> str | None:
+    *rest, last = words(name) or [""]
+    is_rate = bool(re.search(r"/ ?\w+\W*$", name))
+    return last if last in SECONDS_PER and (rest or len(last) > 1) and not is_rate else None
+
+
+def is_duration(name: str) -> bool:
+    """Whether the name is that of a time which one request took."""
+    parts = set(words(name.replace("end_to_end", "e2e")))
+    if parts & _NOT_A_DURATION or any(map(_STATISTIC.fullmatch, parts)) or "%" in name:
+        return False
+    is_a_total = bool(parts & _TOTAL and total_column([name]))  # and not total_cost
+    return bool(parts & (_TIME - {"total"}) or stated_unit(name)) or is_a_total
+
+
+def is_statistic(name: str) -> bool:
+    """Whether the name is that of a mean or a percentile over requests."""
+    parts = set(words(name))
+    rest = {word for word in parts if not _STATISTIC.fullmatch(word)}
+    is_of_times = not rest or bool(rest & (_TIME | SECONDS_PER.keys()))
+    return rest != parts and is_of_times and not rest & _PER_TOKEN
+
+
+def durations(records: pd.DataFrame) -> list[str]:
+    found = []
+    for name in filter(is_duration, records):
+        values = pd.to_numeric(records[name].head(1000), errors="coerce").dropna()
+        # A clock reading is huge and barely changes.
+        is_clock = (
+            len(values) > 1
+            and values.min() > 1e9
+            and values.is_monotonic_increasing
+            and values.max() < 1.001 * values.min()
+        )
+        if len(values) and not is_clock and records[name].dtype.kind in "iufO":
+            found.append(name)
+    return found
+
+
+def total_column(names: Iterable[str]) -> str | None:
+    """The column whose name says no more than that it is the whole request."""
+    filler = _TOTAL | {"time", "request", "response", "end", "to"} | SECONDS_PER.keys()
+    plain = [name for name in names if set(words(name)) <= filler]
+    return max(plain, key=lambda name: bool(set(words(name)) & {"total", "e2e"}), default=None)
+
+
+def guess_unit(values: pd.Series) -> str:
+    """From the size of a typical request, taken to last between 0.1 and 100 seconds."""
+    typical = values.median()
+    if typical < 100:
+        return "ms" if (values.dropna() % 1 == 0).all() and typical >= 5 else "s"
+    return "ms" if typical < 1e5 else "us" if typical < 1e7 else "ns"
+
+
+def _names_groups(name: str) -> bool:
+    """Whether a column of numbers names groups, as gpu_id does and gpu_memory does not."""
+    return "".join(word for word in words(name) if word not in ("id", "index")) in _GROUP_WORDS
+
+
+def choose_group(records: pd.DataFrame, is_curl: bool) -> tuple[str | None, list[str]]:
+    """From the requests that succeeded: the column, and a note on any other that gets pooled."""
+    distinct = {
+        name: records[name].astype(str).nunique()
+        for name in records
+        if _may_name_groups(records[name])
+        and (not is_curl or _preference(name) <= len(_GROUP_WORDS))
+    }
+    repeating = [name for name, count in distinct.items() if 1 < count <= len(records) / 2]
+    named = [
+        name
+        for name in records.select_dtypes(exclude="number")
+        if _preference(name) < len(_GROUP_WORDS)
+    ]
+    candidates = [
+        name for name in distinct if name in repeating + named and distinct[name] <= MOST_GROUPS
+    ]
+    chosen = min(
+        candidates, key=lambda n: (distinct[n] == 1, _preference(n), distinct[n], n), default=None
+    )
+    for name in repeating:
+        both = list(dict.fromkeys(filter(None, [chosen, name])))
+        if (count := len(records[both].astype(str).drop_duplicates())) > distinct.get(
+            chosen or "", 1
+        ):
+            note = f"The {distinct[name]:,} values of {name} are pooled"
+            option = shlex.quote(",".join(both))
+            note += (
+                f"; --group {option} keeps them apart."
+                if count <= MOST_GROUPS
+                else ", as too many."
+            )
+            return chosen, [premise(note)]
+    return chosen, []
+
+
+def _preference(name: str) -> int:
+    return next(
+        (i for i, word in enumerate([*_GROUP_WORDS, "url"]) if word in key(name)),
+        len(_GROUP_WORDS) + 1,
+    )
+
+
+def _may_name_groups(values: pd.Series) -> bool:
+    name = str(values.name)
+    is_something_else = key(name) in OUTCOMES | ERRORS or is_duration(name)
+    if is_something_else or {*words(name)[-2:]} & _NO_GROUP:
+        return False
+    sample = values.dropna().head(100)
+    if values.dtype.kind in "iuf":
+        return _names_groups(name) and bool((sample % 1 == 0).all())
+    return len(sample) > 0 and all(isinstance(value, str) for value in sample)
+
+
+def doubt(source: Source, names: list[str]) -> str | None:
+    """Why the rows may be no requests, though one of the names is a time's."""
+    if not _doubt(names, names):
+        return None
+    # Only now is the table worth reading: JSON's names may be of a summary beside the rows.
+    cells = read(source).cells
+    numeric = [name for name in cells if cells[name].dtype.kind in "iuf"]
+    measured = [name for name in numeric if not _counts_rows(cells[name])]
+    return _doubt(list(cells), measured)
+
+
+def _doubt(names: list[str], numeric: list[str]) -> str | None:
+    if len(statistics := list(filter(is_statistic, names))) > 1:
+        return f"{wording.listing(statistics, limit=4)} are statistics of many timings"
+    if any(map(_marks_a_request, names)):
+        return None
+    times = list(filter(is_duration, names))
+    others = [name for name in numeric if name and name not in times]
+    if found := [name for name in others if _OF_A_RUN.fullmatch(key(name))]:
+        return f"{found[0]} describes a whole run"
+    if found := [name for name in others if _OF_MATRICES.fullmatch(key(name))]:
+        return f"{found[0]} suggests a sweep over sizes"
+    others = [
+        name for name in others if not {*words(name)} & _LABELLING and not _names_groups(name)
+    ]
+    if others and not any(_OF_A_REQUEST.search(key(name)) for name in times):
+        return f"nothing says that {wording.listing(times, limit=3)} timed a request"
+    return None
+
+
+def _marks_a_request(name: str) -> bool:
+    marks = OUTCOMES | ERRORS | {"url", "cold", "requestid", "reqid", "endpoint"}
+    is_length = any(pattern.fullmatch(key(name)) for pattern in TOKENS.values())
+    return key(name) in marks - {"failed"} or is_length
+
+
+def _counts_rows(values: pd.Series) -> bool:
+    return values.iloc[0] in (0, 1) and values.diff().iloc[1:].eq(1).all()
+
+
+def as_a_summary(source: Source) -> str | None:
+    """For a benchmark's means and percentiles: how to get each request instead."""
+    names = [*column_names(source), *json_keys(source)]
+    statistics = list(dict.fromkeys(filter(is_statistic, names)))
+    if len(statistics) < 2:
+        return None
+    seen = f"{wording.listing(statistics, limit=4)} are statistics of many timings"
+    for tool, (marks, advice) in _SUMMARIES.items():
+        if marks <= set(names):
+            return f"It is a summary from {tool}: {seen}. {advice}."
+    return f"It is a summary: {seen}. A report needs each request's time, or each matmul's sizes."

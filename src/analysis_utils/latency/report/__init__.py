@@ -1,1 +1,0 @@
-"""Request times in words and figures."""

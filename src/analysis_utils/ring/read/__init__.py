@@ -1,1 +1,0 @@
-"""The formats of ring waits (docs/ring.md)."""

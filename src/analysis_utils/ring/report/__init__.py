@@ -1,1 +1,0 @@
-"""Ring waits in words and figures."""
