@@ -5,9 +5,7 @@ import pandas as pd
 from scipy.stats import norm
 
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.advice.result import gain_text
-from analysis_utils.gemm.advice.run_timer import RunTimer
-from analysis_utils.gemm.advice.shape import advise_shape
+from analysis_utils.gemm.model.fitted import Fit
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.plots import CAUSE_NAMES
 from analysis_utils.gemm.report import (
@@ -24,7 +22,7 @@ from analysis_utils.gemm.report.phrases import within
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import RIVALS, SETUP, SHAPE, SIZES, shape_text
 from analysis_utils.report.blocks import Bullets, Heading, Paragraph, Part, Story, Table
-from analysis_utils.wording import count, listing, number, percent, sentences
+from analysis_utils.wording import count, number, percent, sentences
 
 _DIPS_PER_CAUSE = 3
 
@@ -130,18 +128,24 @@ def dips(results: GemmResults) -> list[Part]:
 
 def _faster_shapes(results: GemmResults) -> list[Part]:
     """What padding would do for the worst dips of each cause."""
-    fit, dips, rows = results.model.internals, results.dips, []
-    dips = dips[dips["shape"].isin(results.instead.index) & (dips.cause != "not_reproducible")]
-    for dip in dips.drop_duplicates(["series", "cause"]).head(6).itertuples():
-        timer = RunTimer(fit, {name: getattr(dip, name) for name in ["op", "contiguous", *SETUP]})
-        sizes = [getattr(dip, name) for name in SIZES]
-        for best in advise_shape(timer, sizes).candidates[:1]:
-            changes = (f"{d} = {best[d]:,}" for d in SIZES if best[d] != getattr(dip, d))
-            shape = shape_text(dip) + within(fit, dip.series)
-            rows.append((shape, listing(changes), gain_text(best)))
-    names = ["a slow shape", "padded to", "speed-up in time (90% interval)"]
+    fit, dips = results.model.internals, results.by_shape.dropna(subset="speedup")
+    dips = dips[dips.cause != "not_reproducible"].drop_duplicates(["series", "cause"]).head(6)
+    if dips.empty:
+        return []
+    padded = dips.assign(**{name: dips[f"new_{name}"].astype(int) for name in SIZES})
+    predicted = results.model.predict(padded[["op", "contiguous", *SETUP, *SIZES]])
+    # The slow shape's time is a measurement too, so its noise widens the interval.
+    margin = np.hypot(np.log(predicted.high / predicted.low) / 2, norm.ppf(0.95) * fit.noise.judged)
+    table = {
+        "a slow shape": [shape_text(dip) + within(fit, dip.series) for dip in dips.itertuples()],
+        "padding": list(map(changes.padding, dips.itertuples())),
+        "speed-up in time (90% interval)": [
+            f"{gain:.2f}× ({gain / factor:.2f} to {gain * factor:.2f})"
+            for gain, factor in zip(dips.speedup, np.exp(margin), strict=True)
+        ],
+    }
     hint = Paragraph("For any other shape, or for a whole model, run analysis-utils advise.")
-    return [Table(pd.DataFrame(rows, columns=names)), hint] if rows else []
+    return [Table(pd.DataFrame(table)), hint]
 
 
 def model(results: GemmResults) -> list[Part]:
