@@ -17,7 +17,7 @@ from samples import ROOT, analysed, small_log
 
 import analysis_utils as au
 from analysis_utils.explore import Explorer
-from analysis_utils.explore.curve_view import CurveView
+from analysis_utils.explore.views import CurveView
 from analysis_utils.gemm import alignment
 from analysis_utils.report.blocks import Figure
 

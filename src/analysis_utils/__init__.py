@@ -5,7 +5,7 @@
 """
 
 from analysis_utils.batching.reports import batch
-from analysis_utils.comparing.entry import compare
+from analysis_utils.comparing import compare
 from analysis_utils.errors import InputError
 from analysis_utils.gemm.advice.entry import advise
 from analysis_utils.kinds import analyse, load

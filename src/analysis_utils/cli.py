@@ -15,7 +15,7 @@ import click
 
 from analysis_utils import gemm, wording
 from analysis_utils.batching.reports import batch
-from analysis_utils.comparing.entry import THRESHOLD, compare
+from analysis_utils.comparing import THRESHOLD, compare
 from analysis_utils.errors import InputError
 from analysis_utils.files.outputs import check_output, replacing, to_csv, write_text
 from analysis_utils.files.paths import NOTEBOOKS

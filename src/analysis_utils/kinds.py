@@ -41,7 +41,7 @@ _READERS = {
 }
 _ANALYSERS = {
     "collectives": "collectives.report",
-    "gemm": "gemm.report.analysis",
+    "gemm": "gemm.report",
     "ring": "ring.report",
     "latency": "latency.report",
 }

@@ -11,9 +11,9 @@ from samples import analysed
 import analysis_utils as au
 from analysis_utils.cli import main
 from analysis_utils.collectives import plots
-from analysis_utils.report import lookup
+from analysis_utils.report import blocks
 from analysis_utils.report.blocks import Heading
-from analysis_utils.report.page import from_blocks
+from analysis_utils.report.export import page_of_blocks
 
 
 def opened(page, folder, *arguments):
@@ -47,11 +47,11 @@ def test_any_dip_can_be_looked_up(page, tmp_path):
 
 
 def test_100_000_rows_of_hostile_text(page, write, monkeypatch):
-    monkeypatch.setattr(lookup, "is_for_a_page", lambda: True)
+    monkeypatch.setattr(blocks, "is_for_a_page", lambda: True)
     names = ["=1+1", "</script><b>&amp;", 'a "b", c', "plain"]
     frame = pd.DataFrame({"name": names * 25_000, "k": np.arange(100_000)})
-    block = lookup.Lookup(frame, {"name": "text", "k": "size"}, "k=1")
-    page.goto(write(from_blocks([Heading("Many"), block]), "many.html").as_uri())
+    block = blocks.Lookup(frame, {"name": "text", "k": "size"}, "k=1")
+    page.goto(write(page_of_blocks([Heading("Many"), block]), "many.html").as_uri())
     page.get_by_label("Search").wait_for()
     saved = downloaded(page)
     assert len(saved) == 100_000 and saved.name.tolist()[:4] == ["'=1+1", *names[1:]]

@@ -92,11 +92,11 @@ def from_anywhere(run: str, files: list[Path]) -> str:
 def build(run: str, options: dict[str, Any], fingerprint: str) -> tuple[str, dict[str, str]]:
     """On a worker: the page and its stamp. Only the caller writes, so a worker may die anywhere."""
     load(run, **taken_by(load, options))  # refuses bad input before a kernel has started
-    from analysis_utils.report import export, page
+    from analysis_utils.report import export
 
     notebook = export.execute("report.ipynb", {"run": run} | options, progress=False)
     stamp = export.answer_of(notebook) | {"fingerprint": fingerprint}
-    return page.from_notebook(notebook, stamp), stamp
+    return export.page_of_notebook(notebook, stamp), stamp
 
 
 _MOST_PROCESSES = 8  # each also starts a kernel, and the two take about half a gigabyte
@@ -263,7 +263,7 @@ def _index_page(jobs: list[Job]) -> str:
     import pandas as pd
 
     from analysis_utils.report.blocks import Block, Bullets, Heading, Paragraph, Table
-    from analysis_utils.report.page import from_blocks
+    from analysis_utils.report.export import page_of_blocks
 
     # The folder that all runs share is their author's affair, and only noise here.
     folders = [Path(job.run).parent.parts for job in jobs if Path(job.run).parent.parts]
@@ -285,7 +285,7 @@ def _index_page(jobs: list[Job]) -> str:
     if done:
         table = Table(pd.DataFrame(done, columns=["run", "kind", "top finding"]), len(done))
         blocks += [Heading("Findings"), table]
-    return from_blocks(blocks)
+    return page_of_blocks(blocks)
 
 
 def _are_alike(names: tuple[str, ...]) -> bool:

@@ -1,1 +1,56 @@
 """Two runs of one kind: what changed beyond noise."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from analysis_utils.errors import InputError
+from analysis_utils.kinds import analyse
+from analysis_utils.runs import Run
+
+if TYPE_CHECKING:
+    from analysis_utils.report.analysis import Analysis
+THRESHOLD = 0.03
+
+
+def compare(baseline: Run, run: Run, *, threshold: float = THRESHOLD) -> Analysis:
+    """Say what changed between two runs of one kind.
+
+    Parameters
+    ----------
+    baseline, run : Run
+        The old run, and the new one.
+    threshold : float, default 0.03
+        The slowdown, as a fraction, from which a change counts as a regression.
+
+    Returns
+    -------
+    Analysis
+        With ``findings``, ``summary``, ``figures()``, and ``has_fault`` for a regression. Changes
+        are in speed: -0.05 is 5% slower.
+
+    Examples
+    --------
+    >>> run = au.load("inference-latency")
+    >>> au.compare(run, run).has_fault
+    False
+    """
+    if not (isinstance(baseline, Run) and isinstance(run, Run)):
+        raise InputError("compare() takes two Runs: call load() on each name or path first.")
+    if baseline.kind != run.kind:
+        raise InputError(
+            f"{baseline.name} is a {baseline.kind} run, but {run.name} is a {run.kind} run."
+        )
+    if not isinstance(threshold, int | float) or not 0 <= threshold < 1:
+        raise InputError(f"The threshold is a fraction, such as 0.03, not {threshold!r}.")
+    traces = [own.name for own in (baseline, run) if "trace" in own.context]
+    if len(traces) == 1:
+        raise InputError(f"{traces[0]}: is a trace, so it can only be compared with another trace.")
+    if traces:
+        from analysis_utils.comparing.traces import JobComparison
+
+        return JobComparison(baseline, run, threshold)
+
+    from analysis_utils.comparing.runs import Comparison
+
+    return Comparison(analyse(baseline), analyse(run), threshold)

@@ -1,5 +1,180 @@
-"""Explore a run with ipywidgets, in JupyterLab."""
+"""Explore a run in JupyterLab: pick it, then see its verdict and the views of its kind."""
 
-from analysis_utils.explore.explorer import Explorer
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
-__all__ = ["Explorer"]
+import ipywidgets as widgets
+from IPython.display import display
+
+from analysis_utils.errors import InputError
+from analysis_utils.explore import views
+from analysis_utils.explore.views import WIDE_LABEL, AdviceView, CurveView, View, alert
+from analysis_utils.files.paths import bundled_runs, name_of
+from analysis_utils.gemm.advice.configs import read_config
+from analysis_utils.kinds import analyse, load
+from analysis_utils.report.analysis import Analysis
+from analysis_utils.report.blocks import Findings, Paragraph
+from analysis_utils.runs import Finding
+
+_VIEWS: dict[str, dict[str, Callable[[Any], View]]] = {
+    "gemm": {"Curve": CurveView, "Advice for a model": AdviceView},
+    "trace": {"Shapes": views.trace},
+    "collectives": {"Latest calls": views.collectives},
+    "ring": {"Waits": views.ring},
+    "latency": {"Along the run": views.latency},
+}
+_NO_RUN = "no run: a GPU and a model"
+_OPTIONS = ["unit", "columns", "pattern", "order", "group", "phases"]
+_KEYS_OF_A_CONFIG = {"model_type", "hidden_size", "n_embd", "text_config"}
+_LARGEST_CONFIG = 2**20
+# Jupyter's server drops a larger message without a word, before any code of ours sees it.
+_UPLOAD_LIMIT = (
+    "For a file of over 10 MB, drag it into JupyterLab's file browser and type its path."
+)
+_STYLE = """<style>
+.analysis-utils .widget-html-content { line-height: 1.4; }
+.analysis-utils :is(p, ul) { margin: 4px 0; }
+.analysis-utils ul:has(> li:only-child) { list-style: none; padding: 0; }
+.analysis-utils table { border-collapse: collapse; }
+.analysis-utils :is(th, td) { padding: 3px 18px 3px 0; border-bottom: 1px solid #8884; }
+.analysis-utils [role=alert] { padding: 6px; border: 2px solid #d55e00; background: #d55e0022; }
+</style>"""
+
+
+class Explorer:
+    """Display this in a notebook. `analysis` is that of the run on show, if there is one."""
+
+    def __init__(self, run: str = "cutlass-sweep") -> None:
+        self.analysis: Analysis | None = None
+        self._views: dict[str, View] = {}
+        self._asked: str | Path = run
+        self._uploads = tempfile.TemporaryDirectory()
+        self._upload_folder = Path(self._uploads.name) / "upload"
+        self._choices: dict[str, str | Path] = {name: name for name in [*bundled_runs(), _NO_RUN]}
+        self._runs = widgets.Dropdown(description="Run", **WIDE_LABEL)
+        self._path = widgets.Text(
+            placeholder="or a path to a run or a config.json, then Enter", continuous_update=False
+        )
+        self._upload = widgets.FileUpload(
+            multiple=True, description="Upload, up to 10 MB", layout={"width": "210px"}
+        )
+        self._options = {
+            name: widgets.Text(description=f"--{name}", continuous_update=False)
+            for name in _OPTIONS
+        }
+        self._show_options = widgets.ToggleButton(description="Options", layout={"width": "80px"})
+        self._message, self._verdict, self._tabs = widgets.HTML(), widgets.HTML(), widgets.Tab()
+        self._widget = self._laid_out()
+        self._is_listening = True
+        self._listen()
+        self.open(run)
+
+    def _laid_out(self) -> widgets.Widget:
+        limit = widgets.HTML(f"{_STYLE}<small>{_UPLOAD_LIMIT}</small>")
+        wrapping = {"flex_flow": "row wrap"}
+        choice = [self._runs, self._path, self._show_options, self._upload, limit]
+        options = widgets.HBox(list(self._options.values()), layout=wrapping | {"display": "none"})
+        self._show_options.observe(
+            lambda change: setattr(options.layout, "display", None if change.new else "none"),
+            "value",
+        )
+        rows = [widgets.HBox(choice, layout=wrapping), options, self._message, self._verdict]
+        return widgets.VBox([*rows, self._tabs]).add_class("analysis-utils")
+
+    def _listen(self) -> None:
+        def when_changed(control: Any, action: Callable[[Any], object]) -> None:
+            control.observe(lambda change: self._is_listening and action(change.new), "value")
+
+        when_changed(self._runs, lambda name: self.open(self._choices[name]))
+        when_changed(self._path, self._open_path)
+        when_changed(self._upload, self._open_upload)
+        for option in self._options.values():
+            when_changed(option, lambda _: self.open(self._asked))
+        # Enter on a path that has not changed sends this message, and no new value.
+        self._path.on_msg(lambda *_: self._open_path(self._path.value))
+
+    def open(self, run: str | Path) -> None:
+        """Load and fit once. If that fails, the cause appears and the earlier run stays."""
+        if run != self._asked:
+            self._quietly(dict.fromkeys(self._options.values(), ""))
+        self._asked, name = run, name_of(run) if run != _NO_RUN else run
+        self._message.value = Paragraph(f"Analysing {name}…").html()
+        try:
+            self._show(run, str(name))
+        except InputError as error:
+            cause = str(error).replace(f"{self._upload_folder}{os.sep}", "")
+            cause = cause.replace(str(self._upload_folder), "the upload")
+            earlier = f" Below is still {self._runs.value}." * bool(self._views)
+            self._message.value = alert(f"Could not open it. {cause}{earlier}")
+            self._show_options.value = self._show_options.value or "--" in cause
+            return
+        self._message.value = ""
+        label = f"{name} (yours)" if name in bundled_runs() and name != run else str(name)
+        self._choices[label] = run
+        path = self._path.value if self._path.value == str(run) else ""
+        self._is_listening = False
+        self._runs.options = list(self._choices)
+        self._quietly({self._runs: label, self._path: path})
+
+    def _quietly(self, values: dict[Any, Any]) -> None:
+        self._is_listening = False
+        for control, value in values.items():
+            control.value = value
+        self._is_listening = True
+
+    def _show(self, run: str | Path, name: str) -> None:
+        if run == _NO_RUN or _is_a_config(path := Path(os.path.expanduser(run))):  # noqa: PTH111
+            config = None if run == _NO_RUN else path
+            lead = f"Sizes for {name}." if config else "Change these sizes, or open a config.json."
+            self.analysis, self._verdict.value = None, Paragraph(lead).html()
+            self._set_tabs({"Advice for a model": AdviceView(config=config)}, {})
+            return
+        loaded = load(run, **{name: option.value for name, option in self._options.items()})
+        known = self.analysis and self.analysis.run
+        if known and (known.files, known.options) == (loaded.files, loaded.options):
+            return
+        analysis, is_a_trace = analyse(loaded), "trace" in loaded.context
+        makers = _VIEWS["trace" if is_a_trace else loaded.kind]
+        pages = {} if is_a_trace else {"Findings": Findings(analysis.conclusions).html()}
+        self._set_tabs(
+            {title: view(analysis) for title, view in makers.items()},
+            pages | {"Rows and notes": loaded.html()},
+        )
+        self.analysis = analysis
+        # A trace's verdict depends on the GPU that is picked in its view.
+        verdict = "" if is_a_trace else Findings([Finding(analysis.conclusions[0].title)]).html()
+        self._verdict.value = Paragraph(f"{loaded.name}: {analysis.description}").html() + verdict
+
+    def _set_tabs(self, views: dict[str, View], pages: dict[str, str]) -> None:
+        self._views = views
+        shown = [view.widget for view in views.values()]
+        self._tabs.children = [*shown, *map(widgets.HTML, pages.values())]
+        self._tabs.titles, self._tabs.selected_index = [*views, *pages], 0
+
+    def _open_path(self, path: str) -> None:
+        if path:
+            self.open(path)
+
+    def _open_upload(self, files: Any) -> None:
+        """The files stay as long as the explorer, so that an option can read them again."""
+        self._upload_folder = Path(tempfile.mkdtemp(dir=self._uploads.name)) / "upload"
+        self._upload_folder.mkdir()
+        paths = [self._upload_folder / Path(file.name).name for file in files]
+        for path, file in zip(paths, files, strict=True):
+            path.write_bytes(file.content)
+        if paths:
+            self.open(paths[0] if len(paths) == 1 else self._upload_folder)
+
+    def _ipython_display_(self) -> None:
+        display(self._widget)
+
+
+def _is_a_config(path: Path) -> bool:
+    with suppress(InputError, OSError):
+        if path.is_file() and path.stat().st_size < _LARGEST_CONFIG:
+            return bool(_KEYS_OF_A_CONFIG & read_config(path).keys())
+    return False

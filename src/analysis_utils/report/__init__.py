@@ -1,5 +1,5 @@
 """Findings as things to display, and their export to HTML."""
 
-from analysis_utils.report.layout import Report
+from analysis_utils.report.analysis import Report
 
 __all__ = ["Report"]

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from analysis_utils.report.analysis import summary_of
 from analysis_utils.report.blocks import Block, Findings, Heading, Table
-from analysis_utils.report.summaries import summary_of
 from analysis_utils.runs import Finding
 
 

@@ -10,10 +10,12 @@ from analysis_utils.gemm import settings
 from analysis_utils.gemm.alignment.contrasts import sizes_of
 from analysis_utils.gemm.model.cost import contiguous_sizes, sufficient_alignment
 from analysis_utils.gemm.model.fitting import Fit
-from analysis_utils.gemm.report import rivals
-from analysis_utils.gemm.report.cause import Cause
 from analysis_utils.gemm.report.phrases import (
+    Cause,
     dips_text,
+    how_to_tell,
+    rival_names,
+    rivals_among,
     series_names,
     within,
 )
@@ -119,7 +121,7 @@ def _from_matched_pairs(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
         return []
     series = fit.shapes.series[pairs.index]
     pairs = pairs[series == series[pairs.gap.idxmax()]]
-    open_rivals = rivals.among(dips[dips["shape"].isin(pairs.index)])
+    open_rivals = rivals_among(dips[dips["shape"].isin(pairs.index)])
     typical = pairs.sort_values("gap", kind="stable").iloc[len(pairs) // 2]
     slow, fast = (fit.shapes.loc[int(i)] for i in (typical.name, typical["match"]))
     changed = [name for name in SIZES if slow[name] != fast[name]]
@@ -135,13 +137,13 @@ def _from_matched_pairs(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
         f"Misalignment seems to cost {percent(-effect)} of the throughput{within(fit, slow.series)}"
     )
     if open_rivals:
-        title += f", unless it is {listing(rivals.names(open_rivals), 'or')}"
+        title += f", unless it is {listing(rival_names(open_rivals), 'or')}"
     detail = (
         f"The shape with {before} takes {slow.seconds / fast.seconds:.2f} times as long as the "
         f"aligned one with {after}, which no tile or wave explains. {support}"
     )
     numbers = {"series": slow.series, "effect": effect, "pairs": len(pairs), "rivals": open_rivals}
-    return [Finding(title + rivals.to_tell(open_rivals), detail, numbers)]
+    return [Finding(title + how_to_tell(open_rivals), detail, numbers)]
 
 
 def no_loss(fit: Fit, dips: pd.DataFrame) -> Finding:
@@ -285,6 +287,6 @@ def reason(fit: Fit, row: Any) -> str:
     return f"{listing(words)}."
 
 
-CAUSE = Cause(
+ALIGNMENT = Cause(
     "Misalignment causes dips of up to {lost}", "is due to alignment", findings, advice, reason
 )

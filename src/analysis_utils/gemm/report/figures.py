@@ -1,16 +1,17 @@
-"""The GEMM report's figures: which rows each shows, and the point that its title makes."""
+"""The GEMM report's figures: which rows each shows, how, and the point that its title makes."""
 
 from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
+import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 from analysis_utils.gemm import plots
 from analysis_utils.gemm.model.fitting import Device, Fit
-from analysis_utils.gemm.report import alignment, causes, charts, hardware, regimes, rivals, tiles
-from analysis_utils.gemm.report.phrases import within
+from analysis_utils.gemm.report import alignment, findings, hardware, slowdowns, tiles
+from analysis_utils.gemm.report.phrases import rival_names, rivals_among, within
 from analysis_utils.gemm.shapes import CAUSES
 from analysis_utils.report import style
 from analysis_utils.report.blocks import Figure
@@ -18,6 +19,7 @@ from analysis_utils.wording import count, listing, percent
 
 MOST_PANELS = 8
 _MOST_STEP_PANELS = 3
+_STEP_LOOKS = {"past a multiple of 64": (style.BLUE, "s"), "elsewhere": (style.ORANGE, "o")}
 
 
 def panels(rows: pd.DataFrame) -> list[pd.DataFrame]:
@@ -84,7 +86,7 @@ def headline(fit: Fit, rows: pd.DataFrame) -> Figure:
     """The figure for the first finding."""
     rows = rows.drop(columns="modelled")
     frames, costly = panels(rows), alignment.costly(fit)
-    order = [*causes.by_cost(fit, rows), *causes.UNKNOWN]
+    order = [*findings.by_cost(fit, rows), *findings.UNKNOWN]
     cause = next((cause for cause in order if (rows.cause == cause).any()), None)
     if costly and cause in ("alignment", None):
         worst = alignment.worst_of(costly[0])
@@ -98,7 +100,7 @@ def headline(fit: Fit, rows: pd.DataFrame) -> Figure:
     worst = rows[cause][rows.cause == cause].groupby(rows.sweep).sum().idxmax()
     frame = frames[0] if len(frames[0]) == len(rows) else rows[rows.sweep == worst]
     lost = percent(frame.loss[frame.cause == cause].max())
-    title = causes.ALL[cause].dips_title.format(lost=lost)
+    title = findings.ALL[cause].dips_title.format(lost=lost)
     return by_cause(title + within(fit, frame.series), [frame])
 
 
@@ -114,7 +116,7 @@ def all_causes(fit: Fit, rows: pd.DataFrame) -> Figure:
     if len(tally) == 1:
         title = f"Every dip is of one kind: {plots.CAUSE_NAMES[tally.index[0]]}"
         if tally.index[0] == "kernel_switch":
-            title = listing([title, *rivals.names(rivals.among(rows))], "or")
+            title = listing([title, *rival_names(rivals_among(rows))], "or")
     return by_cause(title, panels(rows))
 
 
@@ -133,28 +135,28 @@ def tile_steps(fit: Fit) -> Figure | None:
     def draw(canvas: Canvas) -> None:
         axes = style.panels(canvas, len(costly))
         for steps, ax in zip(costly, axes, strict=True):
-            charts.boundary_steps(steps, ax)
+            _plot_boundary_steps(steps, ax)
             ax.set_title(style.label(steps.series.iloc[0], 36) if len(costly) > 1 else "")
         axes[0].set_ylabel("extra time for the next size")
-        handles = plots.legend_handles(charts.STEP_LOOKS, charts.STEP_LOOKS)
+        handles = plots.legend_handles(_STEP_LOOKS, _STEP_LOOKS)
         style.legend_below(canvas, handles=handles, ncols=2)
 
     return Figure("tile steps", tiles.steps_title(costly[0]), draw, 3.2)
 
 
 def slow_regimes(rows: pd.DataFrame, found: pd.DataFrame) -> Figure:
-    shown = found.head(regimes.MOST_SHOWN)
+    shown = found.head(slowdowns.MOST_REGIMES)
 
     def draw(canvas: Canvas) -> None:
         axes = style.panels(canvas, len(shown), sharey=True)
         for regime, ax in zip(shown.itertuples(), axes, strict=True):
-            charts.regime(rows[rows.series == regime.series], regime, ax)
+            _plot_regime(rows[rows.series == regime.series], regime, ax)
             ax.set_title(style.label(regime.series, 36) if rows.series.nunique() > 1 else "")
         axes[0].set_ylabel("throughput (TFLOP/s)")
         handles = axes[0].get_legend_handles_labels()[0]
         style.legend_below(canvas, handles=handles, ncols=3)
 
-    return Figure("regimes", regimes.title(shown), draw, 3.6)
+    return Figure("regimes", slowdowns.regime_title(shown), draw, 3.6)
 
 
 def losses(fit: Fit, rows: pd.DataFrame) -> Figure:
@@ -162,7 +164,7 @@ def losses(fit: Fit, rows: pd.DataFrame) -> Figure:
     series, cause = means.idxmax()
     title = (
         f"The largest mean loss, {percent(means.max())}{within(fit, series)}, "
-        f"{causes.ALL[cause].loss_phrase}"
+        f"{findings.ALL[cause].loss_phrase}"
     )
     height = 1.7 + 0.32 * min(rows.series.nunique(), 12)
     return Figure("losses", title, lambda canvas: plots.losses(rows, canvas.subplots()), height)
@@ -180,8 +182,8 @@ def hardware_scores(device: Device, place: str) -> Figure | None:
 
     def draw(canvas: Canvas) -> None:
         left, right = style.panels(canvas, 2, width_ratios=[3, 2])
-        charts.sm_scores(by_sms, found.sms, left).set_title("Each SM count, with its best tile")
-        charts.tile_scores(by_tile, hardware.tile_text(found.tile), right).set_title(
+        _plot_sm_scores(by_sms, found.sms, left).set_title("Each SM count, with its best tile")
+        _plot_tile_scores(by_tile, hardware.tile_text(found.tile), right).set_title(
             f"One tile for all rows, at {sms} SMs"
         )
 
@@ -191,11 +193,120 @@ def hardware_scores(device: Device, place: str) -> Figure | None:
 def held_out(rows: pd.DataFrame, noise: float | None) -> Figure:
     def draw(canvas: Canvas) -> None:
         left, right = style.panels(canvas, 2)
-        charts.predictions(rows, left)
-        handles = charts.residuals(rows, noise, right).get_legend_handles_labels()[0]
+        _plot_predictions(rows, left)
+        handles = _plot_residuals(rows, noise, right).get_legend_handles_labels()[0]
         style.legend_below(canvas, handles=handles, ncols=3)
 
     error = percent(rows.error.abs().median())
     return Figure(
         "held out", f"On shapes that it never saw, the model's median error is {error}", draw, 3.8
     )
+
+
+def _plot_boundary_steps(steps: pd.DataFrame, ax: Axes) -> Axes:
+    """The extra time of the size just past each aligned one, in one series of a grid."""
+    ax.axhline(0, color=style.INK, linewidth=0.8)
+    for is_boundary, (colour, marker) in zip((True, False), _STEP_LOOKS.values(), strict=True):
+        own = steps[steps.is_boundary == is_boundary]
+        ax.vlines(own.before, own.low, own.high, color=colour, linewidth=1)
+        ax.plot(own.before, own.slowdown, marker, color=colour, markersize=4)
+    if steps.before.max() > 16 * steps.before.min():
+        plots.log_sizes(ax)
+    ax.set_xlabel(f"{steps.dimension.iloc[0]} before the step")
+    style.format_axis(ax.yaxis, style.percents)
+    return ax
+
+
+def _plot_regime(rows: pd.DataFrame, found: Any, ax: Axes) -> Axes:
+    """One series' throughput along the size that brings on its slow regime."""
+    rows = rows.sample(min(len(rows), plots.MOST_POINTS), random_state=0)
+    for name, own, colour, marker in (
+        ("fast", rows[~rows.in_regime], style.GREY, "o"),
+        ("slow", rows[rows.in_regime], style.RED, "X"),
+    ):
+        ax.scatter(
+            own[found.dimension], own.tflops, 14, colour, marker=marker, linewidth=0, label=name
+        )
+    label = "half are slow (95% interval)"
+    ax.axvspan(found.low, found.high, color=style.BLUE, alpha=0.2, linewidth=0, label=label)
+    ax.axvline(found.onset, color=style.BLUE, linewidth=1)
+    ax.set_xlabel(found.dimension)
+    ax.locator_params("x", nbins=5)
+    style.format_axis(ax.xaxis, style.thousands)
+    return ax
+
+
+def _plot_sm_scores(scores: pd.Series, chosen: int | None, ax: Axes) -> Axes:
+    """How much each SM count, with its best tile, improves on a model without waves."""
+    ax.vlines(scores.index, 0, scores.clip(lower=0), color=style.GREY, linewidth=1.2)
+    marked: list[int] = [chosen] if chosen in scores.index and chosen else []
+    for sms in scores.nlargest(12).index:
+        if len(marked) < 4 and all(abs(sms - other) > 18 for other in marked):
+            marked.append(sms)
+    for sms in marked:
+        colour = style.BLUE if sms == chosen else style.INK
+        ax.plot(sms, scores[sms], "o", color=colour, markersize=6 if sms == chosen else 3)
+        ax.annotate(
+            str(sms),
+            (sms, scores[sms]),
+            (0, 5),
+            textcoords="offset points",
+            ha="center",
+            color=colour,
+        )
+    ax.set(xlabel="number of SMs", ylabel="evidence (log-likelihood ratio)")
+    ax.set_ylim(0, 1.18 * max(scores.max(), 1))
+    return ax
+
+
+def _plot_tile_scores(scores: pd.Series, chosen: str, ax: Axes) -> Axes:
+    best = scores.nlargest(7).clip(lower=0)[::-1]
+    ax.barh(
+        best.index, best, 0.6, color=[style.BLUE if t == chosen else style.GREY for t in best.index]
+    )
+    ax.set(xlabel="evidence (log-likelihood ratio)", ylabel="tile (m × n)")
+    ax.grid(False, axis="y")
+    return ax
+
+
+def _plot_predictions(held_out: pd.DataFrame, ax: Axes) -> Axes:
+    _by_coverage(held_out, "predicted", "tflops", ax)
+    middle = held_out.tflops.median()
+    ax.axline((middle, middle), slope=1, color=style.INK, linewidth=0.7)
+    ax.set(xlabel="predicted (TFLOP/s)", ylabel="measured (TFLOP/s)")
+    return ax
+
+
+def _plot_residuals(held_out: pd.DataFrame, noise: float | None, ax: Axes) -> Axes:
+    residual = held_out.tflops / held_out.predicted - 1
+    if noise:
+        ax.axhspan(
+            -2 * noise, 2 * noise, color=style.GREY, alpha=0.4, linewidth=0, label="twice the noise"
+        )
+    _by_coverage(held_out.assign(residual=residual), "predicted", "residual", ax)
+    ax.axhline(0, color=style.INK, linewidth=0.7)
+    ax.set(xlabel="predicted (TFLOP/s)", ylabel="measured against predicted")
+    style.format_axis(ax.yaxis, style.percents)
+    return ax
+
+
+def _by_coverage(rows: pd.DataFrame, x: str, y: str, ax: Axes) -> None:
+    rows = rows.sample(min(len(rows), plots.MOST_POINTS), random_state=0)
+    looks = {
+        True: ("inside the 90% interval", style.BLUE, "o"),
+        False: ("outside the interval", style.RED, "X"),
+    }
+    for covered, own in rows.groupby("covered"):
+        name, colour, marker = looks[covered]
+        sns.scatterplot(
+            own,
+            x=x,
+            y=y,
+            color=colour,
+            marker=marker,
+            s=14,
+            linewidth=0,
+            label=name,
+            legend=False,
+            ax=ax,
+        )

@@ -1,33 +1,66 @@
-"""A GEMM run's findings in their order, and those that belong to no one cause."""
+"""A sweep's analysis: its findings in order, the table of causes, and what has no one cause."""
+
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.fitting import Fit
-from analysis_utils.gemm.report import alignment, bounds, causes, hardware, regimes, rivals, tiles
+from analysis_utils.gemm.read.plausibility import exchanged_operations
+from analysis_utils.gemm.report import alignment, hardware, slowdowns, tiles
+from analysis_utils.gemm.report.phrases import not_ruled_out, within
+from analysis_utils.gemm.results import GemmResults
+from analysis_utils.gemm.shapes import copies, elements, flops
+from analysis_utils.report.analysis import Analysis
+from analysis_utils.report.blocks import Story, show
 from analysis_utils.runs import Finding
 from analysis_utils.wording import (
     count,
     duration,
+    listing,
     number,
     percent,
     sentences,
 )
 
+ACTIONABLE = {
+    "alignment": alignment.ALIGNMENT,
+    "tile": tiles.TILE,
+    "wave": tiles.WAVE,
+    "kernel_switch": slowdowns.KERNEL_SWITCH,
+}
+UNKNOWN = {"not_reproducible": slowdowns.NOT_REPRODUCIBLE, "unexplained": slowdowns.UNEXPLAINED}
+ALL = ACTIONABLE | UNKNOWN
 _BEYOND_ANY_GPU = 50_000
+_WAITS_FOR = {"launch": "the launch", "memory": "memory"}
 
 
-def write(fit: Fit, rows: pd.DataFrame, slow_regimes: pd.DataFrame) -> list[Finding]:
+def why(fit: Fit, dip: Any) -> str:
+    return sentences(ALL[dip.cause].reason(fit, dip), not_ruled_out(dip))
+
+
+def by_cost(fit: Fit, rows: pd.DataFrame) -> list[str]:
+    """The causes that a user can act on, costliest first."""
+    causes = sorted(ACTIONABLE, key=lambda cause: -rows[cause][rows.cause == cause].sum())
+    # A grid's row counts reflect its design, so there the depth of a step decides.
+    steps, effects = fit.boundaries, fit.alignment.effects
+    speed_past_a_tile = 1 / (1 + steps.slowdown[steps.material].max())
+    if speed_past_a_tile < min([1, *1 + effects.effect[effects.material]]):
+        causes.sort(key=lambda cause: cause != "tile")
+    return causes
+
+
+def _in_order(fit: Fit, rows: pd.DataFrame, slow_regimes: pd.DataFrame) -> list[Finding]:
     """Causes that a user can act on come first, by how much they cost; then all the rest."""
     dips = rows.dropna(subset="cause")
-    by_cause = {name: causes.ALL[name].findings(fit, dips) for name in causes.by_cost(fit, rows)}
+    by_cause = {name: ALL[name].findings(fit, dips) for name in by_cost(fit, rows)}
     findings = [finding for own in by_cause.values() for finding in own]
-    findings += regimes.findings(fit, slow_regimes, dips)
-    findings += rivals.findings(rows)
+    findings += slowdowns.regime_findings(fit, slow_regimes, dips)
+    findings += slowdowns.clock_findings(rows)
     calm = dips[dips.spell == 0]
-    findings += [own for cause in causes.UNKNOWN.values() for own in cause.findings(fit, calm)]
-    findings = (findings or [_no_dip(fit)]) + bounds.findings(fit, rows)
+    findings += [own for cause in UNKNOWN.values() for own in cause.findings(fit, calm)]
+    findings = (findings or [_no_dip(fit)]) + bound_findings(fit, rows)
     if not by_cause["alignment"]:
         findings += tiles.steps_inside(fit) or [alignment.no_loss(fit, dips)]
     return [*_impossible(fit), *findings, *_rounded(fit), *hardware.findings(fit)]
@@ -77,3 +110,74 @@ def _no_dip(fit: Fit) -> Finding:
         "No dip stands out, but these shapes lie too far apart to show small ones",
         "Sweep one size in small steps, and keep the others fixed.",
     )
+
+
+class GemmAnalysis(GemmResults, Analysis):
+    def _describe(self) -> str:
+        rows, series = self.rows, self.rows.series.unique()
+        what = f"{count(len(rows), 'GEMM timing')} of {count(len(self._fit.shapes), 'shape')}"
+        if rows.op.nunique() > 1:
+            what += f" in {count(rows.op.nunique(), 'operation')}"
+        if len(series) == 1 and series[0] != "gemm":
+            what += f" of {series[0]}"
+        if types := [name for name in rows.dtype.unique() if name]:
+            what += f" ({listing(types)})"
+        speeds = dict.fromkeys(number(rows.tflops.agg(end)) for end in ("min", "max"))
+        parts = [f"{what}, at {' to '.join(speeds)} TFLOP/s. A shape is (m × k) @ (k × n)."]
+        for name in ("layout", "device"):
+            if rows[name].nunique() > 1:
+                parts.append(f"Its {count(rows[name].nunique(), name)} are analysed apart.")
+        if pasted := copies(self.run.table).sum():
+            parts.append(f"Exact copies count once: that leaves out {count(pasted, 'timing')}.")
+        if outrun := len(self.run.table) - pasted - len(rows):
+            parts.append(
+                "Where several kernels ran a shape, only the fastest counts: that leaves out "
+                f"{count(outrun, 'timing')}."
+            )
+        if exchanged_operations(rows):
+            parts.append("Some operations ran each other's shapes: see the notes.")
+        return sentences(*parts)
+
+    def show_causes(self) -> None:
+        """In a notebook: each dip and its cause, the hardware, and the error on held-out shapes."""
+        from analysis_utils.gemm.report import sections
+
+        show(*sections.dips(self), *sections.model(self))
+
+    def _conclude(self) -> list[Finding]:
+        return _in_order(self._fit, self.rows.assign(spell=self.spell_loss), self.regimes)
+
+    def story(self) -> Story:
+        from analysis_utils.gemm.report import sections
+
+        return sections.tell(self)
+
+
+def bound_findings(fit: Fit, rows: pd.DataFrame, notable_only: bool = True) -> list[Finding]:
+    shapes = rows[rows.cause.isna()].drop_duplicates("shape")
+    least = settings.NOTABLE_SHARE * len(fit.shapes) * notable_only
+    waiting = {bound: shapes[shapes.bound == bound] for bound in _WAITS_FOR}
+    return [_bound_finding(fit, bound, own) for bound, own in waiting.items() if len(own) > least]
+
+
+def _bound_finding(fit: Fit, bound: str, shapes: pd.DataFrame) -> Finding:
+    waits, its = ("waits", "Its") if len(shapes) == 1 else ("wait", "Their")
+    place = within(fit, shapes.series)
+    if shapes.sweep.nunique() == 1 < len(shapes) and (along := shapes.along.iloc[0]):
+        place = f", with {along} from {shapes[along].min():,} to {shapes[along].max():,}{place},"
+    title = f"{count(len(shapes), 'shape')}{place} {waits} mostly for {_WAITS_FOR[bound]}"
+    if bound == "launch" and elements(shapes).max() < 2 * elements(shapes).min():
+        title += " or for memory"
+        why = "Sizes that move about the same amount of data cannot tell the two apart."
+    elif bound == "launch":
+        why = f"A call typically takes {duration(shapes.seconds.median())}, most of which is a "
+        why += "fixed cost. Make fewer and larger calls, or replay them as a graph."
+    else:
+        intensity = (flops(shapes) / elements(shapes)).median()
+        why = f"Each number that is moved typically serves only {number(intensity)} FLOPs."
+    detail = f"{why} {its} low throughput is no dip, and padding will not save time."
+    return Finding(title, detail, {"bound": bound, "shapes": len(shapes)})
+
+
+def waits_for(bound: str) -> str:
+    return f"It waits mostly for {_WAITS_FOR[bound]}." if bound in _WAITS_FOR else ""

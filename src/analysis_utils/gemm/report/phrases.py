@@ -1,14 +1,41 @@
-"""Parts of sentences that several causes use."""
+"""What the report needs to be told about a cause, and the phrases that several causes share."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
 from analysis_utils.gemm.model.fitting import Fit
-from analysis_utils.gemm.shapes import SIZES
+from analysis_utils.gemm.shapes import RIVALS, SIZES
+from analysis_utils.runs import Finding
 from analysis_utils.wording import count, listing, number, percent
 
 _MOST_NAMED = 3
+_RIVAL_NAMES = {
+    "throttling": "throttling",
+    "cache": "a full cache",
+    "stride": "a power-of-two stride",
+}
+_MEASUREMENTS = {
+    "throttling": "time the sweep again in shuffled order",
+    "cache": "compare the L2 hit rates of a slow and a fast shape in a profiler",
+    "stride": "time the same shapes with 64 spare elements in each row",
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    dips_title: str
+    """The title of a figure of its dips, with {lost} for the deepest."""
+    loss_phrase: str
+    """How a sentence that begins "The largest mean loss" ends."""
+    findings: Callable[[Fit, pd.DataFrame], list[Finding]]
+    """From the fit and all the run's dips."""
+    advice: Callable[[Fit, pd.DataFrame], list[str]]
+    """From the same."""
+    reason: Callable[[Fit, Any], str]
+    """Why one of its dips is slow."""
 
 
 def series_names(fit: Fit, series: Any) -> str:
@@ -77,3 +104,23 @@ def fall(fit: Fit, step: Any, named: Any = ()) -> str:
         f"throughput {'falls' if step.change < 0 else 'rises'} from {number(step.tflops_before)} "
         f"to {number(step.tflops_after)} TFLOP/s"
     )
+
+
+def rivals_among(dips: pd.DataFrame) -> list[str]:
+    return [rival for rival in RIVALS if dips[rival].any()]
+
+
+def rival_names(rivals: list[str]) -> list[str]:
+    return [_RIVAL_NAMES[rival] for rival in rivals]
+
+
+def how_to_tell(rivals: list[str]) -> str:
+    """The end of a finding's first sentence: the measurements that would settle it."""
+    if not rivals:
+        return ""
+    return f"; to tell, {', and '.join(_MEASUREMENTS[rival] for rival in rivals)}"
+
+
+def not_ruled_out(row: Any) -> str:
+    rivals = [rival for rival in RIVALS if getattr(row, rival)]
+    return f"Not ruled out: {listing(rival_names(rivals))}." if rivals else ""

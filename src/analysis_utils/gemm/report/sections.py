@@ -1,28 +1,34 @@
-"""The sections of a GEMM report."""
+"""The sections of a GEMM report, from the size to use instead to the error of the model."""
+
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.stats import norm
 
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.model.fitted import Fit
 from analysis_utils.gemm.model.fitting import Fit
-from analysis_utils.gemm.plots import CAUSE_NAMES
-from analysis_utils.gemm.report import (
-    alignment,
-    bounds,
-    causes,
-    changes,
-    figures,
-    hardware,
-    regimes,
-    tiles,
+from analysis_utils.gemm.plots import CAUSE_NAMES, NO_DIP
+from analysis_utils.gemm.report import alignment, figures, findings, hardware, slowdowns, tiles
+from analysis_utils.gemm.report.phrases import (
+    main_part,
+    rival_names,
+    within,
 )
-from analysis_utils.gemm.report.phrases import within
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import RIVALS, SETUP, SHAPE, SIZES, shape_text
-from analysis_utils.report.blocks import Bullets, Heading, Paragraph, Part, Story, Table
-from analysis_utils.wording import count, number, percent, sentences
+from analysis_utils.report.blocks import (
+    MOST_ROWS,
+    Bullets,
+    Change,
+    Heading,
+    Lookup,
+    Paragraph,
+    Part,
+    Story,
+    Table,
+)
+from analysis_utils.wording import count, listing, number, percent, sentences
 
 _DIPS_PER_CAUSE = 3
 
@@ -40,7 +46,7 @@ def tell(results: GemmResults) -> Story:
     if fit.noise.sigma is not None or len(results.dips):
         evidence += dips(results)
     advice = [Bullets(_advice(results)), *_faster_shapes(results)]
-    first, lookup = changes.first(results), changes.every_shape(results)
+    first, lookup = _first_change(results), _every_shape(results)
     return Story(headline, evidence, model(results), advice, first, lookup)
 
 
@@ -68,14 +74,14 @@ def _regimes(results: GemmResults) -> list[Part]:
         return []
     return [
         Heading("A slow regime", 3),
-        Paragraph(regimes.METHOD),
+        Paragraph(slowdowns.REGIME_METHOD),
         figures.slow_regimes(results.rows, results.regimes),
-        Table(regimes.table(results.regimes)),
+        Table(slowdowns.regime_table(results.regimes)),
     ]
 
 
 def _bounds(fit: Fit, rows: pd.DataFrame) -> list[Part]:
-    if not (found := bounds.findings(fit, rows, notable_only=False)):
+    if not (found := findings.bound_findings(fit, rows, notable_only=False)):
         return []
     return [Heading("Shapes that do not wait for compute", 3), Bullets(list(map(str, found)))]
 
@@ -116,7 +122,7 @@ def dips(results: GemmResults) -> list[Part]:
         "TFLOP/s": worst.tflops.map(number),
         "loss": worst.loss.map(percent),
         "cause": worst.cause.map(CAUSE_NAMES),
-        "why": [causes.why(fit, row) for row in worst.itertuples()],
+        "why": [findings.why(fit, row) for row in worst.itertuples()],
     }
     return [
         *parts,
@@ -138,7 +144,7 @@ def _faster_shapes(results: GemmResults) -> list[Part]:
     margin = np.hypot(np.log(predicted.high / predicted.low) / 2, norm.ppf(0.95) * fit.noise.judged)
     table = {
         "a slow shape": [shape_text(dip) + within(fit, dip.series) for dip in dips.itertuples()],
-        "padding": list(map(changes.padding, dips.itertuples())),
+        "padding": list(map(padding, dips.itertuples())),
         "speed-up in time (90% interval)": [
             f"{gain:.2f}× ({gain / factor:.2f} to {gain * factor:.2f})"
             for gain, factor in zip(dips.speedup, np.exp(margin), strict=True)
@@ -192,9 +198,9 @@ def model(results: GemmResults) -> list[Part]:
 
 def _advice(results: GemmResults) -> list[str]:
     fit, dips = results.model.internals, results.dips
-    texts = [text for cause in causes.ACTIONABLE.values() for text in cause.advice(fit, dips)]
-    texts += regimes.advice(fit, results.regimes, dips)
-    texts += [text for cause in causes.UNKNOWN.values() for text in cause.advice(fit, dips)]
+    texts = [text for cause in findings.ACTIONABLE.values() for text in cause.advice(fit, dips)]
+    texts += slowdowns.regime_advice(fit, results.regimes, dips)
+    texts += [text for cause in findings.UNKNOWN.values() for text in cause.advice(fit, dips)]
     texts += alignment.advice_without_a_regression(fit) + hardware.advice(fit)
     if len(results.instead) or dips[RIVALS].any(axis=None) or results.model.hardware.to_measure:
         texts.append(
@@ -202,3 +208,104 @@ def _advice(results: GemmResults) -> list[str]:
             "RUN -o again.csv"
         )
     return texts or ["No size needs changing."]
+
+
+def padding(shape: Any) -> str:
+    """For a row of `by_shape`, as in "k from 198 to 208"."""
+    pairs = ((name, getattr(shape, name), getattr(shape, f"new_{name}")) for name in SIZES)
+    return listing(f"{name} from {old:,} to {new:,.0f}" for name, old, new in pairs if old != new)
+
+
+def going_down(shape: Any) -> str:
+    return (
+        f"If less will do, going down from {shape.along} = {shape.size:,.0f} to "
+        f"{shape.smaller:,.0f} is {shape.smaller_speedup:.2f} times as fast."
+    )
+
+
+def _first_change(results: GemmResults) -> Change:
+    """The rule for the costliest cause, with a dip whose gain is typical of it."""
+    fit, shapes = results.model.internals, results.by_shape
+    for cause in [*findings.by_cost(fit, results.rows), "unexplained"]:
+        dips = shapes[shapes.cause == cause]
+        rule = (
+            findings.ACTIONABLE[cause].advice(fit, results.dips)[:1]
+            if cause in findings.ACTIONABLE
+            else []
+        )
+        if (fixable := dips.dropna(subset="speedup")).empty:
+            if rule and len(dips):
+                return Change(
+                    sentences(
+                        rule[0],
+                        *map(going_down, dips.dropna(subset="smaller").head(1).itertuples()),
+                    )
+                )
+            continue
+        series = main_part(fixable).series.iloc[0]
+        is_ruled = cause == "alignment" and rule and (fixable.series == _worst(fit)).any()
+        own = fixable[fixable.series == (_worst(fit) if is_ruled else series)]
+        own = own.sort_values("speedup", key=lambda gains: gains.round(6), kind="stable")
+        typical = next(own.iloc[[len(own) // 2]].itertuples())
+        place = "" if is_ruled else within(fit, typical.series)
+        gain = (
+            f"Padding {padding(typical)}{place} makes the call {typical.speedup:.2f} times as fast"
+        )
+        if len(own) > 2:
+            gain += f", which is typical of {len(own):,} such shapes"
+        is_doubtful = cause == "unexplained" or own[RIVALS].any(axis=None)
+        return Change(sentences(*rule, f"{gain}.", "Measure it again first." * bool(is_doubtful)))
+    if results.dips.empty:
+        return Change("Nothing, as far as these timings show.")
+    return Change("No larger size is clearly faster. Measure the slow shapes again first.")
+
+
+def _worst(fit: Fit) -> str:
+    """The series that alignment's first rule is about."""
+    return alignment.costly(fit)[0].series.iloc[0]
+
+
+def _every_shape(results: GemmResults) -> list[Part]:
+    shapes = results.by_shape
+    sizes = [name for name in SIZES if name != "batch" or (shapes.batch > 1).any()]
+    table = shapes[["series"] * (shapes.series.nunique() > 1) + sizes].rename(
+        columns={"series": "operation"}
+    )
+    table["TFLOP/s"] = shapes.tflops
+    table["loss"] = shapes.loss.clip(lower=0).round(4)
+    table["cause"] = _causes(shapes)
+    table["use instead"] = _new_sizes(shapes)
+    table["speed-up"] = shapes.speedup.fillna(shapes.smaller_speedup).round(3)
+    kinds = dict.fromkeys(table, "text") | dict.fromkeys(sizes, "size")
+    kinds |= {"TFLOP/s": "number", "loss": "percent", "speed-up": "factor"}
+    worst = next(shapes.itertuples())
+    size = worst.along or "n"
+    lead = sentences(
+        "The worst dips come first. A shape that was timed more than once shows its worst dip. "
+        "Where no size is proposed, no larger one was clearly faster.",
+        f"Only the first {MOST_ROWS:,} are listed." * (len(table) > MOST_ROWS),
+    )
+    example = f"{size}={getattr(worst, size)}"
+    return [Heading("Look up any shape", 3), Paragraph(lead), Lookup(table, kinds, example)]
+
+
+def _causes(shapes: pd.DataFrame) -> pd.Series:
+    text = shapes.cause.map(CAUSE_NAMES).fillna(NO_DIP).astype(str)
+    others = pd.Series("", shapes.index, str)
+    for rival, name in zip(RIVALS, rival_names(RIVALS), strict=True):
+        others = others.mask(shapes[rival], others + f" or {name}")
+    return text.mask(others != "", text + "; perhaps" + others.str.removeprefix(" or"))
+
+
+def _new_sizes(shapes: pd.DataFrame) -> pd.Series:
+    text = pd.Series("", shapes.index, str)
+    for name in SIZES:
+        new = shapes[f"new_{name}"]
+        new = new[new.notna() & (new != shapes[name])]
+        text[new.index] += new.map(f", {name} = {{:,.0f}}".format).astype(str)
+    down = shapes.dropna(subset="smaller")
+    text[down.index] = [
+        f"{d} = {size:,.0f}, if less will do"
+        for d, size in zip(down.along, down.smaller, strict=True)
+    ]
+    return text.str.removeprefix(", ")

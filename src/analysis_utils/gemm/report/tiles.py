@@ -1,4 +1,4 @@
-"""All that the report says about tiles: padding along a sweep, and steps in a grid."""
+"""All that the report says about tiles and waves, along a sweep and in a grid."""
 
 from itertools import islice
 from typing import Any
@@ -8,8 +8,9 @@ import pandas as pd
 
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.fitting import Fit
-from analysis_utils.gemm.report.cause import Cause
 from analysis_utils.gemm.report.phrases import (
+    Cause,
+    at,
     deepest,
     dip_numbers,
     dips_text,
@@ -44,7 +45,7 @@ def costly_steps(fit: Fit) -> list[pd.DataFrame]:
     return sorted(series, key=lambda own: -own.slowdown[own.material].max())
 
 
-def findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
+def _tile_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
     in_a_grid = [_steps(fit, steps) for steps in costly_steps(fit)[:_MOST_FINDINGS]]
     return in_a_grid or _padding(fit, dips[dips.cause == "tile"])
 
@@ -149,7 +150,7 @@ def steps_table(fit: Fit) -> pd.DataFrame:
     return table.droplevel("before").reset_index()
 
 
-def advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
+def _tile_advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
     texts = []
     for steps in costly_steps(fit)[:_MOST_FINDINGS]:
         sizes = listing((f"{size:,}" for size in steps.before[steps.material][:6]), "or")
@@ -164,7 +165,7 @@ def advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
     return texts
 
 
-def reason(fit: Fit, row: Any) -> str:
+def _tile_reason(fit: Fit, row: Any) -> str:
     if row.starts_tile:
         return f"{row.along} = {row.size:,.0f} has just begun a new tile."
     padded = (
@@ -175,10 +176,63 @@ def reason(fit: Fit, row: Any) -> str:
     return f"Whole tiles pad {listing(padded)}."
 
 
-CAUSE = Cause(
+TILE = Cause(
     "Padding to whole tiles causes dips of up to {lost}",
     "is due to tile padding",
-    findings,
-    advice,
-    reason,
+    _tile_findings,
+    _tile_advice,
+    _tile_reason,
+)
+
+
+def _wave_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
+    every = dips[dips.cause == "wave"]
+    dips = main_part(every)
+    step = deepest(fit.steps[fit.steps.series.isin(dips.series) | dips.empty], "wave")
+    if len(dips):
+        series, numbers = dips.series.unique(), dip_numbers(dips)
+        title = f"Wave quantization causes {dips_text(dips)}{within(fit, series)}"
+    elif step is not None:
+        series, numbers = [step.series], {"worst_loss": -step.change}
+        title = f"One more wave costs up to {percent(-step.change)}{within(fit, series)}"
+        title += " on the misaligned sizes" if step.variant else ""
+    else:
+        return []
+    detail, drops = "Once the tiles no longer fit the SMs, a nearly empty extra wave runs", ""
+    if step is not None:
+        detail += f": {fall(fit, step, series)}"
+        own = fit.steps[(fit.steps.cause == "wave") & (fit.steps.sweep == step.sweep)]
+        if len(sizes := own.before[own.variant == step.variant]) > 1:
+            drops = f"Such drops follow {step.dimension} = {listing(f'{s:,}' for s in sizes)}."
+    return [Finding(title, sentences(f"{detail}.", drops, elsewhere(every, dips)), numbers)]
+
+
+def _wave_advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
+    steps, texts = fit.steps[fit.steps.cause == "wave"], []
+    worst_of_each = steps.sort_values("change", kind="stable").drop_duplicates("series")
+    for step in worst_of_each.head(3).itertuples():
+        before = sorted(set(steps.before[steps.sweep == step.sweep]))
+        sizes = listing((f"{size:,}" for size in before), "or")
+        texts.append(
+            f"Stay at or just below {step.dimension} = {sizes}{within(fit, step.series)}"
+            f"{at(fit, step)}: the next size starts another wave."
+        )
+    return texts
+
+
+def _wave_reason(fit: Fit, row: Any) -> str:
+    kernel = fit.cost.kernels[row.family]
+    if not (kernel.sms and kernel.sms == fit.devices[row.device].hardware.sms):
+        return "The last wave of tiles leaves most SMs idle."
+    tiles = int(kernel.tiles(row._asdict()))
+    last = tiles % kernel.sms or kernel.sms
+    return f"The last wave of its {count(tiles, 'tile')} keeps {last} of {kernel.sms} SMs busy."
+
+
+WAVE = Cause(
+    "A part-filled last wave causes dips of up to {lost}",
+    "is due to part-filled waves",
+    _wave_findings,
+    _wave_advice,
+    _wave_reason,
 )

@@ -9,8 +9,7 @@ from analysis_utils.gemm import kernel_names
 from analysis_utils.gemm.job.results import JobResults
 from analysis_utils.gemm.report.job import figures, phrases
 from analysis_utils.gemm.shapes import flops
-from analysis_utils.report.blocks import Bullets, Heading, Paragraph, Part, Story, Table
-from analysis_utils.report.lookup import Lookup
+from analysis_utils.report.blocks import Bullets, Heading, Lookup, Paragraph, Part, Story, Table
 from analysis_utils.wording import duration, number, percent, sentences, shorten
 
 _MOST_LISTED = 12

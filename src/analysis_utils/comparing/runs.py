@@ -1,0 +1,311 @@
+"""Two analysed runs, matched row by row. Changes are in speed: -0.05 is 5% slower."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from statsmodels.stats.multitest import multipletests
+
+from analysis_utils.errors import InputError
+from analysis_utils.files.tables import words
+from analysis_utils.gemm.results import GemmResults
+from analysis_utils.report.analysis import Analysis
+from analysis_utils.report.blocks import Story
+from analysis_utils.runs import Finding, Results, Run
+from analysis_utils.stats import median_interval
+from analysis_utils.wording import capital, count, listing, percent, percent_range, sentences
+
+_MEASURES = ["group", "seconds", "error", "tick", "problem"]
+_MOST_LISTED = 10_000
+FALSE_DISCOVERIES = 0.05
+_FEWEST = 6
+_LEAST_NOISE = 0.002
+_TAILS = 4  # Student's degrees of freedom: timing noise has far heavier tails than a normal
+
+
+class Differences(Results):
+    def __init__(self, baseline: Results, other: Results, threshold: float) -> None:
+        old, new = baseline.measures_beside(other), other.measures_beside(baseline)
+        self.keys = [name for name in old if name not in _MEASURES and name in new]
+        if old.duplicated(self.keys).any() or new.duplicated(self.keys).any():
+            raise InputError(
+                f"{baseline.run.name} and {other.run.name}: only one has several data types, "
+                "layouts or devices, so their rows cannot be paired."
+            )
+        old, new = (own.reindex(columns=[*self.keys, *_MEASURES]) for own in (old, new))
+        both = old.merge(new, "outer", self.keys, suffixes=("_before", ""), indicator="side")
+        self.unmatched = both[both.side != "both"].assign(
+            only_in=lambda own: np.where(own.side == "left_only", "baseline", "run")
+        )[[*self.keys, "only_in"]]
+        """The rows that have no partner."""
+        both = both[both.side == "both"].reset_index(drop=True)
+        before, after = baseline.run, other.run
+        if both.empty:
+            raise InputError(
+                f"{before.name} and {after.name}: no {listing(self.keys)} is in both, so there "
+                "is nothing to compare."
+            )
+
+        self.rows = judge_rows(
+            both.assign(
+                gain=np.log(both.seconds_before / both.seconds).fillna(0),
+                error=np.hypot(both.error_before, both.error),
+                tick=np.fmax(both.tick_before, both.tick).fillna(0),
+            )
+        )
+        """The matched rows, each with its `change` and `verdict`."""
+        self.is_timed = bool(both.seconds.notna().all())
+        self.gpus = different_gpus(baseline, other)
+        """The baseline's and the run's, if they are different ones."""
+        self.groups = judge_groups(self.rows, threshold)
+        if self.gpus:
+            self.groups["regressed"] = False
+        had, has = both.problem_before.notna(), both.problem.notna()
+        self.came, self.went = self.rows[has & ~had], self.rows[had & ~has]
+        super().__init__(joined(before, after, self.rows), {"threshold": threshold})
+
+    @property
+    def has_fault(self) -> bool:
+        return bool(self.groups.regressed.any() if self.is_timed else len(self.came))
+
+    def changed(self, verdict: str) -> pd.DataFrame:
+        """The rows that got "slower" or "faster" beyond noise, the largest change first."""
+        own = self.rows[self.rows.verdict == verdict].sort_values(
+            "gain", key=abs, ascending=False, kind="stable"
+        )
+        return own[[*self.keys, "seconds_before", "seconds", "change"]]
+
+    def details(self) -> dict[str, Any]:
+        total = (
+            overall(self.rows)
+            if self.is_timed
+            else dict.fromkeys(["change", "low", "high"], np.nan)
+        )
+        lists = {
+            "regressions": self.changed("slower"),
+            "improvements": self.changed("faster"),
+            "groups": self.groups if self.is_timed else self.groups[:0],
+            "came": self.came[[*self.keys, "problem"]],
+            "went": self.went[self.keys].assign(problem=self.went.problem_before),
+            "unmatched": self.unmatched,
+        }
+        return {**total, "regressed": self.has_fault, "gpus": self.gpus} | {
+            name: rows.head(_MOST_LISTED) for name, rows in lists.items()
+        }
+
+
+def joined(before: Run, after: Run, rows: pd.DataFrame) -> Run:
+    """The run that a comparison reports on."""
+    notes = [
+        f"{role}: {note}"
+        for role, run in (("Baseline", before), ("Run", after))
+        for note in run.notes
+    ]
+    name = f"{after.name} against {before.name}"
+    return Run(after.kind, rows, notes, name, before.files | after.files, after.options)
+
+
+class Comparison(Differences, Analysis):
+    def __init__(self, baseline: Analysis, other: Analysis, threshold: float) -> None:
+        super().__init__(baseline, other, threshold)
+        self._sides = (baseline, other)
+
+    def _describe(self) -> str:
+        alone = self.unmatched.only_in.value_counts()
+        if not self.is_timed:
+            return "Dumps hold no timings to compare, so these are the verdicts on the two jobs."
+        return (
+            f"Matched {count(len(self.rows), 'row')} on {listing(self.keys)}. Without a partner: "
+            f"{alone.get('baseline', 0):,} of the baseline and {alone.get('run', 0):,} of the run. "
+            "Changes are in speed, so a negative one is a slowdown."
+        )
+
+    def _conclude(self) -> list[Finding]:
+        if self.is_timed:
+            cautions = [own.about(side.run.name) for side in self._sides for own in side.cautions]
+            changed = [self._overall(), self._single_rows(), *self._dips()]
+            if self.gpus:
+                return [
+                    self._two_gpus(*self.gpus),
+                    *cautions,
+                    self._by_group(),
+                    self._single_rows(),
+                ]
+            return [self._regression(), *cautions, *changed]
+        title = "No fault came or went"
+        if len(self.came) or len(self.went):
+            title = "A fault appeared" if len(self.came) else "The fault is gone"
+        return [Finding(title), *(own.conclusions[0].about(own.run.name) for own in self._sides)]
+
+    def _two_gpus(self, old: str, new: str) -> Finding:
+        total = overall(self.rows)
+        interval = f"Its 95% interval is {1 + total['low']:.2f} to {1 + total['high']:.2f}."
+        return Finding(
+            capital(f"{new} typically has {1 + total['change']:.2f} times the speed of {old}"),
+            sentences(
+                "" if np.isnan(total["low"]) else interval,
+                "These are different GPUs, so --check does not fail on that.",
+            ),
+            total,
+        )
+
+    def _by_group(self) -> Finding:
+        if len(self.groups) == 1:
+            low, high = 1 + self.rows.change.min(), 1 + self.rows.change.max()
+            return Finding(f"From shape to shape, that ranges from {low:.2f} to {high:.2f}")
+        each = (f"{1 + g.change:.2f} in {g.name}" for g in self.groups.itertuples())
+        return Finding(f"By operation, that is {listing(each, limit=6)}")
+
+    def _regression(self) -> Finding:
+        bad, unjudged = self.groups[self.groups.regressed], self.groups.name[self.groups.low.isna()]
+        if len(bad):
+            details = (
+                f"{g.name} by {percent(g.change, signed=True)} typically"
+                + f", with {g.slower:,} of {count(g.rows, 'row')} clearly slower" * bool(g.slower)
+                for g in bad.head(3).itertuples()
+            )
+            names, doubt = listing(bad.name, limit=4), ""
+            title = f"{names} regressed"
+            if self.run.kind == "gemm" and not all(map(gpu_of, self._sides)):
+                old, new = (side.run.name for side in self._sides)
+                title = f"{new} ran slower than {old}" + f" in {names}" * (len(self.groups) > 1)
+                doubt = "The files do not both name their GPU. If it is one, this is a regression."
+            return Finding(
+                title,
+                sentences(f"Speed changed for {'; for '.join(details)}.", doubt),
+                {"change": bad.set_index("name").change.to_dict()},
+            )
+        if len(unjudged) == len(self.groups):
+            return Finding(
+                "These runs cannot show a regression",
+                "Each group needs about ten matched rows, or shapes that were timed five times.",
+            )
+        detail = "That is judged by whole groups, since single rows stray in any repeat."
+        if len(unjudged):
+            detail += f" There are too few rows to judge {listing(unjudged, limit=4)}."
+        threshold = self.options["threshold"]
+        title = f"No regression of {percent(threshold)} or more was found"
+        return Finding(title, detail, {"threshold": threshold})
+
+    def _overall(self) -> Finding:
+        total = overall(self.rows)
+        detail = "There are too few rows for an interval."
+        if not np.isnan(total["low"]):
+            detail = f"Its 95% interval is {percent_range(total['low'], total['high'])}."
+        title = f"Overall, speed changed by {percent(total['change'], signed=True)}"
+        return Finding(title, detail, total)
+
+    def _single_rows(self) -> Finding:
+        slower, faster = ((self.rows.verdict == name).sum() for name in ("slower", "faster"))
+        if not slower and not faster:
+            return Finding("No single row's change stands out from the scatter within its group")
+        return Finding(
+            f"Beyond noise, {count(slower, 'row')} got slower and {faster:,} faster",
+            f"About {FALSE_DISCOVERIES:.0%} of those may be false discoveries.",
+            {"slower": slower, "faster": faster},
+        )
+
+    def _dips(self) -> list[Finding]:
+        came, went = len(self.came), len(self.went)
+        if not came and not went:
+            return []
+        tally = self.came.problem.value_counts()
+        causes = listing(f"{n:,} {cause.replace('_', ' ')}" for cause, n in tally.items())
+        title, detail = f"{count(came, 'dip')} came and {went:,} went", f"The new ones: {causes}."
+        return [Finding(title, detail if came else "", {"came": came, "went": went})]
+
+    def story(self) -> Story:
+        from analysis_utils.comparing import sections
+
+        if not self.is_timed:
+            return Story()
+        return sections.tell(self, self._sides, self.conclusions[0].title)
+
+
+def judge_rows(rows: pd.DataFrame) -> pd.DataFrame:
+    """Add `change` and `verdict`. Rows without their own `error` share that of their group."""
+    by_group = rows.gain.groupby(rows.group)
+    spread = by_group.transform(_spread).fillna(_spread(rows.gain))
+    noise = np.maximum(spread, np.maximum(rows.tick, _LEAST_NOISE))
+    p = 2 * stats.t.sf((rows.gain / noise).abs(), _TAILS)
+    p = np.where(rows.error.notna(), 2 * stats.norm.sf((rows.gain / rows.error).abs()), p)
+    is_real = multipletests(np.nan_to_num(p, nan=1), FALSE_DISCOVERIES, "fdr_bh")[0]
+    verdict = np.where(is_real, np.where(rows.gain < 0, "slower", "faster"), "within noise")
+    return rows.assign(change=np.expm1(rows.gain), verdict=verdict)
+
+
+def _spread(gain: pd.Series) -> float:
+    if len(gain) < _FEWEST:
+        return np.nan
+    spread = stats.median_abs_deviation(gain, scale="normal")
+    # If half the rows changed, that measures the change. The tightest third then shows the noise.
+    ordered, third = np.sort(gain), len(gain) // 3
+    tightest = (ordered[third:] - ordered[:-third]).min() / (2 * stats.norm.ppf(2 / 3))
+    return tightest if len(gain) >= 30 and tightest < spread / 5 else spread
+
+
+def overall(rows: pd.DataFrame, alpha: float = 0.05) -> dict[str, float]:
+    """The typical change, with an interval where the rows bear one."""
+    gain, margin = np.sort(rows.gain), np.array([-1, 1]) * stats.norm.isf(alpha / 2)
+    if rows.error.notna().all():
+        centre = gain.mean()
+        bounds = centre + margin * np.linalg.norm(rows.error) / len(rows)
+    else:
+        centre, bounds = np.median(gain), median_interval(gain, alpha)
+    return dict(zip(["change", "low", "high"], np.expm1([centre, *bounds]), strict=True))
+
+
+def judge_groups(rows: pd.DataFrame, threshold: float) -> pd.DataFrame:
+    """Each group's change, and whether it regressed: as a whole, or in a lopsided share of rows."""
+    found, alpha = [], 0.05 / rows.group.nunique()
+    for name, own in rows.groupby("group"):
+        beyond = own.verdict[own.change.abs() >= threshold]
+        slower, faster = (beyond == "slower").sum(), (beyond == "faster").sum()
+        # Real repeats have a few outliers too, but about as many each way.
+        is_lopsided = (
+            slower >= 0.05 * len(own) and stats.binom.cdf(faster, slower + faster, 0.5) < alpha / 10
+        )
+        change = overall(own, alpha)
+        regressed = (change["change"] <= -threshold and change["high"] < 0) or is_lopsided
+        found.append(
+            {
+                "name": name,
+                "rows": len(own),
+                **change,
+                "slower": slower,
+                "faster": faster,
+                "regressed": bool(regressed),
+            }
+        )
+    return pd.DataFrame(found).sort_values("change", kind="stable")
+
+
+def gpu_of(results: Results) -> str:
+    """The one GPU that a GEMM run names; or nothing."""
+    if not isinstance(results, GemmResults):
+        return ""
+    name, *others = results.model.devices
+    return "" if others else name
+
+
+def different_gpus(baseline: Results, other: Results) -> tuple[str, str] | None:
+    """What to call the two, if their names or their SM counts differ."""
+    if not (isinstance(baseline, GemmResults) and isinstance(other, GemmResults)):
+        return None
+    old, new = gpu_of(baseline), gpu_of(other)
+    if old and new:
+        return (old, new) if names_differ(old, new) else None
+    first, second = (own.model.hardware for own in (baseline, other))
+    if not (first.sms and second.sms) or first.sms == second.sms:
+        return None
+    # A sweep at one m fixes only tile height × SM count, so a multiple is no other GPU.
+    if max(first.sms, second.sms) % min(first.sms, second.sms) == 0:
+        return None
+    return old or f"a GPU with {first.sms} SMs", new or f"a GPU with {second.sms} SMs"
+
+
+def names_differ(old: str, new: str) -> bool:
+    """False for H100 and NVIDIA H100 80GB HBM3, and where either is unnamed."""
+    first, second = set(words(old)), set(words(new))
+    return not (first <= second or second <= first)

@@ -1,0 +1,339 @@
+"""The explorer's views: controls that redraw an answer and a figure, for each kind of run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import ipywidgets as widgets
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure as Canvas
+
+from analysis_utils import markup
+from analysis_utils.collectives.report import call_figure, rank_figure
+from analysis_utils.errors import InputError
+from analysis_utils.gemm.advice.entry import advise
+from analysis_utils.gemm.advice.figures import time_by_gemm
+from analysis_utils.gemm.advice.run_timer import RunTimer
+from analysis_utils.gemm.advice.shape import advise_shape
+from analysis_utils.gemm.model.profiles import profiles
+from analysis_utils.gemm.plots import CAUSE_NAMES, size_label
+from analysis_utils.gemm.report import figures, findings, sections
+from analysis_utils.gemm.report.job import figures as job_figures
+from analysis_utils.gemm.report.job import sections as job_sections
+from analysis_utils.gemm.report.job.analysis import JobAnalysis
+from analysis_utils.gemm.results import GemmResults
+from analysis_utils.gemm.shapes import SETUP, SIZES, shape_text
+from analysis_utils.latency import plots as latency_plots
+from analysis_utils.report import style
+from analysis_utils.report.blocks import Figure, Findings, Paragraph, Table
+from analysis_utils.ring import plots as ring_plots
+from analysis_utils.runs import Finding
+from analysis_utils.wording import count, duration, number, percent, sentences
+
+WIDE_LABEL = {"style": {"description_width": "initial"}}
+_FIGURE_PIXELS = 820
+_MOST_CHOICES = 300
+# GPT-2, as a place to start.
+_SIZES = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
+_SIZES |= {"vocab_size": 50257, "num_hidden_layers": 12}
+_WORKLOAD = {"sequence_length": 1024, "micro_batch": 8, "tensor_parallel": 1}
+
+
+@dataclass
+class Drawn:
+    answer: str
+    """HTML. It stands above the figure, so that it needs no scrolling."""
+    figure: Figure | None = None
+    below: str = ""
+
+
+def alert(text: str) -> str:
+    return markup.inert(f'<p role="alert">{escape(text)}</p>')
+
+
+class View:
+    """Calls `draw` with the controls' values whenever one changes."""
+
+    def __init__(self, draw: Callable[..., Drawn], **controls: Any) -> None:
+        self.controls, self._draw, self._is_held = controls, draw, False
+        self.text, self.below = widgets.HTML(), widgets.HTML()
+        self.image = widgets.Image(format="png", layout={"max_width": f"{_FIGURE_PIXELS}px"})
+        row = widgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap"})
+        self.widget = widgets.VBox([row, self.text, self.image, self.below])
+        for name, control in controls.items():
+            control.observe(lambda _, name=name: self._changed(name), "value")
+        self._changed(next(iter(controls)))
+
+    def follow(self, name: str) -> None:
+        """For a view whose other controls depend on the one that the user changed."""
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+
+    def _changed(self, name: str) -> None:
+        if self._is_held:
+            return
+        with self._held():
+            self.follow(name)
+        try:
+            drawn = self._draw(**{name: own.value for name, own in self.controls.items()})
+        except InputError as error:
+            drawn = Drawn(alert(str(error)))
+        self.text.value, self.below.value = drawn.answer, drawn.below
+        self.image.value = drawn.figure.png() if drawn.figure else b""
+        self.image.layout.display = None if drawn.figure else "none"
+
+
+class CurveView(View):
+    def __init__(self, analysis: GemmResults) -> None:
+        self._analysis, self._shapes = analysis, analysis.by_shape
+        wide = {"layout": {"width": "390px"}} | WIDE_LABEL
+        super().__init__(
+            self._drawn,
+            op=widgets.Dropdown(
+                options=sorted(self._shapes.series.unique()),
+                value=analysis.shapes_of().series.iloc[0],
+                description="Operation",
+                **wide,
+            ),
+            dip=widgets.Dropdown(description="Dip", **wide),
+            size=widgets.IntText(description="Size", layout={"width": "150px"}, **WIDE_LABEL),
+            sweep=widgets.Dropdown(description="Sweep", **wide),
+            span=widgets.IntRangeSlider(
+                value=(0, 100), description="Zoom (%)", continuous_update=False, **WIDE_LABEL
+            ),
+            model=widgets.Checkbox(
+                True, description="Model", indent=False, layout={"width": "80px"}
+            ),
+            causes=widgets.Checkbox(
+                True, description="Causes", indent=False, layout={"width": "80px"}
+            ),
+        )
+
+    def follow(self, name: str) -> None:
+        """The dip, the sweep and the size always name one shape."""
+        op, dip, sweep, size = (self.controls[own] for own in ("op", "dip", "sweep", "size"))
+        own = self._shapes[self._shapes.series == op.value]
+        if name == "op":
+            dips = own.dropna(subset="cause").head(_MOST_CHOICES)
+            dip.options = [(_dip_label(row), row.Index) for row in dips.itertuples()]
+            sweeps = own[own.sweep.isin(own.sweep.unique()[:_MOST_CHOICES])].groupby("sweep")
+            sweep.options = [(_sweep_label(rows), int(key)) for key, rows in sweeps]
+            self._pick(own)
+        elif name == "dip" and dip.value is not None:
+            self._pick(own.loc[[dip.value]])
+        elif name == "sweep":
+            self._pick(own[own.sweep == sweep.value])
+        elif name == "size":
+            here = own[own.sweep == sweep.value]
+            # A size beyond this sweep may have been measured on another.
+            is_beyond = not here["size"].min() <= size.value <= here["size"].max()
+            among = own[own.along == here.along.iloc[0]] if is_beyond else here
+            self._pick(among[among["size"] == size.value])
+
+    def _pick(self, shapes: pd.DataFrame) -> None:
+        """The first of these, which is their worst dip."""
+        dip, sweep, size = (self.controls[own] for own in ("dip", "sweep", "size"))
+        self._picked = shapes.head(1)
+        row: Any = next(shapes.itertuples(), None)
+        dip.value = row.Index if row and row.Index in dict(dip.options).values() else None
+        if row:
+            if row.sweep not in (value for _, value in sweep.options):
+                label = _sweep_label(self._shapes[self._shapes.sweep == row.sweep])
+                sweep.options = [*sweep.options, (label, row.sweep)]
+            sweep.value, size.disabled = row.sweep, not row.along
+            size.value, size.description = (int(row.size), row.along) if row.along else (0, "Size")
+
+    def _drawn(
+        self,
+        op: str,
+        sweep: int,
+        size: int,
+        span: tuple[int, int],
+        model: bool,
+        causes: bool,
+        **_: Any,
+    ) -> Drawn:
+        rows = self._analysis.modelled_rows.loc[lambda own: own.sweep == sweep]
+        if len(self._picked):
+            answer, point = self._measured(next(self._picked.itertuples())), self._picked
+        else:
+            answer, point = self._predicted(rows, size)
+        low, high = rows["size"].quantile([span[0] / 100, span[1] / 100], "nearest")
+        shown = rows[rows["size"].between(low, high)]
+        shown = shown if model else shown.drop(columns=["modelled", "attainable"])
+        figure = (
+            figures.by_cause(op, [shown]) if causes else figures.by_alignment_with_model(op, shown)
+        )
+        return Drawn(
+            Findings([answer]).html(), _marked(figure, point[point["size"].between(low, high)])
+        )
+
+    def _measured(self, row: Any) -> Finding:
+        speed = f"It ran at {number(row.tflops)} of an attainable {number(row.attainable)} TFLOP/s"
+        if not isinstance(row.cause, str):
+            detail = sentences(f"{speed}.", findings.waits_for(row.bound))
+            return Finding(f"{shape_text(row)} is no dip", detail)
+        speed += f", in the worst of {row.repeats} timings." if row.repeats > 1 else "."
+        title = f"{shape_text(row)} loses {percent(row.loss)} ({CAUSE_NAMES[row.cause]})"
+        instead = "No larger size is clearly faster."
+        if row.speedup > 1:
+            title += f". Pad {sections.padding(row)}, which is {row.speedup:.2f} times as fast"
+            instead = ""
+        elif row.smaller_speedup > 1:
+            instead += f" {sections.going_down(row)}"
+        return Finding(
+            title, sentences(instead, findings.why(self._analysis.model.internals, row), speed)
+        )
+
+    def _predicted(self, rows: pd.DataFrame, size: int) -> tuple[Finding, pd.DataFrame]:
+        if size < 1:
+            return Finding("A size is 1 or more"), rows[:0]
+        nearest = rows.iloc[[np.abs(rows["size"] - size).argmin()]]
+        # Whatever else moves along this sweep does so in proportion.
+        moving = [name for name in SIZES if name == rows.along.iloc[0] or rows[name].nunique() > 1]
+        scaled = nearest[moving].mul(size / nearest["size"], axis=0).round().clip(1, 10**9 - 1)
+        setup = nearest[["op", "contiguous", *SETUP]]
+        shape = nearest[SIZES].assign(**scaled.astype(int)).join(setup)
+        found = next(self._analysis.model.predict(shape).itertuples())
+        title = f"{shape_text(next(shape.itertuples()))} was not measured"
+        detail = (
+            f"The model predicts {number(found.tflops)} TFLOP/s (90% interval {number(found.low)} "
+            f"to {number(found.high)})."
+        )
+        if found.outside:
+            advice = "It lies far from what was, so that is only a guess."
+        else:
+            timer = RunTimer(self._analysis.model.internals, setup.iloc[0].to_dict())
+            advice = advise_shape(timer, shape[SIZES].iloc[0].tolist()).findings[0]
+        return Finding(title, sentences(detail, advice)), pd.DataFrame(
+            {"size": [size], "tflops": found.tflops}
+        )
+
+
+def _dip_label(row: Any) -> str:
+    return f"{percent(row.loss)} {CAUSE_NAMES[row.cause]}: {shape_text(row)}"
+
+
+def _sweep_label(shapes: pd.DataFrame) -> str:
+    return f"{size_label(shapes)}, {count(len(shapes), 'shape')}"
+
+
+def _marked(figure: Figure, point: pd.DataFrame) -> Figure:
+    def draw(canvas: Canvas) -> None:
+        figure.draw(canvas)
+        ring: dict[str, Any] = {"markersize": 14, "fillstyle": "none", "color": style.INK}
+        canvas.axes[0].plot(point["size"], point.tflops, "o", clip_on=False, **ring)
+
+    return replace(figure, draw=draw)
+
+
+class AdviceView(View):
+    def __init__(self, analysis: GemmResults | None = None, config: Path | None = None) -> None:
+        self._analysis, self._config = analysis, config
+        gpus = [("this run's timings", "")] * bool(analysis) + [(n, n) for n in profiles().name]
+        numbers = {
+            name: widgets.IntText(size, description=name, layout={"width": "230px"}, **WIDE_LABEL)
+            for name, size in (_WORKLOAD if config else _SIZES | _WORKLOAD).items()
+        }
+        super().__init__(
+            self._drawn,
+            gpu=widgets.Dropdown(
+                options=gpus, value="" if analysis else "h100", description="GPU", **WIDE_LABEL
+            ),
+            training=widgets.Checkbox(False, description="Training", indent=False),
+            **numbers,
+        )
+
+    def _drawn(self, gpu: str, **question: Any) -> Drawn:
+        if gpu or not self._analysis:
+            advice = advise(gpu=gpu, config=self._config, **question)
+        else:
+            model = self._analysis.model
+            commonest = model.internals.shapes.value_counts(SETUP).idxmax()
+            setup = dict(zip(SETUP, commonest, strict=True))
+            advice = advise(model, config=self._config, **setup, **question)
+        first, *others = advice.conclusions
+        rest = replace(advice, conclusions=others).html()
+        return Drawn(Findings([first]).html(), time_by_gemm(advice), rest)
+
+
+def trace(analysis: JobAnalysis) -> View:
+    def draw(gpu: str, every: bool) -> Drawn:
+        job = JobAnalysis(analysis.run, {"gpu": gpu}) if gpu else analysis
+        slow = job.shapes[job.shapes.evidence.notna()]
+        table = (
+            job_sections.all_shapes(job.shapes) if every else job_sections.slow_shapes(job, slow)
+        )
+        listed = Table(table).html() if len(table) else ""
+        verdict, others = Findings(job.conclusions[:1]), Findings(job.conclusions[1:])
+        return Drawn(verdict.html(), job_figures.where_the_time_goes(job), others.html() + listed)
+
+    own = analysis.gpu or "none named"
+    gpus = [(f"the trace's: {own}", ""), *((name, name) for name in profiles().name)]
+    return View(
+        draw,
+        gpu=widgets.Dropdown(
+            options=gpus, value="" if analysis.timing.is_measured else "h100", description="GPU"
+        ),
+        every=widgets.Checkbox(False, description="List every shape"),
+    )
+
+
+def collectives(analysis: Any) -> View:
+    job = analysis.job
+
+    def draw(rank: int) -> Drawn:
+        calls = job.entries[job.entries["rank"] == rank].tail(10)
+        table = Table(calls[["group", "seq", "op", "sizes", "pending"]])
+        return Drawn("", call_figure(analysis) or rank_figure(analysis), table.html())
+
+    start, label = [*analysis.suspect_ranks, 0][0], "Rank" if job.has_ranks else "Row"
+    return View(draw, rank=widgets.BoundedIntText(start, max=job.world_size - 1, description=label))
+
+
+def ring(analysis: Any) -> View:
+    table, spikes = analysis.run.table, analysis.spikes
+    ranks = sorted(table["rank"].unique().tolist())
+    origins = [own.receiver for own in analysis.origins if own.receiver in ranks]
+
+    def draw(rank: int) -> Drawn:
+        own, sharp = table[table["rank"] == rank], spikes[spikes["rank"] == rank]
+        text = (
+            f"Rank {rank} waits {duration(own.seconds.sum())} in all, with "
+            f"{count(len(sharp), 'spike')}."
+        )
+        figure = Figure(
+            "steps",
+            f"Rank {rank}",
+            lambda canvas: ring_plots.by_step(own, sharp, canvas.subplots()),
+        )
+        return Drawn(Paragraph(text).html(), figure)
+
+    return View(
+        draw,
+        rank=widgets.Dropdown(options=ranks, value=[*origins, *ranks][0], description="Rank"),
+    )
+
+
+def latency(analysis: Any) -> View:
+    def draw(column: str) -> Drawn:
+        timed = analysis.timed.assign(seconds=analysis.timed[column].fillna(0))
+        medians = timed.groupby("group", observed=True).seconds.median().map(duration)
+        title = "The whole request" if column == "seconds" else column
+        figure = Figure(
+            "drift", title, lambda canvas: latency_plots.over_time(timed, canvas.subplots())
+        )
+        return Drawn("", figure, Table(medians.reset_index(name="median")).html())
+
+    options = [("whole request", "seconds"), *((name, f"phase {name}") for name in analysis.phases)]
+    return View(draw, column=widgets.Dropdown(options=options, description="Phase"))
