@@ -10,7 +10,7 @@ from samples import analysed
 
 import analysis_utils as au
 from analysis_utils import gemm
-from analysis_utils.comparing.runs import Comparison
+from analysis_utils.comparing.findings import Comparison
 
 ALIGNED = [*range(16, 129, 16), 160, 192, 224, *range(256, 2049, 256)]
 IN_PAIRS = sorted([*range(1, 16), *ALIGNED, *np.add(ALIGNED, 1)])

@@ -51,6 +51,6 @@ def compare(baseline: Run, run: Run, *, threshold: float = THRESHOLD) -> Analysi
 
         return JobComparison(baseline, run, threshold)
 
-    from analysis_utils.comparing.runs import Comparison
+    from analysis_utils.comparing.findings import Comparison
 
     return Comparison(analyse(baseline), analyse(run), threshold)

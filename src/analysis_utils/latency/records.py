@@ -102,7 +102,7 @@ def read(source: Source, phases: Sequence[str] = ()) -> Table:
     elif header := _header(source, phases):
         table = scanner.read(source, header)
     else:
-        table = read_json(source, lambda names: any(map(is_time, column_names)))
+        table = read_json(source, lambda names: any(map(is_time, names)))
     for name in list(table.cells):
         # In JSON, a number in quotes may be meant as a name.
         is_meant = table.header_line or is_time(name)

@@ -22,7 +22,7 @@ def analyse(run: Run, tile: Any = None, sms: int | None = None, gpu: Any = None)
             )
         return JobAnalysis(run, {"sms": sms, "gpu": gpu})
 
-    from analysis_utils.gemm.report.findings import GemmAnalysis
+    from analysis_utils.gemm.report.sweep import GemmAnalysis
 
     if gpu is not None:
         raise InputError(f"{run.name}: is a sweep with timings of its own. `gpu` is for a trace.")

@@ -1,4 +1,4 @@
-"""A sweep's analysis: its findings in order, the table of causes, and what has no one cause."""
+"""A sweep's findings in order, the table of causes, and what has no one cause."""
 
 from typing import Any
 
@@ -7,18 +7,13 @@ import pandas as pd
 
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.fitting import Fit
-from analysis_utils.gemm.read.plausibility import exchanged_operations
 from analysis_utils.gemm.report import alignment, hardware, slowdowns, tiles
 from analysis_utils.gemm.report.phrases import not_ruled_out, within
-from analysis_utils.gemm.results import GemmResults
-from analysis_utils.gemm.shapes import copies, elements, flops
-from analysis_utils.report.analysis import Analysis
-from analysis_utils.report.blocks import Story, show
+from analysis_utils.gemm.shapes import elements, flops
 from analysis_utils.runs import Finding
 from analysis_utils.wording import (
     count,
     duration,
-    listing,
     number,
     percent,
     sentences,
@@ -51,7 +46,7 @@ def by_cost(fit: Fit, rows: pd.DataFrame) -> list[str]:
     return causes
 
 
-def _in_order(fit: Fit, rows: pd.DataFrame, slow_regimes: pd.DataFrame) -> list[Finding]:
+def in_order(fit: Fit, rows: pd.DataFrame, slow_regimes: pd.DataFrame) -> list[Finding]:
     """Causes that a user can act on come first, by how much they cost; then all the rest."""
     dips = rows.dropna(subset="cause")
     by_cause = {name: ALL[name].findings(fit, dips) for name in by_cost(fit, rows)}
@@ -110,47 +105,6 @@ def _no_dip(fit: Fit) -> Finding:
         "No dip stands out, but these shapes lie too far apart to show small ones",
         "Sweep one size in small steps, and keep the others fixed.",
     )
-
-
-class GemmAnalysis(GemmResults, Analysis):
-    def _describe(self) -> str:
-        rows, series = self.rows, self.rows.series.unique()
-        what = f"{count(len(rows), 'GEMM timing')} of {count(len(self._fit.shapes), 'shape')}"
-        if rows.op.nunique() > 1:
-            what += f" in {count(rows.op.nunique(), 'operation')}"
-        if len(series) == 1 and series[0] != "gemm":
-            what += f" of {series[0]}"
-        if types := [name for name in rows.dtype.unique() if name]:
-            what += f" ({listing(types)})"
-        speeds = dict.fromkeys(number(rows.tflops.agg(end)) for end in ("min", "max"))
-        parts = [f"{what}, at {' to '.join(speeds)} TFLOP/s. A shape is (m × k) @ (k × n)."]
-        for name in ("layout", "device"):
-            if rows[name].nunique() > 1:
-                parts.append(f"Its {count(rows[name].nunique(), name)} are analysed apart.")
-        if pasted := copies(self.run.table).sum():
-            parts.append(f"Exact copies count once: that leaves out {count(pasted, 'timing')}.")
-        if outrun := len(self.run.table) - pasted - len(rows):
-            parts.append(
-                "Where several kernels ran a shape, only the fastest counts: that leaves out "
-                f"{count(outrun, 'timing')}."
-            )
-        if exchanged_operations(rows):
-            parts.append("Some operations ran each other's shapes: see the notes.")
-        return sentences(*parts)
-
-    def show_causes(self) -> None:
-        """In a notebook: each dip and its cause, the hardware, and the error on held-out shapes."""
-        from analysis_utils.gemm.report import sections
-
-        show(*sections.dips(self), *sections.model(self))
-
-    def _conclude(self) -> list[Finding]:
-        return _in_order(self._fit, self.rows.assign(spell=self.spell_loss), self.regimes)
-
-    def story(self) -> Story:
-        from analysis_utils.gemm.report import sections
-
-        return sections.tell(self)
 
 
 def bound_findings(fit: Fit, rows: pd.DataFrame, notable_only: bool = True) -> list[Finding]:

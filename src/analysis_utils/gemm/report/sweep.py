@@ -1,0 +1,56 @@
+"""The analysis of a sweep, as `analyse` returns it."""
+
+from analysis_utils.gemm.read.plausibility import exchanged_operations
+from analysis_utils.gemm.report import findings
+from analysis_utils.gemm.results import GemmResults
+from analysis_utils.gemm.shapes import copies
+from analysis_utils.report.analysis import Analysis
+from analysis_utils.report.blocks import Story, show
+from analysis_utils.runs import Finding
+from analysis_utils.wording import (
+    count,
+    listing,
+    number,
+    sentences,
+)
+
+
+class GemmAnalysis(GemmResults, Analysis):
+    def _describe(self) -> str:
+        rows, series = self.rows, self.rows.series.unique()
+        what = f"{count(len(rows), 'GEMM timing')} of {count(len(self._fit.shapes), 'shape')}"
+        if rows.op.nunique() > 1:
+            what += f" in {count(rows.op.nunique(), 'operation')}"
+        if len(series) == 1 and series[0] != "gemm":
+            what += f" of {series[0]}"
+        if types := [name for name in rows.dtype.unique() if name]:
+            what += f" ({listing(types)})"
+        speeds = dict.fromkeys(number(rows.tflops.agg(end)) for end in ("min", "max"))
+        parts = [f"{what}, at {' to '.join(speeds)} TFLOP/s. A shape is (m × k) @ (k × n)."]
+        for name in ("layout", "device"):
+            if rows[name].nunique() > 1:
+                parts.append(f"Its {count(rows[name].nunique(), name)} are analysed apart.")
+        if pasted := copies(self.run.table).sum():
+            parts.append(f"Exact copies count once: that leaves out {count(pasted, 'timing')}.")
+        if outrun := len(self.run.table) - pasted - len(rows):
+            parts.append(
+                "Where several kernels ran a shape, only the fastest counts: that leaves out "
+                f"{count(outrun, 'timing')}."
+            )
+        if exchanged_operations(rows):
+            parts.append("Some operations ran each other's shapes: see the notes.")
+        return sentences(*parts)
+
+    def show_causes(self) -> None:
+        """In a notebook: each dip and its cause, the hardware, and the error on held-out shapes."""
+        from analysis_utils.gemm.report import sections
+
+        show(*sections.dips(self), *sections.model(self))
+
+    def _conclude(self) -> list[Finding]:
+        return findings.in_order(self._fit, self.rows.assign(spell=self.spell_loss), self.regimes)
+
+    def story(self) -> Story:
+        from analysis_utils.gemm.report import sections
+
+        return sections.tell(self)
