@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from analysis_utils.comparing.runs import Differences
+from analysis_utils.comparing.runs import FALSE_DISCOVERIES, Differences, gpu_of, overall
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.report.blocks import Story
 from analysis_utils.runs import Finding
