@@ -20,7 +20,7 @@ from analysis_utils.errors import InputError
 from analysis_utils.files.outputs import check_output, replacing, to_csv, write_text
 from analysis_utils.files.paths import NOTEBOOKS
 from analysis_utils.files.sources import check_rereadable
-from analysis_utils.gemm.advice.entry import advise
+from analysis_utils.gemm.advice import advise
 from analysis_utils.kinds import analyse, load
 from analysis_utils.report.analysis import Analysis
 

@@ -8,9 +8,9 @@ from samples import analysed, shared
 
 import analysis_utils as au
 from analysis_utils.cli import main
-from analysis_utils.gemm.advice.configs import from_config, read_config
-from analysis_utils.gemm.advice.families import FAMILIES
-from analysis_utils.gemm.advice.transformer import Gemm
+from analysis_utils.gemm.sizing.configs import from_config, read_config
+from analysis_utils.gemm.sizing.families import FAMILIES
+from analysis_utils.gemm.sizing.transformer import Gemm
 
 GPT2 = {"model_type": "gpt2"}
 
@@ -85,7 +85,10 @@ def test_the_backward_products_have_their_own_layouts():
 def test_gpt2_is_told_to_pad_its_vocabulary(gpu):
     advice = advise(GPT2, gpu, training=True)
     best = advice["candidates"][0]
-    assert advice["findings"][0].startswith("Pad to vocab_size") and advice["coverage"] == 1
+    assert (
+        advice["findings"][0].startswith("Pad vocab_size from 50,257 to 50,304")
+        and advice["coverage"] == 1
+    )
     assert (
         best["same_function"]
         and best["vocab_size"] % 8 == 0
@@ -153,7 +156,11 @@ def test_the_page(write, tmp_path):
     arguments = ["advise", "--gpu", "h100", "--config", str(config), "--training", "-o"]
     CliRunner().invoke(main, [*arguments, str(tmp_path / "a.html")], catch_exceptions=False)
     page = (tmp_path / "a.html").read_text()
-    assert "Pad to vocab_size" in page and "weight gradient" in page and page.count("<img") == 2
+    assert (
+        "Pad vocab_size from 50,257 to 50,304" in page
+        and "weight gradient" in page
+        and page.count("<img") == 2
+    )
     assert "<b>x</b>" not in page
     assert CliRunner().invoke(main, [*arguments, str(config)]).exit_code == 2
 
@@ -171,9 +178,12 @@ def test_attention_and_routers_stay_in_16_bits():
 
 def test_a_misaligned_sequence_is_padded():
     advice = advise({"model_type": "llama"}, sequence_length=2047, training=True)
-    assert advice["findings"][0].startswith("Pad the sequence to 2,048")
+    assert advice["findings"][0].startswith("Pad sequence_length from 2,047 to 2,048")
 
 
 def test_a_gain_that_is_not_sure_is_neither_proposed_nor_called_fine():
     advice = advise({"model_type": "llama", "intermediate_size": 14344})
-    assert advice["findings"][0].startswith("Try intermediate_size") and not advice["candidates"]
+    assert (
+        advice["findings"][0].startswith("Try padding intermediate_size")
+        and not advice["candidates"]
+    )

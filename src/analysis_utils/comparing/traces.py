@@ -11,7 +11,7 @@ from scipy.optimize import linear_sum_assignment
 from analysis_utils.comparing.runs import joined, names_differ
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.report.job.figures import label
+from analysis_utils.gemm.report.job_sections import label
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES
 from analysis_utils.report import style
 from analysis_utils.report.analysis import Analysis

@@ -14,7 +14,7 @@ from analysis_utils.errors import InputError
 from analysis_utils.explore import views
 from analysis_utils.explore.views import WIDE_LABEL, AdviceView, CurveView, View, alert
 from analysis_utils.files.paths import bundled_runs, name_of
-from analysis_utils.gemm.advice.configs import read_config
+from analysis_utils.gemm.sizing.configs import read_config
 from analysis_utils.kinds import analyse, load
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.report.blocks import Findings, Paragraph

@@ -15,18 +15,16 @@ from matplotlib.figure import Figure as Canvas
 from analysis_utils import markup
 from analysis_utils.collectives.report import call_figure, rank_figure
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.advice.entry import advise
-from analysis_utils.gemm.advice.figures import time_by_gemm
-from analysis_utils.gemm.advice.run_timer import RunTimer
+from analysis_utils.gemm.advice import advise
+from analysis_utils.gemm.advice.page import time_by_gemm
 from analysis_utils.gemm.advice.shape import advise_shape
 from analysis_utils.gemm.model.profiles import profiles
 from analysis_utils.gemm.plots import CAUSE_NAMES, size_label
-from analysis_utils.gemm.report import figures, findings, sections
-from analysis_utils.gemm.report.job import figures as job_figures
-from analysis_utils.gemm.report.job import sections as job_sections
-from analysis_utils.gemm.report.job.analysis import JobAnalysis
+from analysis_utils.gemm.report import figures, findings, job_sections, sections
+from analysis_utils.gemm.report.job import JobAnalysis
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import SETUP, SIZES, shape_text
+from analysis_utils.gemm.sizing.run_prices import RunPrices
 from analysis_utils.latency import plots as latency_plots
 from analysis_utils.report import style
 from analysis_utils.report.blocks import Figure, Findings, Paragraph, Table
@@ -213,8 +211,8 @@ class CurveView(View):
         if found.outside:
             advice = "It lies far from what was, so that is only a guess."
         else:
-            timer = RunTimer(self._analysis.model.internals, setup.iloc[0].to_dict())
-            advice = advise_shape(timer, shape[SIZES].iloc[0].tolist()).findings[0]
+            prices = RunPrices(self._analysis.model.internals, setup.iloc[0].to_dict())
+            advice = advise_shape(prices, shape[SIZES].iloc[0].tolist()).findings[0]
         return Finding(title, sentences(detail, advice)), pd.DataFrame(
             {"size": [size], "tflops": found.tflops}
         )
@@ -276,14 +274,14 @@ def trace(analysis: JobAnalysis) -> View:
         )
         listed = Table(table).html() if len(table) else ""
         verdict, others = Findings(job.conclusions[:1]), Findings(job.conclusions[1:])
-        return Drawn(verdict.html(), job_figures.where_the_time_goes(job), others.html() + listed)
+        return Drawn(verdict.html(), job_sections.where_the_time_goes(job), others.html() + listed)
 
     own = analysis.gpu or "none named"
     gpus = [(f"the trace's: {own}", ""), *((name, name) for name in profiles().name)]
     return View(
         draw,
         gpu=widgets.Dropdown(
-            options=gpus, value="" if analysis.timing.is_measured else "h100", description="GPU"
+            options=gpus, value="" if analysis.is_measured else "h100", description="GPU"
         ),
         every=widgets.Checkbox(False, description="List every shape"),
     )

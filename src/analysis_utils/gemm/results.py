@@ -10,7 +10,7 @@ import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.model import causes, cost, remedies
+from analysis_utils.gemm.model import causes, cost
 from analysis_utils.gemm.model.fitted_model import fit
 from analysis_utils.gemm.model.hardware import Hardware
 from analysis_utils.gemm.shapes import (
@@ -23,6 +23,7 @@ from analysis_utils.gemm.shapes import (
     element_bytes,
     flops,
 )
+from analysis_utils.gemm.sizing import remedies
 from analysis_utils.gemm.sweeps import counted_rows
 from analysis_utils.runs import Results, Run
 

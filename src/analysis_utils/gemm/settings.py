@@ -146,6 +146,10 @@ MOST_SCALING = 4.0
 """Beyond this factor in batch or m, time is not even roughly proportional."""
 SCALING_ERROR = 0.1
 """The log error to allow for each unit of log size beyond the run."""
+AS_FAST = 0.03
+"""Sizes whose times differ by less are equally fast: another GPU or batch reverses their order."""
+MOST_PADDED = 0.125
+"""Nobody grows a size by more than this just to make it rounder."""
 WORTHWHILE = 1.01
 """A smaller speed-up is not worth a change, however sure it is."""
 PROMISING = 1.03
@@ -166,8 +170,6 @@ OTHER_TYPE = 0.25
 """The log error to allow where tf32 is timed as twice bfloat16."""
 OTHER_GPU = 1.0
 """The log error to allow in the level of another GPU's profile, of which only ratios carry."""
-MOST_PADDED = 0.125
-"""Beyond the nearest aligned size, nobody grows a model by more for speed's sake."""
 MOST_TRIMMED = 0.02
 """Nobody cuts more than this from a model to save a wave."""
 SMALL_SHARE = 0.02

@@ -1,1 +1,160 @@
-"""Which sizes to use instead, judged by a GEMM run's own measurements."""
+"""`advise`: from a run or a GPU, and a question, to the advice."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from analysis_utils.errors import InputError
+from analysis_utils.runs import Run
+
+if TYPE_CHECKING:
+    from analysis_utils.gemm.advice.result import Advice
+    from analysis_utils.gemm.model.fitted_model import Model
+    from analysis_utils.gemm.model.profiles import Profile
+    from analysis_utils.gemm.sizing.prices import Prices
+
+
+def advise(
+    run: Run | Model | None = None,
+    shape: str | Sequence[int] | None = None,
+    *,
+    gpu: str | os.PathLike[str] | Profile | None = None,
+    training: bool = False,
+    contiguous: str | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    dtype: str | None = None,
+    layout: str | None = None,
+    device: str | None = None,
+    hidden_size: int | None = None,
+    num_attention_heads: int | None = None,
+    num_key_value_heads: int | None = None,
+    head_dim: int | None = None,
+    intermediate_size: int | None = None,
+    vocab_size: int | None = None,
+    num_hidden_layers: int | None = None,
+    gated: bool | None = None,
+    sequence_length: int | None = None,
+    micro_batch: int | None = None,
+    tensor_parallel: int | None = None,
+    budget: float | None = None,
+    **synonyms: int | None,
+) -> Advice:
+    """Propose faster sizes for one shape, or for a transformer.
+
+    Parameters
+    ----------
+    run : Run or Model, optional
+        GEMM timings. Pass their fitted model to spare the fit.
+    shape : str or sequence of int, optional
+        "MxNxK" or "BATCHxMxNxK", where K is the reduction dimension.
+    gpu : str or path, optional
+        In place of a run: one of ``gemm.profiles()``, or a saved model.
+    training : bool, optional
+        For a model, whether to add both backward products of each GEMM.
+    contiguous : str, optional
+        For a shape, the contiguous size of A, B and C. By default the run's, or "kkn".
+    config : path or dict, optional
+        A Hugging Face config.json.
+    dtype, layout, device : str, optional
+        Which is meant, where there are several. A bundled GPU's default is bfloat16.
+    hidden_size, num_attention_heads, num_key_value_heads, head_dim : int, optional
+        These describe a model without a config, or override it.
+    intermediate_size, vocab_size, num_hidden_layers : int, optional
+        So do these.
+    gated : bool, optional
+        Whether the MLP has a gate. By default, the model's family decides.
+    sequence_length, micro_batch : int, optional
+        By default, those that the run covers best; for a GPU, 2,048 and 4.
+    tensor_parallel : int, optional
+        1 by default.
+    budget : float, optional
+        The fraction by which the parameters may change: 0.05 by default.
+    **synonyms : int
+        Sizes under another family's names, such as GPT-2's ``n_embd``.
+
+    Returns
+    -------
+    Advice
+        With ``findings``, ``candidates`` (best first) and ``summary``.
+
+    Examples
+    --------
+    >>> au.advise(shape="8192x50257x768", gpu="h200").candidates[0]["n"] % 8
+    0
+    """
+    from analysis_utils.gemm.advice.config import advise_config
+    from analysis_utils.gemm.advice.shape import advise_shape
+    from analysis_utils.gemm.shapes import LINEAR
+    from analysis_utils.gemm.sizing.configs import from_config, overridden, read_config
+
+    sizes = _given(**synonyms) | _given(
+        hidden_size=hidden_size,
+        num_attention_heads=num_attention_heads,
+        num_key_value_heads=num_key_value_heads,
+        head_dim=head_dim,
+        intermediate_size=intermediate_size,
+        vocab_size=vocab_size,
+        num_hidden_layers=num_hidden_layers,
+        gated=gated,
+    )
+    workload = _given(sequence_length=sequence_length, micro_batch=micro_batch, budget=budget)
+    is_about_a_model = config is not None or sizes or workload or tensor_parallel is not None
+    if (shape is not None) == bool(is_about_a_model):
+        raise InputError(
+            "Give either a shape, or a model as a config or by its sizes. A shape takes none of a "
+            "model's options, such as the tensor parallelism."
+        )
+    if shape is not None and training:
+        raise InputError(
+            "--training is for a model. For a backward product, add --contiguous knn (the input's "
+            "gradient) or mnn (the weights')."
+        )
+    if shape is None and contiguous:
+        raise InputError("contiguous is for a shape: a model's GEMMs have their own layouts.")
+    setup = _given(dtype=dtype, layout=layout, device=device, contiguous=contiguous)
+    if shape is not None:
+        prices, provenance = _prices(run, gpu, setup)
+        advice = advise_shape(prices, shape, (contiguous or LINEAR).lower())
+        subject = "Sizes for one GEMM"
+    else:
+        settings = overridden(read_config(config), sizes)
+        understood = from_config(settings, 1 if tensor_parallel is None else tensor_parallel)
+        if intermediate_size and intermediate_size not in understood.model.mlp_sizes:
+            raise InputError(
+                "Every layer has experts. Give their size: --expert-size or moe_intermediate_size."
+            )
+        prices, provenance = _prices(run, gpu, setup)
+        advice = advise_config(prices, understood, training=bool(training), **workload)
+        subject = f"Sizes for {settings.get('model_type') or 'a model'}"
+    return replace(advice, subject=f"{subject}, from {prices.name}", provenance=provenance)
+
+
+def _prices(run: Any, gpu: Any, setup: dict[str, str]) -> tuple[Prices, str]:
+    """The source of times, and a sentence about it. A GPU's never loads the statistics stack."""
+    if (run is None) == (gpu is None):
+        raise InputError("Give either a run, or a GPU such as --gpu h100.")
+    if gpu is not None:
+        from analysis_utils.gemm.model import profiles
+        from analysis_utils.gemm.sizing.prices import ProfilePrices
+
+        found = gpu if isinstance(gpu, profiles.Profile) else profiles.profile(gpu)
+        provenance = f"The profile is fitted to {found.measured}. Source: {found.source}."
+        return ProfilePrices(found, setup), provenance
+
+    from analysis_utils.gemm.model.fitted_model import Model, fit
+    from analysis_utils.gemm.sizing.run_prices import RunPrices
+
+    if isinstance(run, Model):
+        return RunPrices(run.internals, setup), ""
+    if not isinstance(run, Run):
+        raise InputError("advise() takes a Run or a Model: call load() on the name or path first.")
+    if run.kind != "gemm":
+        raise InputError(f"{run.name}: is a {run.kind} run, but advice needs GEMM timings.")
+    return RunPrices(fit(run.table).internals, setup), f"The timings are those of {run.name}."
+
+
+def _given(**keywords: Any) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if value is not None}

@@ -4,11 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from analysis_utils.gemm.shapes import SIZES
+from analysis_utils.gemm.sizing.prices import Prices, ProfilePrices
 from analysis_utils.report.analysis import summary_of
 from analysis_utils.report.blocks import Block, Findings, Heading, Table
 from analysis_utils.runs import Finding
+from analysis_utils.wording import sentences
 
 
 @dataclass(repr=False)
@@ -20,7 +24,7 @@ class Advice:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
     curves: Callable[[], list[pd.DataFrame]] = list
-    """For each size that could change: its `name`, and by `size` the `seconds` and `is_own`."""
+    """For each size that could change: its `name`, and by `size` the `seconds` and `is_yours`."""
     subject: str = "Advice"
     provenance: str = ""
 
@@ -59,3 +63,24 @@ def gain_sentence(candidate: dict[str, Any]) -> str:
     """The same for running text, which has no column to say what the range is."""
     interval = f"{candidate['low']:.2f} to {candidate['high']:.2f}"
     return f"{candidate['speedup']:.2f}× (90% interval {interval})"
+
+
+def source_of_times(prices: Prices, priced: pd.DataFrame) -> list[Finding]:
+    """What a reader must know about a profile's times. A run's are the reader's own."""
+    if not isinstance(prices, ProfilePrices):
+        return []
+    in_type = f" in {prices.dtype}" if prices.dtype else ""
+    detail = sentences(
+        *prices.caveats(priced), "A speed-up carries to another machine better than a time does."
+    )
+    numbers = {"profile": prices.profile.name, "dtype": prices.dtype}
+    return [Finding(f"Times are predicted by {prices.name}{in_type}", detail, numbers)]
+
+
+def size_records(shapes: pd.DataFrame) -> list[dict[str, int]]:
+    return shapes[SIZES].drop_duplicates().to_dict("records")
+
+
+def around(size: int) -> np.ndarray:
+    """The sizes that a curve shows: to past the multiple of 64 on either side."""
+    return np.arange(max((size - 1) // 64 * 64 - 8, 1), size // 64 * 64 + 73)

@@ -121,7 +121,7 @@ def runs_like(dtype: str, known: list[str]) -> str | None:
     """A known type with the same speed. All floats of 16 bits run alike, and so do those of 8."""
     width = element_bytes(dtype)
     floats = (name for name in known if "int" not in name + dtype and width in (1, 2))
-    return next((name for name in floats if element_bytes(name) == width), None)
+    return next((name for name in floats if (element_bytes(name) or 2) == width), None)
 
 
 # The bundled GPUs

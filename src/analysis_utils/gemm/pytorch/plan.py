@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.job.results import JobResults
-from analysis_utils.gemm.job.shapes import changes
 from analysis_utils.gemm.model.profiles import USUAL_TYPE
 from analysis_utils.gemm.shapes import CONTIGUOUS, LARGEST_SIZE, LINEAR, RIVALS, SIZES
+from analysis_utils.gemm.sizing.job import JobResults, changes
 from analysis_utils.runs import Run
 
 _MOST_SHAPES = 1_000_000
@@ -97,7 +96,7 @@ def of_a_run(run: Run, dtype: str | None) -> Plan:
 def _of_a_job(run: Run) -> tuple[list[Fix], list[Shape]]:
     job, fixes = JobResults(run, {}), []
     for row in filter(changes, job.shapes.itertuples()):
-        before = _shape(row)._replace(dtype=job.timing.run_as(row.dtype) or USUAL_TYPE)
+        before = _shape(row)._replace(dtype=row.runs_as or USUAL_TYPE)
         after = before._replace(m=row.new_m, n=row.new_n, k=row.new_k)
         fixes.append(Fix(before, after, row.speedup))
     return fixes[:_MOST_QUESTIONS], []

@@ -14,7 +14,7 @@ from analysis_utils.runs import Run
 
 def analyse(run: Run, tile: Any = None, sms: int | None = None, gpu: Any = None) -> Analysis:
     if "trace" in run.context:
-        from analysis_utils.gemm.report.job.analysis import JobAnalysis
+        from analysis_utils.gemm.report.job import JobAnalysis
 
         if tile is not None:
             raise InputError(

@@ -10,8 +10,8 @@ from typing import Any
 from analysis_utils.errors import InputError
 from analysis_utils.files import json_text
 from analysis_utils.files.sources import read_source
-from analysis_utils.gemm.advice.families import FAMILIES, Family
-from analysis_utils.gemm.advice.transformer import Experts, Latent, Transformer
+from analysis_utils.gemm.sizing.families import FAMILIES, Family
+from analysis_utils.gemm.sizing.transformer import Experts, Latent, Transformer
 from analysis_utils.wording import listing
 
 KEYS = {
@@ -55,7 +55,9 @@ _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "at
 
 
 @dataclass(frozen=True)
-class Reading:
+class Config:
+    """A config as it was understood."""
+
     model: Transformer
     names: dict[str, str]
     """The config's own name for each size."""
@@ -93,12 +95,14 @@ def positive(name: str, value: Any, least: int = 1) -> int:
     return value
 
 
-def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Reading:
+def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Config:
     _refuse_what_is_not_modelled(config)
     kind = str(config.get("model_type") or "").removesuffix("_text")
     family = FAMILIES.get(kind)
     keys = KEYS | (_LLAMA4_KEYS if kind == "llama4" else {})
-    names = {size: next((k for k in own if k in config), own[0]) for size, own in keys.items()}
+    names = {
+        size: next((k for k in known if k in config), known[0]) for size, known in keys.items()
+    }
     if names["hidden"] == "n_embd" and names["mlp"] not in config:
         names["mlp"] = "n_inner"
     omitted = {size: n for size, n in _defaults(family).items() if names[size] not in config}
@@ -139,7 +143,7 @@ def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Reading:
             f"{'tied' if model.tied else 'untied'}, with {model.kv_heads} key-value "
             "heads. Check the parameter count."
         )
-    return Reading(model, names, positions, notes)
+    return Config(model, names, positions, notes)
 
 
 def _defaults(family: Family | None) -> dict[str, Any]:

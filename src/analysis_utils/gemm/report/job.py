@@ -3,8 +3,8 @@
 from typing import NoReturn
 
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.job.results import JobResults
-from analysis_utils.gemm.report.job import findings
+from analysis_utils.gemm.report import job_findings
+from analysis_utils.gemm.sizing.job import JobResults
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.report.blocks import Story
 from analysis_utils.runs import Finding
@@ -15,7 +15,7 @@ class JobAnalysis(JobResults, Analysis):
     def _describe(self) -> str:
         calls, ranks = count(len(self.run.table), "matmul call"), self.trace["files"]
         what = f"Traces of {ranks:,} ranks" if ranks > 1 else "A trace"
-        if not self.timing.is_measured:
+        if not self.is_measured:
             ran = f"{what} from the CPU or the meta device, with {calls}."
         else:
             device = self.trace["device"] or "an unnamed GPU"
@@ -32,9 +32,9 @@ class JobAnalysis(JobResults, Analysis):
         raise InputError(f"{self.run.name}: is a trace and no sweep. Open it in job_trace.ipynb.")
 
     def _conclude(self) -> list[Finding]:
-        return findings.write(self)
+        return job_findings.write(self)
 
     def story(self) -> Story:
-        from analysis_utils.gemm.report.job import sections
+        from analysis_utils.gemm.report import job_sections
 
-        return sections.tell(self)
+        return job_sections.tell(self)

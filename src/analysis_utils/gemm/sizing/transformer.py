@@ -16,6 +16,8 @@ class Gemm(NamedTuple):
     contiguous: str = LINEAR
     layer: str = ""
     """For a backward product, the `op` of its forward one."""
+    grows_with: tuple[str, ...] = ("sequence", "", "")
+    """For m, n and k: the size of the model that it is proportional to, if that can be padded."""
 
     @property
     def keeps_16_bits(self) -> bool:
@@ -36,7 +38,9 @@ class Gemm(NamedTuple):
         """The product whose m, n and k are these `sizes`. `contiguous` is in the old letters."""
         m, n, k = (getattr(self, size) for size in sizes)
         layout = contiguous.translate(str.maketrans(sizes, "mnk"))
-        return Gemm(f"{self.op}, {name}", self.calls, self.batch, m, n, k, layout, self.op)
+        grows_with = tuple(self.grows_with["mnk".index(size)] for size in sizes)
+        op = f"{self.op}, {name}"
+        return Gemm(op, self.calls, self.batch, m, n, k, layout, self.op, grows_with)
 
 
 @dataclass(frozen=True)
@@ -128,17 +132,21 @@ class Transformer:
     def gemms(self, sequence: int, micro_batch: int, training: bool = False) -> list[Gemm]:
         tokens, heads = sequence * micro_batch, micro_batch * self.heads // self.tensor_parallel
         *inputs, output = self._projections(tokens)
+        scores = Gemm("attention scores", self.layers, heads, sequence, sequence, self.head_size)
+        values = Gemm("attention values", self.layers, heads, sequence, self._value_size, sequence)
+        logits = Gemm(
+            "logits", 1, 1, tokens, -(-self.vocabulary // self.tensor_parallel), self.hidden
+        )
         forward = [
             *inputs,
-            Gemm("attention scores", self.layers, heads, sequence, sequence, self.head_size),
-            Gemm(
-                "attention values", self.layers, heads, sequence, self._value_size, sequence, "knn"
-            ),
+            scores._replace(grows_with=("sequence", "sequence", "")),
+            values._replace(grows_with=("sequence", "", "sequence"), contiguous="knn"),
             output,
             *self._mlps(tokens),
-            Gemm("logits", 1, 1, tokens, -(-self.vocabulary // self.tensor_parallel), self.hidden),
+            logits._replace(grows_with=("sequence", "vocabulary", "")),
         ]
-        return forward + [own for gemm in forward if training for own in gemm.gradients()]
+        backward = [gradient for gemm in forward for gradient in gemm.gradients()]
+        return forward + backward if training else forward
 
     @property
     def _value_size(self) -> int:
@@ -162,20 +170,23 @@ class Transformer:
         return [Gemm(op, self.layers, 1, tokens, n, k) for op, (n, k) in sizes.items() if n]
 
     def _mlps(self, tokens: int) -> list[Gemm]:
-        found = self._mlp("mlp", self.dense_layers, tokens, self.mlp)
+        found = self._mlp("mlp", self.dense_layers, tokens, self.mlp, "mlp")
         if (experts := self.experts) and experts.layers:
             each = -(-tokens * experts.active // experts.count)  # an even split
             found.append(Gemm("router", experts.layers, 1, tokens, experts.count, self.hidden))
             busy = min(experts.count, tokens * experts.active)
-            found += self._mlp("expert", experts.layers * busy, each, experts.mlp)
-            found += self._mlp("shared expert", experts.layers, tokens, experts.shared_mlp)
+            found += self._mlp("expert", experts.layers * busy, each, experts.mlp, "expert_mlp")
+            follows = "" if experts.shared_mlp % experts.mlp else "expert_mlp"  # as in `resized`
+            found += self._mlp("shared expert", experts.layers, tokens, experts.shared_mlp, follows)
         return found
 
-    def _mlp(self, name: str, calls: int, tokens: int, size: int) -> list[Gemm]:
+    def _mlp(self, name: str, calls: int, tokens: int, size: int, grows_with: str) -> list[Gemm]:
         size //= self.tensor_parallel
+        if not (calls and size):
+            return []
         up = Gemm(f"{name} up", calls * (1 + self.gated), 1, tokens, size, self.hidden)
-        return (
-            [up, Gemm(f"{name} down", calls, 1, tokens, self.hidden, size)]
-            if calls and size
-            else []
-        )
+        down = Gemm(f"{name} down", calls, 1, tokens, self.hidden, size)
+        return [
+            up._replace(grows_with=("sequence", grows_with, "")),
+            down._replace(grows_with=("sequence", "", grows_with)),
+        ]

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
-from analysis_utils.gemm import settings
-from analysis_utils.gemm.job.results import JobResults
-from analysis_utils.gemm.report.job import phrases
-from analysis_utils.gemm.shapes import VECTOR_BYTES, shape_text
+from analysis_utils.gemm import kernel_names, settings
+from analysis_utils.gemm.report import sizes
+from analysis_utils.gemm.shapes import shape_text, vector_length
+from analysis_utils.gemm.sizing.job import JobResults
+from analysis_utils.gemm.sizing.trimming import launch_of
 from analysis_utils.runs import Finding
 from analysis_utils.wording import capital, count, duration, listing, percent, sentences
 
@@ -16,21 +14,26 @@ RECORDING = (
     "torch.profiler.profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], "
     "record_shapes=True)"
 )
-_ASSUMED = (
-    "A saving allows for the added work. It assumes that the size changes in the model, with no "
-    "copy at each call."
-)
 _MOST_SIZES = 3
+PURPOSES = {
+    kernel_names.LIBRARY_GEMM: "GEMM kernels without shapes",
+    "custom matmul": "custom matmul kernels",
+    "attention": "fused attention",
+    "convolution": "convolutions",
+    "communication": "communication",
+    "other": "other kernels",
+}
 
 
 def write(job: JobResults) -> list[Finding]:
     if job.shapes.empty:
         return [_no_shapes(job), *_where_the_time_went(job)]
-    sizes = job.sizes[~(job.sizes.saving <= 0)]
-    is_minor = sizes.seconds < settings.NOTABLE_TIME * job.matmul_seconds
-    named = sizes[~is_minor | sizes.index.isin(sizes.index[:1])].head(_MOST_SIZES)
-    verdicts = [_size(job, row) for row in named.itertuples(index=False)]
-    further = _more_sizes(job, sizes.drop(named.index)) + _views(job)
+    useful = job.sizes[~(job.sizes.saving <= 0)]
+    is_minor = useful.seconds < settings.NOTABLE_TIME * job.matmul_seconds
+    named = useful[~is_minor | useful.index.isin(useful.index[:1])].head(_MOST_SIZES)
+    whole = _whole(job)
+    verdicts = [sizes.finding(row, whole, _harm(job, row)) for row in named.itertuples(index=False)]
+    further = sizes.more_sizes(useful.drop(named.index), whole) + _views(job)
     if not verdicts:
         verdicts, further = further or [_fine(job)], []
     time = _where_the_time_went(job)
@@ -40,57 +43,36 @@ def write(job: JobResults) -> list[Finding]:
     return [_no_shapes(job)] * bool(has_more_without) + ordered + _basis(job) + further
 
 
-def _more_sizes(job: JobResults, sizes: pd.DataFrame) -> list[Finding]:
-    if sizes.empty:
-        return []
-    title = f"{count(len(sizes), 'more size')} could change"
-    if sizes.saving.notna().any():
-        title += f", to save {phrases.of_all(job, sizes.saving.sum())}"
-    changes = listing((f"{row.size:,} to {row.instead:,}" for row in sizes.itertuples()), limit=6)
-    return [Finding(title, f"Change {changes}.", {"sizes": len(sizes)})]
-
-
-def _size(job: JobResults, row: Any) -> Finding:
-    change = f"{'pad' if row.instead > row.size else 'cut'} {row.size:,} to {row.instead:,}"
-    where = f"The size {row.size:,}, in {count(row.shapes, 'shape')} and {count(row.calls, 'call')}"
-    where += f" of {row.module}" * bool(row.module)
-    detail = f"{where}, {_harm(job, row)}."
-    if row.partners:
-        partners = listing((f"{size:,}" for size in row.partners), limit=4)
-        detail += f" Some of those shapes need {partners} to change too."
-    if pd.isna(row.cause):
-        flaw = "just spills into a wave" if row.evidence == "grid" else "is misaligned"
-        title = f"{row.size:,} {flaw}, at a cost that this trace cannot tell: try {row.instead:,}"
-    elif np.isnan(row.saving):
-        title = capital(change)
-    else:
-        saves = "save" if job.timing.is_measured else "save a predicted"
-        title = f"{capital(change)} to {saves} {phrases.of_all(job, row.saving)}"
-        detail += f" The saving's 90% interval is {phrases.interval(row)}."
-    return Finding(title, detail, row._asdict())
+def _whole(job: JobResults) -> sizes.Whole:
+    if job.is_measured:
+        return sizes.Whole(job.gpu_seconds, "all GPU time", is_measured=True)
+    return sizes.Whole(job.matmul_seconds, "the matmul time")
 
 
 def _harm(job: JobResults, size: Any) -> str:
-    own = job.shapes_with(size.size)
+    """What the trace's kernels show of this size."""
+    shapes, whole = job.shapes_with(size.size), _whole(job)
     if size.evidence == "kernel":
-        own = own[own.evidence == "kernel"]
-        time = phrases.of_all(job, own.seconds.sum())
-        return f"puts {time} into fallback kernels ({phrases.alignments(own)})"
-    time = "" if np.isnan(size.seconds) else f". They take {phrases.of_all(job, size.seconds)}"
+        shapes = shapes[shapes.evidence == "kernel"]
+        stated = sorted(set(shapes.kernel.map(kernel_names.named_alignment)))
+        names = listing(f"align{elements}" for elements in stated)
+        return f"puts {whole.share(shapes.seconds.sum())} into fallback kernels ({names})"
+    if not job.is_measured:
+        return ""
+    time = f"They take {whole.share(size.seconds)}"
     if size.evidence == "grid":
-        return f"needs one more wave: {phrases.waves(next(own.itertuples()), job.sms)}{time}"
-    unnamed = ", though no kernel's name shows a loss" * job.timing.is_measured
-    return f"makes rows that are no multiple of {VECTOR_BYTES} bytes{unnamed}{time}"
+        return f"needs one more wave: {waves(next(shapes.itertuples()), job.sms)}. {time}"
+    return f"{sizes.usual_harm(size)}, though no kernel's name shows a loss. {time}"
 
 
 def _views(job: JobResults) -> list[Finding]:
     if (own := job.shapes[job.shapes.evidence == "address"]).empty:
         return []
     worst = next(own.itertuples())
-    title = f"Misaligned views put {phrases.of_all(job, own.seconds.sum())} into fallback kernels"
+    title = f"Misaligned views put {_whole(job).share(own.seconds.sum())} into fallback kernels"
     detail = (
         f"That is in {count(len(own), 'shape')} with aligned sizes, such as {shape_text(worst)}. "
-        f"{phrases.view(worst, job)} Align the tensor that it is sliced from, or the slice's start."
+        f"{view(worst)} Align the tensor that it is sliced from, or the slice's start."
     )
     return [Finding(title, detail, {"shapes": len(own), "seconds": own.seconds.sum()})]
 
@@ -115,7 +97,7 @@ def _no_shapes(job: JobResults) -> Finding:
             f"Profile a step without CUDA graphs (in vLLM, --enforce-eager), with {RECORDING}."
         )
     if len(job.shapes):
-        title = f"Most GEMM time has no shapes: {phrases.of_all(job, seconds)}"
+        title = f"Most GEMM time has no shapes: {_whole(job).share(seconds)}"
     elif seconds or trace["without_shapes"] or not trace["operations"]:
         title = "This trace has no shapes, so its matmuls cannot be judged"
     else:
@@ -127,7 +109,7 @@ def _where_the_time_went(job: JobResults) -> list[Finding]:
     if not job.gpu_seconds > 0:
         return []
     others = job.other_kernels.groupby("purpose").seconds.sum().sort_values(ascending=False)
-    rest = (f"{phrases.PURPOSES[name]} {duration(own)}" for name, own in others.items())
+    rest = (f"{PURPOSES[name]} {duration(own)}" for name, own in others.items())
     share = job.matmul_seconds / job.gpu_seconds
     if job.shapes.empty:
         return [
@@ -142,9 +124,9 @@ def _where_the_time_went(job: JobResults) -> list[Finding]:
 
 def _basis(job: JobResults) -> list[Finding]:
     """What the times and savings rest on."""
-    profile, has_savings = job.timing.profile, job.sizes.saving.notna().any()
-    assumed = _ASSUMED if has_savings else ""
-    if not job.timing.is_measured:
+    profile, has_savings = job.profile, job.sizes.saving.notna().any()
+    assumed = sizes.ASSUMED if has_savings else ""
+    if not job.is_measured:
         return [_predicted(job, assumed)]
     if job.sizes.empty:
         return []
@@ -159,16 +141,16 @@ def _basis(job: JobResults) -> list[Finding]:
             Finding(f"The {profile.name} profile cannot tell what these changes save", to_prove)
         ]
     title = f"Savings are estimated with the {profile.name} profile"
-    title += ", which is of another GPU" * job.timing.is_other_gpu
-    detail = sentences(assumed, *phrases.limits(job), to_prove)
+    title += ", which is of another GPU" * job.is_other_gpu
+    detail = sentences(assumed, *job.prices.caveats(job.calls), to_prove)
     return [Finding(title, detail, {"profile": profile.name})]
 
 
 def _predicted(job: JobResults, assumed: str) -> Finding:
-    if (profile := job.timing.profile) is None:
+    if (profile := job.profile) is None:
         detail = "Name the GPU that you will use, as in --gpu h100, to get predicted times."
         return Finding("No GPU ran, so there are no times", detail)
-    widened = sorted({own for own in job.shapes.dtype if job.timing.run_as(own) != own})
+    widened = sorted(set(job.shapes.dtype[job.shapes.dtype != job.shapes.runs_as]))
     untimed = int(job.shapes.seconds.isna().sum())
     detail = sentences(
         f"The matmuls would take {duration(job.matmul_seconds)}; other kernels are not predicted."
@@ -177,6 +159,19 @@ def _predicted(job: JobResults, assumed: str) -> Finding:
         f"Matmuls in {listing(widened)} are judged as bfloat16." * bool(widened),
         "Attention ran as plain matmuls, which a GPU would fuse." * bool(job.trace["in_attention"]),
         assumed,
-        *phrases.limits(job),
+        *job.prices.caveats(job.calls),
     )
     return Finding(f"No GPU ran: all times are predicted by the {profile.name} profile", detail)
+
+
+def waves(shape: Any, sms: int | None) -> str:
+    if not (launch := launch_of(shape, sms)):
+        return ""
+    tiles = f"{count(launch.tiles, 'tile')} of {launch.tile[0]}×{launch.tile[1]}"
+    return f"{tiles} on {sms} SMs make {count(launch.waves, 'wave')}"
+
+
+def view(shape: Any) -> str:
+    if shape.leading % vector_length(shape.runs_as):
+        return f"An operand's rows lie {shape.leading:,} elements apart."
+    return "An operand's start or row stride must be misaligned."

@@ -1,9 +1,10 @@
-"""The shape to use instead of a measured one. The summary, the report and the advice share it."""
+"""The shape to use instead of a dip in a sweep. The summary, the report and the advice share it."""
+
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
-from analysis_utils.gemm import settings
 from analysis_utils.gemm.model import proofs
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.model.prediction import placed, predict
@@ -17,6 +18,7 @@ from analysis_utils.gemm.shapes import (
     follows_directions,
     round_up,
 )
+from analysis_utils.gemm.sizing import sizes
 
 _AT_ONCE = 200_000  # to bound the memory
 
@@ -24,40 +26,53 @@ _AT_ONCE = 200_000  # to bound the memory
 def instead(fit: Fit, positions: np.ndarray) -> pd.DataFrame:
     """For those of these fitted shapes that have a faster one: its sizes and its `speedup`.
 
-    That is a larger shape which was measured (`is_measured`), unless the model says that padding
-    to an aligned size which was not would be clearly better.
+    The options are the fastest larger shape of the run, and the shape with its misaligned sizes
+    padded. `is_measured` says whether the run holds the chosen one, or the model predicted it.
     """
     parts = np.split(positions, range(_AT_ONCE, len(positions), _AT_ONCE))
     return pd.concat(_instead(fit, fit.shapes.iloc[part]) for part in parts)
 
 
 def _instead(fit: Fit, shapes: pd.DataFrame) -> pd.DataFrame:
-    larger = shapes.larger.to_numpy()
-    gap = proofs.excess(fit.shapes, larger, shapes.seconds.to_numpy(), fit.noise)
-    speedup = shapes.seconds / fit.shapes.seconds.to_numpy()[larger]
-    best = fit.shapes[SIZES].iloc[larger].set_axis(shapes.index)
-    best = best.assign(speedup=np.where(gap > 0, speedup, 1), is_measured=True)
-
+    options = [_if_proved(fit, shapes, shapes.larger.to_numpy())]
     slow = shapes[shapes.penalty > 0]
-    found = fit.cost.penalties.of(slow)
-    for multiple in ALIGNMENTS[3:] if len(slow) else ():
+    for padded in _padded(fit, slow) if len(slow) else ():
+        measured = fit.shapes[SHAPE].reset_index(names="position")
+        position = padded[SHAPE].merge(measured, "left").position.fillna(-1).to_numpy(int)
+        options.append(_if_proved(fit, slow.loc[padded.index], position))
+        padded = padded[(position < 0) & follows_the_run(fit, slow.loc[padded.index], padded)]
+        if len(padded):
+            speedup = _speedup(fit, slow.loc[padded.index], padded)
+            predicted = padded[SIZES].assign(speedup=speedup, is_measured=False)
+            options.append(predicted[np.log(speedup) >= fit.noise.threshold(1)])
+    found = pd.concat(options)
+    # So that a prediction must beat a measurement by twice the noise.
+    times = {"question": found.index, "seconds": 1 / found.speedup, "margin": 4 * fit.noise.judged}
+    old, new = shapes[SIZES].loc[found.index].to_numpy(), found[SIZES].to_numpy()
+    best = sizes.best_first(old, new, found.assign(**times)).drop_duplicates("question")
+    return best[[*SIZES, "speedup", "is_measured"]]
+
+
+def _if_proved(fit: Fit, shapes: pd.DataFrame, larger: np.ndarray) -> pd.DataFrame:
+    """The larger shapes at these positions, where they were measured as clearly faster."""
+    is_faster = proofs.excess(fit.shapes, larger, shapes.seconds.to_numpy(), fit.noise) > 0
+    speedup = shapes.seconds / fit.shapes.seconds.to_numpy()[larger]
+    found = fit.shapes[SIZES].iloc[larger].set_axis(shapes.index)
+    return found.assign(speedup=speedup, is_measured=True)[is_faster]
+
+
+def _padded(fit: Fit, slow: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """For each multiple from 8 to 64, the shapes with their costly sizes rounded up to it."""
+    penalties = fit.cost.penalties
+    found = penalties.of(slow)
+    for multiple in ALIGNMENTS[3:]:
         padded = slow[[*SHAPE, "setup", "along"]].copy()
         for name in DIMENSIONS:
-            is_about = [name in sizes for sizes in fit.cost.penalties.lookup]
+            is_about = [name in names for names in penalties.lookup]
             is_costly = (found[:, is_about] >= 0).any(axis=1)
             padded[name] = round_up(slow[name], np.where(is_costly, multiple, 1)).astype(int)
             padded[f"align_{name}"] = alignment(padded[name])
-        is_new = padded[SHAPE].merge(fit.shapes[SHAPE], "left", indicator="seen").seen != "both"
-        padded = padded[is_new.to_numpy() & follows_the_run(fit, slow, padded)]
-        if padded.empty:
-            continue
-        speedup, so_far = _speedup(fit, slow.loc[padded.index], padded), best.loc[padded.index]
-        needed = np.where(so_far.is_measured, 2 * fit.noise.judged, 0) + settings.FINEST_SCALE
-        is_better = np.log(speedup / so_far.speedup) > needed
-        is_better &= np.log(speedup) >= fit.noise.threshold(1)
-        option = padded[SIZES].assign(speedup=speedup, is_measured=False)[is_better]
-        best.loc[option.index] = option
-    return best[best.speedup > 1]
+        yield padded[(padded[DIMENSIONS] != slow[DIMENSIONS]).any(axis=1)]
 
 
 def _speedup(fit: Fit, slow: pd.DataFrame, padded: pd.DataFrame) -> Floats:

@@ -1,4 +1,4 @@
-"""Times for advice from a run, with a strict account of what it covers."""
+"""Times from a run, with a strict account of what it covers."""
 
 from dataclasses import dataclass
 
@@ -7,15 +7,16 @@ import pandas as pd
 from scipy.stats import norm
 
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.advice.timing import Timer
-from analysis_utils.gemm.model import proofs, remedies
+from analysis_utils.gemm.model import proofs
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.model.prediction import locate, predict
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES
+from analysis_utils.gemm.sizing import remedies
+from analysis_utils.gemm.sizing.prices import Prices
 
 
 @dataclass(frozen=True)
-class RunTimer(Timer):
+class RunPrices(Prices):
     fit: Fit
     setup: dict[str, str]
     """Picks one of its data types, layouts and devices."""
@@ -30,21 +31,18 @@ class RunTimer(Timer):
         return self.fit.series["dtype"][series]
 
     @property
-    def landmarks(self) -> pd.DataFrame:
+    def measured_sizes(self) -> pd.DataFrame:
         return self.fit.shapes[SIZES]
 
-    def estimate(self, shapes: pd.DataFrame) -> pd.DataFrame:
+    def _estimate(self, shapes: pd.DataFrame) -> pd.DataFrame:
         """Each shape also gets its `series`, and its `position` among the fitted shapes, or -1.
 
         Shapes are matched by size and never by an operation's name, which may mislead. If only the
         batch or m lies outside the run, by up to `MOST_SCALING`, the time is scaled in proportion.
         """
-        shapes = shapes.reset_index(drop=True)
-        asked = shapes[SIZES].assign(**self.setup)
-        if "is_backward" in shapes:  # the run stands for the forward pass, in whatever layout
-            asked["contiguous"] = shapes.contiguous.where(
-                shapes.is_backward, self.setup.get("contiguous", "")
-            )
+        # The run stands for the forward pass, in whatever layout it has.
+        layouts = shapes.contiguous.where(shapes.is_backward, self.setup.get("contiguous", ""))
+        asked = shapes[SIZES].assign(**self.setup | {"contiguous": layouts})
         clipped = self._clipped(asked)
         scale = asked.batch * asked.m / (clipped.batch * clipped.m)
         stretch = np.abs(np.log(asked[["batch", "m"]] / clipped[["batch", "m"]])).sum(axis=1)
@@ -54,31 +52,33 @@ class RunTimer(Timer):
         is_beside = (query.distance <= settings.BESIDE) & (predicted.high < 2 * predicted.low)
         baseline = self.fit.shapes.baseline.to_numpy()[query.nearest]
         attainable = np.exp(self.fit.cost.stages(query).ideal + baseline)
-        return shapes.assign(
-            seconds=predicted.seconds * scale,
-            margin=np.hypot(
-                np.log(predicted.high / predicted.low) / 2, settings.SCALING_ERROR * stretch
-            ),
-            loss=np.maximum(1 - attainable / predicted.seconds, 0),
-            covered=(~predicted.outside | is_beside)
-            & (stretch <= np.log(settings.MOST_SCALING) + 1e-9),
-            scale=scale,
-            series=query.series,
-            position=query.nearest.where(
-                (query.distance == 0) & (stretch == 0) & ~query.is_other_layout, -1
-            ),
+        is_covered = (~predicted.outside | is_beside) & (
+            stretch <= np.log(settings.MOST_SCALING) + 1e-9
         )
+        is_fitted = (query.distance == 0) & (stretch == 0) & ~query.is_other_layout
+        margin = np.log(predicted.high / predicted.low) / 2
+        found = {
+            "seconds": (predicted.seconds * scale).where(is_covered),
+            "margin": np.hypot(margin, settings.SCALING_ERROR * stretch),
+            "loss": np.maximum(1 - attainable / predicted.seconds, 0).where(is_covered),
+            "scale": scale,
+            "series": query.series,
+            "position": query.nearest.where(is_fitted, -1),
+        }
+        return pd.DataFrame(found)
 
     def follows(self, before: pd.DataFrame, after: pd.DataFrame) -> np.ndarray:
         return remedies.follows_the_run(self.fit, before, after)
 
-    def remedies(self, estimated: pd.DataFrame) -> pd.DataFrame:
-        positions = estimated.position[estimated.position >= 0]
+    def measured_dips(self, priced: pd.DataFrame) -> pd.DataFrame:
+        positions = priced.position[priced.position >= 0]
         found = remedies.instead(self.fit, np.unique(positions))
         found = positions.to_frame().join(found, "position", "inner")
         if found.empty:
-            return super().remedies(estimated)
-        margin = np.hypot(estimated.margin[found.index], self.estimate(found).margin.to_numpy())
+            return super().measured_dips(priced)
+        before = priced.loc[found.index]
+        after = self.price(before.assign(**dict(found[SIZES])))
+        margin = np.hypot(before.margin, after.margin.to_numpy())
         # Two timings are as sure as the noise, whatever lies around them.
         noise = norm.ppf(0.95) * np.sqrt(2) * max(self.fit.noise.judged, settings.FINEST_SCALE)
         return found.assign(
@@ -86,20 +86,18 @@ class RunTimer(Timer):
             margin=margin.mask(found.is_measured, margin.clip(upper=noise)),
         )
 
-    def measured_options(self, shape: pd.DataFrame) -> pd.DataFrame:
+    def larger_shapes(self, call: pd.DataFrame) -> pd.DataFrame:
         """Aligned ones nearby; and the fastest, however far away, if it is clearly faster."""
-        own, measured, noise = self.estimate(shape), self.fit.shapes[DIMENSIONS], self.fit.noise
-        sizes = own[DIMENSIONS].iloc[0]
+        measured, noise = self.fit.shapes[DIMENSIONS], self.fit.noise
+        sizes = call[DIMENSIONS].iloc[0]
         is_near = (measured >= sizes) & (measured <= (1 + settings.PADDING_REACH) * sizes)
         near = measured[(is_near & ((measured % 8 == 0) | (measured == sizes))).all(axis=1)]
-        known, seconds = (
-            self.fit.shapes[self.fit.shapes.series == own.series[0]],
-            own.seconds.to_numpy(),
-        )
-        asked, others = own[SIZES].to_numpy(float), known[SIZES].to_numpy(float)
+        known = self.fit.shapes[self.fit.shapes.series == call.series[0]]
+        seconds = call.seconds.to_numpy()
+        asked, others = call[SIZES].to_numpy(float), known[SIZES].to_numpy(float)
         found = proofs.search(asked, seconds, others, known.at_most.to_numpy(), noise)
         fastest = known.iloc[found[proofs.excess(known, found, seconds, noise) > 0]]
-        return pd.concat([near.assign(batch=own.batch[0])[SIZES], fastest[SIZES]])
+        return pd.concat([near.assign(batch=call.batch[0])[SIZES], fastest[SIZES]])
 
     def _clipped(self, shapes: pd.DataFrame) -> pd.DataFrame:
         """With the batch and m brought into the range of the nearest sweep."""

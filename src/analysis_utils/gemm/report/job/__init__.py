@@ -1,1 +1,0 @@
-"""A job's trace in words and figures."""

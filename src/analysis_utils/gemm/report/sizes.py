@@ -1,0 +1,125 @@
+"""The "sizes to change", in words and as a table. Every way in shows them through this file."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from analysis_utils.gemm.shapes import VECTOR_BYTES
+from analysis_utils.runs import Finding
+from analysis_utils.wording import capital, count, duration, listing, percent, sentences, shorten
+
+ASSUMED = (
+    "A saving allows for the added work. It assumes that the size changes in the model, with no "
+    "copy at each call."
+)
+
+
+@dataclass(frozen=True)
+class Whole:
+    """The time of which a saving is a share."""
+
+    seconds: float
+    name: str
+    is_measured: bool = False
+
+    def share(self, seconds: float) -> str:
+        return f"{duration(seconds)} ({percent(seconds / self.seconds)} of {self.name})"
+
+
+def finding(size: Any, whole: Whole, harm: str = "") -> Finding:
+    """For a row of `sizes.SIZE_COLUMNS`. `harm` says what the size does, if kernels show that."""
+    where = f"{count(size.shapes, 'shape')} and {count(size.calls, 'call')}"
+    if size.module:
+        where += f" of {size.module}"
+    detail = sentences(
+        f"The size {size.size:,}, in {where}, {harm or usual_harm(size)}.",
+        _partners(size),
+        _interval(size),
+        "" if np.isnan(size.saving) else as_good(size.as_good),
+    )
+    return Finding(_title(size, whole), detail, size._asdict())
+
+
+def _title(size: Any, whole: Whole) -> str:
+    if np.isnan(size.saving):
+        if pd.notna(size.cause):
+            return capital(_change(size, "pad", "cut"))
+        flaw = "just spills into a wave" if size.evidence == "grid" else "is misaligned"
+        subject = f"{size.name} {flaw} at {size.size:,}" if size.name else f"{size.size:,} {flaw}"
+        return f"{subject}, at a cost that is not known here: try {size.instead:,}"
+    if not is_sure(size):
+        return (
+            f"Try {_change(size, 'padding', 'cutting')}, which may save {whole.share(size.saving)}"
+        )
+    saves = "save" if whole.is_measured else "save a predicted"
+    return f"{capital(_change(size, 'pad', 'cut'))} to {saves} {whole.share(size.saving)}"
+
+
+def is_sure(size: Any) -> bool:
+    return bool(size.low > 0)
+
+
+def _change(size: Any, pad: str, cut: str) -> str:
+    named = f"{size.name} from " if size.name else ""
+    return f"{pad if size.instead > size.size else cut} {named}{size.size:,} to {size.instead:,}"
+
+
+def usual_harm(size: Any) -> str:
+    if size.evidence == "profile":
+        return "is aligned, but less round than the fastest kernels prefer"
+    return f"makes rows that are no multiple of {VECTOR_BYTES} bytes"
+
+
+def _partners(size: Any) -> str:
+    partners = listing((f"{partner:,}" for partner in size.partners), limit=4)
+    return f"Some of those shapes need {partners} to change too." if partners else ""
+
+
+def _interval(size: Any) -> str:
+    if np.isnan(size.saving):
+        return ""
+    doubt = "" if is_sure(size) else ", so measure it first"
+    return f"The saving's 90% interval is {interval(size)}{doubt}."
+
+
+def as_good(ties: list[int]) -> str:
+    others = listing((f"{other:,}" for other in ties), limit=6)
+    return f"{others} {'are' if ties[1:] else 'is'} as good." if ties else ""
+
+
+def more_sizes(sizes: pd.DataFrame, whole: Whole) -> list[Finding]:
+    """One finding for all the sizes that get none of their own."""
+    if sizes.empty:
+        return []
+    title = f"{count(len(sizes), 'more size')} could change"
+    if sizes.saving.notna().any():
+        saves = "to save" if (sizes.low > 0).all() else "which may save"
+        title += f", {saves} {whole.share(sizes.saving.sum())}"
+    changes = listing((f"{row.size:,} to {row.instead:,}" for row in sizes.itertuples()), limit=6)
+    return [Finding(title, f"Change {changes}.", {"sizes": len(sizes)})]
+
+
+def interval(row: Any) -> str:
+    return f"{duration(row.low)} to {duration(row.high)}"
+
+
+def saving(row: Any) -> str:
+    return "not known" if np.isnan(row.saving) else f"{duration(row.saving)} ({interval(row)})"
+
+
+def table(sizes: pd.DataFrame) -> pd.DataFrame:
+    rows = pd.DataFrame(
+        {
+            "name": size.name,
+            "size": f"{size.size:,}",
+            "use instead": f"{size.instead:,}",
+            "as good": listing((f"{other:,}" for other in size.as_good), limit=4),
+            "calls": f"{size.calls:,}",
+            "where": shorten(size.module),
+            "saving (90% interval)": saving(size),
+        }
+        for size in sizes.itertuples()
+    )
+    return rows.loc[:, (rows != "").any()]

@@ -1,0 +1,89 @@
+"""A config and a micro-batch as a table of calls."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from analysis_utils.gemm.shapes import DIMENSIONS
+from analysis_utils.gemm.sizing import calls
+from analysis_utils.gemm.sizing.calls import Size
+from analysis_utils.gemm.sizing.configs import Config, positive
+from analysis_utils.gemm.sizing.prices import Prices
+from analysis_utils.gemm.sizing.transformer import Gemm, Transformer
+
+SEQUENCE = "sequence_length"
+_USUAL_SEQUENCE, _USUAL_TOKENS = 2048, 8192
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model at work, with the source of its times."""
+
+    config: Config
+    prices: Prices
+    sequence_length: int
+    micro_batch: int
+    training: bool
+
+    @property
+    def settings(self) -> dict[str, int]:
+        names = ["sequence_length", "micro_batch", "training"]
+        return {name: getattr(self, name) for name in names}
+
+    def priced(self, *models: Transformer) -> pd.DataFrame:
+        """The priced calls of the config's model, or those of several designs one after another.
+
+        `design` numbers the designs, and `layer` is the `op` of a call's forward product.
+        """
+        rows = [
+            {"design": number} | self._row(gemm, sizes)
+            for number, model in enumerate(models or [self.config.model])
+            for sizes in [self._sizes(model)]
+            for gemm in model.gemms(self.sequence_length, self.micro_batch, self.training)
+        ]
+        table = pd.DataFrame(rows)
+        dtype = np.where(table.pop("keeps_16_bits"), self.prices.wide_dtype, self.prices.dtype)
+        return self.prices.price(calls.table(table.assign(dtype=dtype)))
+
+    def _sizes(self, model: Transformer) -> dict[str, Size]:
+        """Those that can be padded with no change to the model's outputs."""
+        found = {"sequence": Size(self.sequence_length, SEQUENCE, exact=True)}
+        for name in ("vocabulary", "mlp", "expert_mlp"):
+            key = self.config.names[name]
+            found[name] = Size(getattr(model, name), key, model.tensor_parallel, exact=True)
+        return found
+
+    @staticmethod
+    def _row(gemm: Gemm, sizes: dict[str, Size]) -> dict[str, object]:
+        row = gemm._asdict()
+        for dimension, name in zip(DIMENSIONS, row.pop("grows_with"), strict=True):
+            row[f"{dimension}_size"] = sizes.get(name)
+        layer = gemm.layer or gemm.op
+        about = {"is_backward": bool(gemm.layer), "keeps_16_bits": gemm.keeps_16_bits}
+        return row | about | {"layer": layer, "module": layer}
+
+
+def best_covered(
+    config: Config, prices: Prices, sequence: int | None, batch: int | None, training: bool
+) -> Workload:
+    """Where the sequence length or the micro-batch is not given, the one that is covered best."""
+    longest, known = min(config.positions or _USUAL_SEQUENCE, 2**20), prices.measured_sizes
+    if sequence is not None:
+        sequences = [positive("sequence_length", sequence)]
+    elif len(known):
+        sequences = [longest, _USUAL_SEQUENCE, *known.m.mode()[:1]]
+    else:
+        sequences = [min(longest, _USUAL_SEQUENCE)]
+    if batch is not None:
+        batches = [positive("micro_batch", batch)]
+    else:
+        batches = [1, 2, 4, 8, 16, 32] if len(known) else [max(_USUAL_TOKENS // sequences[0], 1)]
+    options = [Workload(config, prices, s, b, training) for s in sequences for b in batches]
+    return max(options, key=_coverage) if options[1:] else options[0]
+
+
+def _coverage(workload: Workload) -> tuple[int, float]:
+    """How many calls are covered, and how little their times had to be scaled."""
+    covered = workload.priced().query("covered")
+    return len(covered), -round(np.abs(np.log(covered.scale)).sum(), 9)
