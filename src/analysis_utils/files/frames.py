@@ -1,15 +1,19 @@
 """Tables that are no text: Parquet files, workbooks and DataFrames."""
 
+import csv
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
 
 from analysis_utils.errors import InputError
-from analysis_utils.files import limits, workbooks
+from analysis_utils.files import isolation, limits
 from analysis_utils.files.sources import Source, check_size
 from analysis_utils.files.tables import check_names
 
@@ -17,7 +21,7 @@ from analysis_utils.files.tables import check_names
 def opened(source: Source) -> list[Source]:
     """A Parquet file as a frame, each sheet of a workbook as CSV, and any other file as it is."""
     if source.head.startswith(b"PK\x03\x04"):  # `archives` has unpacked any other zip file
-        return workbooks.sheets(source)
+        return sheets(source)
     if source.head.startswith(b"\xd0\xcf\x11\xe0"):
         raise source.error("is an old or encrypted Office file. Save it as .xlsx or CSV.")
     if not source.head.startswith(b"PAR1"):
@@ -58,3 +62,55 @@ def from_frame(frame: pd.DataFrame, path: Path) -> Source:
     for name in frame.select_dtypes("timedelta"):
         frame[name] = (frame[name] / pd.Timedelta(1, "s")).map("{} s".format)
     return Source(path, b"", frame)
+
+
+def sheets(source: Source) -> list[Source]:
+    """Each sheet that holds anything, as a file of its own."""
+    whole = Source(source.path, source.data)
+    try:
+        texts = isolation.call(_texts, whole, extra_bytes=limits.WORKBOOK_MEMORY)
+    except MemoryError:
+        limit = limits.size(limits.WORKBOOK_MEMORY)
+        raise source.error(f"takes more than {limit} to read, which is the limit.") from None
+    filled = {title: text for title, text in texts.items() if text.strip(b',"\n')}
+    if len(filled) <= 1:
+        return [Source(source.path, b"".join(filled.values()))]
+    return [Source(source.path / title.lstrip("/"), text) for title, text in filled.items()]
+
+
+def _texts(source: Source) -> dict[str, bytes]:
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(source.data))
+        names = [own.name for own in book.sheets_metadata if own.typ == SheetTypeEnum.WorkSheet]
+        return {name: _as_csv(_rows(book.get_sheet_by_name(name), source)) for name in names}
+    except CalamineError as error:
+        raise source.error(f"is a damaged or oversized workbook ({error}).") from None
+
+
+def _rows(sheet: CalamineSheet, source: Source) -> list[list[str]]:
+    last_row, last_column = sheet.end or (0, 0)
+    check_size(source, last_row + 1, last_column + 1)
+    rows = [list(map(_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+    # A merged cell holds for all its rows, as in the index that pandas writes.
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+        for row in rows[top + 1 : bottom + 1] if left <= last_column else []:
+            row[left] = rows[top][left]
+    return rows
+
+
+def _text(cell: Any) -> str:
+    is_whole = isinstance(cell, float) and cell.is_integer()  # Excel has no integers
+    return str(int(cell)) if is_whole else " ".join(str(cell).split())
+
+
+def _as_csv(rows: list[list[str]]) -> bytes:
+    text = io.StringIO()
+    writer, width = csv.writer(text, lineterminator="\n"), 0
+    for cells in rows:
+        # No wider than the rows so far, so that a wider table further down is not taken for rows.
+        width = max([width, *(i for i, cell in enumerate(cells, start=1) if cell)])
+        if any(cells[1:]):
+            writer.writerow(cells[:width])
+        else:  # a title, or a log that was pasted into the first column
+            text.write(cells[0] + "\n")
+    return text.getvalue().encode(errors="replace")

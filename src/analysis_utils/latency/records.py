@@ -79,14 +79,14 @@ def column_names(source: Source, also: Sequence[str] = ()) -> list[str]:
     return json_keys(source, numeric=True)
 
 
-def _header(source: Source, also: Sequence[str] = ()) -> scanner.Header | None:
+def _header(source: Source, also: Sequence[str] = ()) -> scanner.Section | None:
     def is_header(names: list[str]) -> bool:
         is_plain = all(len(name) < 40 and not re.search(r'[:"{]|^[\d.]+$', name) for name in names)
         return is_plain and any(
             name in also or (_tells_of_time(name) and name.count(" ") < 3) for name in names
         )
 
-    return scanner.find_header(source, is_header)
+    return scanner.find_header(source, is_header, spaces=False)
 
 
 def _tells_of_time(name: str) -> bool:
@@ -100,7 +100,7 @@ def read(source: Source, phases: Sequence[str] = ()) -> Table:
     if source.frame is not None:
         table = Table(source.frame.apply(_plain))
     elif header := _header(source, phases):
-        table = scanner.read(source, header)
+        (table,) = scanner.tables(source, header)
     else:
         table = read_json(source, lambda names: any(map(is_time, names)))
     for name in list(table.cells):

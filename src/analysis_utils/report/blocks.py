@@ -137,10 +137,15 @@ class Figure:
 
         return style.drawn(self.title, self.draw, self.height)
 
-    def png(self, is_narrow: bool = False) -> bytes:
+    def png(self) -> bytes:
         from analysis_utils.report import style
 
-        return style.render(self.title, self.draw, self.height, is_narrow)
+        return style.render(self.title, self.draw, self.height)
+
+    def pngs_for_a_page(self) -> tuple[bytes, bytes]:
+        from analysis_utils.report import style
+
+        return style.render_for_a_page(self.title, self.draw, self.height)
 
 
 PIXELS = 900
@@ -175,10 +180,10 @@ def show(*parts: Part | None, metadata: dict[str, Any] | None = None) -> None:
     for part in filter(None, parts):
         # Drawn here and not by IPython, which would swallow an exception.
         if isinstance(part, Figure):
-            bundle = {"text/plain": repr(part), "image/png": base64.b64encode(part.png()).decode()}
-            about = {"alt": part.title, "width": PIXELS}
-            if is_for_a_page():
-                about["narrow"] = base64.b64encode(part.png(is_narrow=True)).decode()
+            pngs = part.pngs_for_a_page() if is_for_a_page() else [part.png()]
+            wide, *narrow = (base64.b64encode(png).decode() for png in pngs)
+            bundle = {"text/plain": repr(part), "image/png": wide}
+            about = {"alt": part.title, "width": PIXELS} | {"narrow": png for png in narrow}
             display(bundle, metadata={"image/png": about}, raw=True)
         else:
             display(part.bundle(), metadata=metadata, raw=True)

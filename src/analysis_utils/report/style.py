@@ -6,9 +6,11 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -45,15 +47,50 @@ _SETTINGS = sns.axes_style("whitegrid") | {
 
 
 class _ReportFigure(Figure):
+    has_panels = False
+
     def _repr_png_(self) -> bytes:
         """Jupyter shows a figure by itself only once pyplot has made one."""
         with _styled():
             return _png(self)
 
 
-def render(title: str, draw: Callable[[Figure], object], height: float, narrow: bool) -> bytes:
+def render(title: str, draw: Callable[[Figure], object], height: float) -> bytes:
     with _styled():
-        return _png(_figure(title, draw, height, _NARROW if narrow else WIDTH))
+        return _png(_figure(title, draw, height))
+
+
+def render_for_a_page(
+    title: str, draw: Callable[[Figure], object], height: float
+) -> tuple[bytes, bytes]:
+    """The figure, and its version for a phone.
+
+    A panel is about as wide as a phone, so panels are drawn once, then cut out and stacked. A
+    figure that is one wide plot has to be drawn again.
+    """
+    with _styled():
+        figure = _figure(title, draw, height)
+        wide = _png(figure)
+        if figure.has_panels:
+            draw = partial(_stack_panels, figure)
+        return wide, _png(_figure(title, draw, height, _NARROW))
+
+
+def _stack_panels(wide: Any, narrow: Figure) -> None:
+    pixels, panels = np.asarray(wide.canvas.buffer_rgba())[::-1], []
+    for ax in wide.axes:
+        left, bottom, right, top = ax.get_tightbbox().padded(2).extents.clip(0).astype(int)
+        panels.append(pixels[bottom:top, left:right])
+    heights = [_NARROW * len(panel) / panel.shape[1] for panel in panels]
+    narrow.set_figheight(0.4 + sum(heights))
+    for panel, ax in zip(panels, narrow.subplots(len(panels), height_ratios=heights), strict=True):
+        ax.imshow(panel, origin="lower")
+        ax.set_axis_off()
+    for key in wide.legends:
+        names, title = [text.get_text() for text in key.get_texts()], key.get_title().get_text()
+        legend_below(
+            narrow, key.legend_handles, names, ncols=4, **{"title": title} if title else {}
+        )
 
 
 def drawn(title: str, draw: Callable[[Figure], object], height: float) -> Figure:
@@ -72,7 +109,7 @@ def _styled() -> Iterator[None]:
 
 def _figure(
     title: str, draw: Callable[[Figure], object], height: float, width: float = WIDTH
-) -> Figure:
+) -> _ReportFigure:
     figure = _ReportFigure(figsize=(width, height), dpi=150, layout="constrained")
     draw(figure)
     heading, size = textwrap.fill(label(title, 200), 90), 11.5
@@ -108,31 +145,30 @@ def _wrap_labels(ax: Axes) -> int:
     return len(names) * max((name.count("\n") for name in names), default=0)
 
 
-def panels(figure: Figure, count: int, across: int | None = None, **settings: Any) -> list[Axes]:
+def panels(figure: Any, count: int, across: int | None = None, **settings: Any) -> list[Axes]:
     """Side by side, in rows of `across`; on a phone, one below the other."""
     across = min(across or count, count)
-    if is_narrow(figure):
-        figure.set_figheight(0.9 + 2.3 * count)
-        return list(figure.subplots(count, squeeze=False).flat)
+    figure.has_panels = count > 1
     axes = list(figure.subplots(-(-count // across), across, squeeze=False, **settings).flat)
     for spare in axes[count:]:
         spare.remove()
+    for ax in axes[:count]:
+        ax.tick_params(labelleft=True)  # also where the axis is shared, since a phone parts them
     return axes[:count]
 
 
 def legend_below(figure: Any, *entries: Any, ncols: int, **settings: Any) -> None:
     if is_narrow(figure):
-        ncols, settings = (
-            min(ncols, 4 if "title" in settings else 2),
-            settings | {"columnspacing": 1},
-        )
+        ncols = min(ncols, 4 if "title" in settings else 2)
+        settings |= {"columnspacing": 1}
     made = figure.legend(*entries, loc="outside lower center", ncols=ncols, **settings)
     if is_narrow(figure):
         _make_taller(figure, len(made.get_texts()) / ncols)
 
 
 def _png(figure: Figure) -> bytes:
-    FigureCanvasAgg(figure).print_png(png := io.BytesIO())  # savefig would draw it all twice
+    # savefig would draw it all twice
+    FigureCanvasAgg(figure).print_png(png := io.BytesIO(), pil_kwargs={"compress_level": 3})
     return png.getvalue()
 
 

@@ -15,7 +15,7 @@ from analysis_utils.gemm.read import hints, log, plausibility, sizes
 from analysis_utils.gemm.read import table as tables
 from analysis_utils.gemm.read import trace as traces
 from analysis_utils.gemm.read.columns import by_role, parse_mapping
-from analysis_utils.gemm.read.layouts import Wishes, find_tables, has_table
+from analysis_utils.gemm.read.layouts import TableOptions, find_tables, has_table
 from analysis_utils.gemm.read.timings import checked_unit
 from analysis_utils.gemm.shapes import (
     LABEL_COLUMNS,
@@ -36,20 +36,22 @@ def recognises(source: Source, options: Mapping[str, Any]) -> bool:
     if is_trace(source) or log.recognises(source):
         return True
     is_for_requests = "group" in options or "phases" in options
-    return not is_for_requests and has_table(source, _wishes(options), options["kind"] == "gemm")
+    return not is_for_requests and has_table(
+        source, _table_options(options), options["kind"] == "gemm"
+    )
 
 
 def hint(source: Source, options: Mapping[str, Any]) -> str | None:
     """What would make a file that is not recognised a GEMM run."""
-    if has_table(source, wishes := _wishes(options), is_settled=True):
-        table = find_tables(source, wishes)[0]
+    if has_table(source, given := _table_options(options), is_settled=True):
+        table = find_tables(source, given)[0]
         return f"As a GEMM table, it {sizes.question(table, by_role(table.cells))}"
     return hints.pattern(source) or hints.mapping(source)
 
 
-def _wishes(options: Mapping[str, Any]) -> Wishes:
+def _table_options(options: Mapping[str, Any]) -> TableOptions:
     unit, pattern = options.get("unit"), options.get("pattern")
-    return Wishes(
+    return TableOptions(
         parse_mapping(options.get("columns")),
         None if unit is None else checked_unit(unit),
         None if pattern is None else records.compile_pattern(pattern),
@@ -69,9 +71,9 @@ def read(
         table, notes, context = traces.read(found)
         others = wording.listing(source.name for source in sources if source not in found)
         return table, notes + [f"Skipped, as no trace: {others}."] * bool(others), context
-    wishes = _wishes({"columns": columns, "unit": unit, "pattern": pattern})
+    given = _table_options({"columns": columns, "unit": unit, "pattern": pattern})
     table, notes = join_files(
-        sources, lambda source: _read_one(source, order, wishes), skip_bad=True
+        sources, lambda source: _read_one(source, order, given), skip_bad=True
     )
     if "file" in table:
         table = table.fillna({name: "" for name in _LABELS if name in table})
@@ -80,12 +82,14 @@ def read(
     return table, notes, {}
 
 
-def _read_one(source: Source, order: str | None, wishes: Wishes) -> tuple[pd.DataFrame, list[str]]:
-    if wishes.pattern or not log.recognises(source):
+def _read_one(
+    source: Source, order: str | None, given: TableOptions
+) -> tuple[pd.DataFrame, list[str]]:
+    if given.pattern or not log.recognises(source):
         if order:
             raise source.error("a table names its m, n and k, so `order` does not apply.")
-        table, notes = tables.read(source, wishes)
-    elif wishes.mapping or wishes.unit:
+        table, notes = tables.read(source, given)
+    elif given.mapping or given.unit:
         raise source.error("a log has no columns, so `columns` and `unit` do not apply.")
     else:
         table, notes = log.read(source, order)

@@ -60,3 +60,21 @@ def added(table: Table, wanted: set[str]) -> tuple[Table, list[str]]:
     note = f"Took {stated} from the title or the footer."
     cells = table.cells.assign(**{name: columns[name].to_numpy() for name in found})
     return replace(table, cells=cells, notes=[*table.notes, note]), found
+
+
+def with_operations(tables: list[Table]) -> list[Table]:
+    """Triton prints each table under its plot's name. Names that differ are the operations."""
+    titles = {
+        line: last[:-1] if (last := "".join(lines[-1:]).strip()).endswith(":") else ""
+        for table in tables
+        for line, lines in table.titles.items()
+    }
+    distinct = set(titles.values())
+    if len(distinct) == len({tuple(facts([title]).items()) for title in distinct}):
+        return tables  # they differ only in sizes, types or units, which have their own columns
+    ops = pd.Series(titles).sort_index()
+    named = (
+        {"op": ops.reindex(table.cells.index, method="ffill").to_numpy()} | dict(table.cells)
+        for table in tables
+    )
+    return [replace(t, cells=pd.DataFrame(cells)) for t, cells in zip(tables, named, strict=True)]

@@ -7,7 +7,7 @@ from itertools import takewhile
 import pandas as pd
 
 from analysis_utils import wording
-from analysis_utils.files import printed
+from analysis_utils.files import scanner
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table, check_names, key, labels
 from analysis_utils.gemm.shapes import COLUMN_MAJOR
@@ -28,11 +28,13 @@ def _is_header(names: list[str]) -> bool:
 def recognises(source: Source) -> bool:
     # The report that the profiler prints first can be long, but nobody retypes that.
     is_marked = b"OperationKind" in source.utf8 or bool(_MARK.search(source.top))
-    return is_marked and printed.has_header(source.text, _MARK, _is_header)
+    return is_marked and bool(scanner.find_marked_header(source, _MARK, _is_header))
 
 
 def read(source: Source) -> Table:
-    return printed.joined(source, list(printed.sections(source, _MARK, _is_header)))
+    sections = scanner.marked_sections(source, _MARK, _is_header)
+    records = {line: row for section in sections for line, row in section.records().items()}
+    return scanner.joined(source, sections, records)
 
 
 def translated(table: Table, source: Source) -> Table:

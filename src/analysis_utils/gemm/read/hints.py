@@ -3,8 +3,10 @@
 import re
 import shlex
 
+import pandas as pd
+
 from analysis_utils import wording
-from analysis_utils.files import records, scanner, unnamed
+from analysis_utils.files import records, scanner
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table, labels
 from analysis_utils.gemm.read import timings
@@ -81,14 +83,16 @@ def _any_table(source: Source) -> tuple[Table, bool]:
     top = Source(source.path, "\n".join(source.top.split("\n")[:200]).encode())
     if records.json_keys(top):
         return records.read_json(top, lambda names: True), True
-    rows = unnamed.read(top)
-    if rows.cells.empty:
-        return rows, False
+    if not (unnamed := scanner.no_header(top)):
+        return Table(pd.DataFrame()), False
+    (rows,) = scanner.tables(top, unnamed)
+    lines, width = top.text.split("\n"), rows.cells.shape[1]
     above = [
-        text for text in top.text.split("\n")[: rows.cells.index[0] - 1] if re.search(r"\w", text)
+        line
+        for line in range(1, min(rows.cells.index, default=1))
+        if re.search(r"\w", lines[line - 1])
     ]
-    width = rows.cells.shape[1]
-    header = above and scanner.as_header(above[-1], 0, lambda names: len(set(names)) == width)
+    header = above and scanner.header_at(lines, above[-1], lambda names: len(set(names)) == width)
     if not header:
         return rows, False
     return Table(rows.cells.set_axis(list(dict.fromkeys(filter(None, header.names))), axis=1)), True

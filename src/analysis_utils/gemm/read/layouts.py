@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from analysis_utils.files import records, scanner, unnamed
+from analysis_utils.files import records, scanner
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import IsHeader, Table, key
 from analysis_utils.gemm.read import (
@@ -15,7 +15,6 @@ from analysis_utils.gemm.read import (
     rocm,
     timings,
     torch_compare,
-    triton,
     tunableop,
 )
 from analysis_utils.gemm.shapes import DIMENSIONS
@@ -32,7 +31,7 @@ Reader = Callable[[], list[Table]]
 
 
 @dataclass(frozen=True)
-class Wishes:
+class TableOptions:
     """What the user has said about a table."""
 
     mapping: dict[str, str]
@@ -40,47 +39,43 @@ class Wishes:
     pattern: re.Pattern[str] | None = None
 
 
-def has_table(source: Source, wishes: Wishes, is_settled: bool) -> bool:
+def has_table(source: Source, options: TableOptions, is_settled: bool) -> bool:
     """Once the kind is settled, any size beside a timing will do."""
-    return _reader(source, wishes, is_settled) is not None
+    return _reader(source, options, is_settled) is not None
 
 
-def find_tables(source: Source, wishes: Wishes) -> list[Table]:
-    if read := _reader(source, wishes, is_settled=True):
+def find_tables(source: Source, options: TableOptions) -> list[Table]:
+    if read := _reader(source, options, is_settled=True):
         return read()
     raise source.error("holds no GEMM measurement.")
 
 
-def _reader(source: Source, wishes: Wishes, is_settled: bool) -> Reader | None:
+def _reader(source: Source, options: TableOptions, is_settled: bool) -> Reader | None:
     """How to read the file, by the first layout that fits."""
-    if pattern := wishes.pattern:
+    if pattern := options.pattern:
         return lambda: [records.read_matches(source, pattern)]
     if source.frame is None and (tool := next((t for t in _TOOLS if t.recognises(source)), None)):
         return lambda: [tool.read(source)]
-    if (frame := source.frame) is not None and wishes.mapping:
+    if (frame := source.frame) is not None and options.mapping:
         return lambda: [Table(frame)]
-    own_names = [own for own in wishes.mapping.values() if not own.isdecimal()]
-    if read := _by_header(source, _whole_header(source, own_names), ["m", *own_names]):
+    own_names = [own for own in options.mapping.values() if not own.isdecimal()]
+    if read := _by_header(source, _whole_header(source, own_names)):
         return read
-    if columns.is_by_position(wishes.mapping):
-        return lambda: [unnamed.read(source)]
+    if columns.is_by_position(options.mapping) and (unnamed := scanner.no_header(source)):
+        return lambda: scanner.tables(source, unnamed)
     text = source.top if source.frame is None else " ".join(source.frame)
-    if not (is_settled or wishes.unit or _A_RATE.search(text) or captions.state_sizes(text)):
+    if not (is_settled or options.unit or _A_RATE.search(text) or captions.state_sizes(text)):
         return None
-    return _by_header(
-        source, _partial_header(source, wishes, is_settled), [*_ANY_SIZE, "batch_size"]
-    )
+    return _by_header(source, _partial_header(source, options, is_settled))
 
 
-def _by_header(source: Source, is_header: IsHeader, sizes: list[str]) -> Reader | None:
+def _by_header(source: Source, is_header: IsHeader) -> Reader | None:
     if (frame := source.frame) is not None:
         return (lambda: [Table(frame)]) if is_header(list(frame)) else None
     if is_header(records.json_keys(source)):
         return lambda: [records.read_json(source, is_header)]
     if header := scanner.find_header(source, is_header):
-        return lambda: scanner.read_all(source, header, is_header)
-    if triton.recognises(source, is_header, sizes):
-        return lambda: [triton.read(source, is_header, sizes)]
+        return lambda: scanner.tables(source, header, is_header)
     if records.has_keyed_rows(
         source, lambda names: is_header(names) and any(map(timings.parse, names))
     ):
@@ -110,11 +105,11 @@ def _whole_header(source: Source, own_names: list[str]) -> IsHeader:
     return is_header
 
 
-def _partial_header(source: Source, wishes: Wishes, is_settled: bool) -> IsHeader:
+def _partial_header(source: Source, options: TableOptions, is_settled: bool) -> IsHeader:
     """One size is a sign of matrices only beside FLOP/s, or with the others in a title."""
     elsewhere = captions.state_sizes(source.top)
-    states_a_unit = bool(wishes.unit) or captions.state_a_unit(source.top)
-    mentions_flops = wishes.unit in timings.TFLOPS_PER or bool(_FLOP_RATE.search(source.top))
+    states_a_unit = bool(options.unit) or captions.state_a_unit(source.top)
+    mentions_flops = options.unit in timings.TFLOPS_PER or bool(_FLOP_RATE.search(source.top))
 
     def is_header(names: list[str]) -> bool:
         sizes = columns.by_role(names).keys() & set(_ANY_SIZE)

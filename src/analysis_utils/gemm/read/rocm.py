@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from analysis_utils import wording
-from analysis_utils.files import printed
+from analysis_utils.files import scanner
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table
 from analysis_utils.gemm.shapes import COLUMN_MAJOR
@@ -24,15 +24,16 @@ def _is_header(names: list[str]) -> bool:
 
 
 def recognises(source: Source) -> bool:
-    return b"-Gflops" in source.utf8 and printed.has_header(source.text, _MARK, _is_header)
+    return b"-Gflops" in source.utf8 and bool(scanner.find_marked_header(source, _MARK, _is_header))
 
 
 def read(source: Source) -> Table:
-    sections = list(printed.sections(source, _MARK, _is_header))
+    sections = scanner.marked_sections(source, _MARK, _is_header)
+    records = {}
     others, winners, devices = [], [], {}
     target = "0"
     for section in sections:
-        above, below = "\n".join(section.above), "\n".join(section.below)
+        above, below = "\n".join(section.above), "\n".join(section.others.values())
         for found in filter(None, map(_DEVICE.search, section.above)):
             devices[found[1]] = " ".join(filter(None, found.groups()[1:]))
         target = [target, *_TARGET.findall(above)][-1]
@@ -41,20 +42,19 @@ def read(source: Source) -> Table:
             about["kernel"] = kernels[-1]
         if types := _PRECISION.findall(above):  # in an echo of the command
             about["a_type"] = _LETTERS.get(types[-1], types[-1])
-        if re.search(r"^Winner:", above, re.MULTILINE):
+        if re.search(r"^(?:.{0,80}\s)?Winner:", above, re.MULTILINE):
             winners += list(section.rows)
-            section.rows = {}
-        elif solution := re.search(r"\[(\d{1,6})\]", section.text.partition("trans")[0][-12:]):
+            continue
+        if solution := re.search(r"\[(\d{1,6})\]", section.text.partition("trans")[0][-12:]):
             about.setdefault("kernel", f"solution {solution[1]}")
-        for line, row in list(section.rows.items()):
-            row = {name.lower(): value for name, value in row.items()}
+        for line, record in section.records().items():
+            row = {name.lower(): value for name, value in record.items()}
             if {"m", "n", "k"} <= row.keys() and row.get("grouped_gemm", "0") == "0":
-                section.rows[line] = about | _translated(row)
+                records[line] = about | _translated(row)
             else:
                 others.append(line)
-                del section.rows[line]
 
-    table = printed.joined(source, sections)
+    table = scanner.joined(source, sections, records)
     notes = [
         "Kept m, n and k as the bench tool takes them, for column-major matrices. PyTorch's m and "
         "n are the other way round."
@@ -67,7 +67,7 @@ def read(source: Source) -> Table:
         notes.append(f"Skipped {wording.lines(winners)}: a winner repeats an earlier row.")
     if others:
         notes.append(f"Left out {wording.lines(others)}: no plain GEMM.")
-    return replace(table, notes=notes * bool(len(table.cells)) + table.notes, open_end=None)
+    return replace(table, notes=notes + table.notes if records else table.notes, open_end=None)
 
 
 def _translated(row: dict[str, str]) -> dict[str, str]:

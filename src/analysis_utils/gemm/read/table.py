@@ -10,15 +10,14 @@ from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table, key, labels, numbers, one_spelling
 from analysis_utils.gemm.read import (
-    aiconfigurator,
     captions,
     columns,
     cutlass,
     sizes,
     timings,
-    triton,
+    unstated_units,
 )
-from analysis_utils.gemm.read.layouts import Wishes, find_tables
+from analysis_utils.gemm.read.layouts import TableOptions, find_tables
 from analysis_utils.gemm.read.plausibility import speed_offsets
 from analysis_utils.gemm.read.timings import Timing
 from analysis_utils.gemm.shapes import (
@@ -37,25 +36,29 @@ _OTHER_SPEED = 0.1
 _LABELS = ["op", "library", "dtype", "layout", "contiguous", "device", "sms", "kernel", "grid"]
 
 
-def read(source: Source, wishes: Wishes) -> tuple[pd.DataFrame, list[str]]:
-    found = find_tables(source, wishes)
+def read(source: Source, options: TableOptions) -> tuple[pd.DataFrame, list[str]]:
+    found = find_tables(source, options)
     filled = [table for table in found if not table.cells.empty]
     if not filled:
         raise source.error(" ".join(["holds no GEMM measurement.", *found[0].notes]))
-    tables, notes = zip(*(_read_one(table, wishes, source) for table in filled), strict=True)
+    tables, notes = zip(
+        *(_read_one(table, options, source) for table in captions.with_operations(filled)),
+        strict=True,
+    )
     table = pd.concat(tables).sort_values("line", kind="stable")
     table = table.fillna({name: "" for name in _LABELS if name in table})
     return table, list(dict.fromkeys(note for own in notes for note in own))
 
 
-def _read_one(found: Table, wishes: Wishes, source: Source) -> tuple[pd.DataFrame, list[str]]:
-    mapping, unit = wishes.mapping, wishes.unit
+def _read_one(
+    found: Table, options: TableOptions, source: Source
+) -> tuple[pd.DataFrame, list[str]]:
+    mapping, unit = options.mapping, options.unit
     found = _a_row_per_sample(found)
     chosen, taken = columns.mapped(found, mapping, source)
-    for dialect in (cutlass, aiconfigurator):
-        found = dialect.translated(found, source)
+    found = unstated_units.of_aiconfigurator(cutlass.translated(found, source))
     chosen = chosen[chosen.index.isin(found.cells.index)]
-    found, captioned = captions.added(found, _lacking(found, wishes))
+    found, captioned = captions.added(found, _lacking(found, options))
     if "unit" in captioned:
         unit = max(found.cells.unit)
     others = [name for name in found.cells if name not in taken and name not in chosen]
@@ -74,7 +77,7 @@ def _read_one(found: Table, wishes: Wishes, source: Source) -> tuple[pd.DataFram
     spare = [name for name in others if name not in used]
     named = [name for name in chosen if timings.parse(name)]
     if not named and not unit:
-        unit, why = triton.unit(found, spare, flops(table), source)
+        unit, why = unstated_units.of_triton(found, spare, flops(table), source)
         notes += why
     measured = timings.choose(found, named or spare, unit, source)
     parts = [_timed(table, found, timing, len(measured) > 1, source) for timing in measured]
@@ -97,13 +100,13 @@ def _read_one(found: Table, wishes: Wishes, source: Source) -> tuple[pd.DataFram
     return table, [_reading(measured, mapping, spare, source), *found.notes, *notes]
 
 
-def _lacking(found: Table, wishes: Wishes) -> set[str]:
+def _lacking(found: Table, options: TableOptions) -> set[str]:
     """What neither a column nor the user states, so that a title may."""
-    names = [*found.cells, *wishes.mapping]
+    names = [*found.cells, *options.mapping]
     roles = columns.by_role(names).keys()
     lacking = {"dtype", *([] if roles & {"mnk", "mkn", "shape"} else DIMENSIONS)} - roles
-    stated = [*timings.named(found, list(found.cells)), *map(timings.parse, wishes.mapping)]
-    has_unit = wishes.unit or "unit" in names or any(timing and timing.unit for timing in stated)
+    stated = [*timings.named(found, list(found.cells)), *map(timings.parse, options.mapping)]
+    has_unit = options.unit or "unit" in names or any(timing and timing.unit for timing in stated)
     return lacking if has_unit else lacking | {"unit"}
 
 
