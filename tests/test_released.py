@@ -41,6 +41,13 @@ def test_a_stored_table_opens_whole_and_gives_its_summary(path):
         assert after.keys() >= before.keys() and new["dips"][0].keys() >= old["dips"][0].keys()
         assert after["effect"] == pytest.approx(before["effect"], abs=0.01)
         old = {key: old[key] for key in ("format_version", "kind", "rows", "notes")}
+    if "job" in old:  # the advised size may be refined, but what was measured stays
+        assert new["job"]["shapes"][0].keys() >= old["job"]["shapes"][0].keys()
+        assert new["job"]["sizes"][0].keys() >= old["job"]["sizes"][0].keys()
+        measured = ("m", "n", "k", "calls", "seconds", "kernel")
+        shapes = [{key: shape[key] for key in measured} for shape in old["job"]["shapes"]]
+        sizes = [{"size": size["size"]} for size in old["job"]["sizes"]]
+        old = {"rows": old["rows"], "job": old["job"] | {"shapes": shapes, "sizes": sizes}}
     assert_holds(new, old)
 
 

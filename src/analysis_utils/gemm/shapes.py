@@ -178,14 +178,12 @@ def vector_length(dtype: str) -> int:
     return int(max(VECTOR_BYTES / (element_bytes(dtype) or 2), 2))
 
 
-def follows_directions(
-    measured: pd.DataFrame, before: pd.DataFrame, after: pd.DataFrame
-) -> np.ndarray:
-    """Whether each change of sizes goes in a direction along which these shapes differ.
+def follows_directions(measured: Any, before: Any, after: Any) -> np.ndarray:
+    """Whether each change of m, n and k goes in a direction along which measured shapes differ.
 
-    A sweep of squares says nothing about padding m alone.
+    Each argument has those three columns. A sweep of squares says nothing about padding m alone.
     """
-    known, old, new = (np.log(own[DIMENSIONS].to_numpy(float)) for own in (measured, before, after))
+    known, old, new = (np.log(np.asarray(sizes, float)) for sizes in (measured, before, after))
     spread, change = known - known[0], new - old
     explored = np.linalg.pinv(spread, 1e-4) @ spread
     astray = np.linalg.norm(change - change @ explored, axis=1)

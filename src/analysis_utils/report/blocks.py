@@ -180,10 +180,13 @@ def show(*parts: Part | None, metadata: dict[str, Any] | None = None) -> None:
     for part in filter(None, parts):
         # Drawn here and not by IPython, which would swallow an exception.
         if isinstance(part, Figure):
-            pngs = part.pngs_for_a_page() if is_for_a_page() else [part.png()]
-            wide, *narrow = (base64.b64encode(png).decode() for png in pngs)
-            bundle = {"text/plain": repr(part), "image/png": wide}
-            about = {"alt": part.title, "width": PIXELS} | {"narrow": png for png in narrow}
+            about = {"alt": part.title, "width": PIXELS}
+            if is_for_a_page():
+                png, narrow = part.pngs_for_a_page()
+                about["narrow"] = base64.b64encode(narrow).decode()
+            else:
+                png = part.png()
+            bundle = {"text/plain": repr(part), "image/png": base64.b64encode(png).decode()}
             display(bundle, metadata={"image/png": about}, raw=True)
         else:
             display(part.bundle(), metadata=metadata, raw=True)

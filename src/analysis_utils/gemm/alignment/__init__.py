@@ -217,7 +217,7 @@ def robust_weights(model: str, data: pd.DataFrame) -> pd.Series:
     data = data.loc[plain.data.row_labels]
     columns = [f"align_{name}" for name in varying(data)]
     kind = np.digitize(data[columns].min(axis=1).fillna(64), [2, full_speed(data)])
-    spread = pd.Series(3.0**-kind, data.index)  # where the kinds disagree, trust the aligned one
+    spread = 3.0**-kind  # where the kinds disagree, trust the aligned one
     for loss in ("linear", "soft_l1"):  # first the common scale, which outliers inflate at first
         residual = _residuals(plain, spread, loss)
         spread *= np.fmax(_median_deviation(residual / spread), TIMER_PRECISION / spread.max())
@@ -225,7 +225,8 @@ def robust_weights(model: str, data: pd.DataFrame) -> pd.Series:
         residual = _residuals(plain, spread, "soft_l1")
         spread = _spread(residual, kind, _median_deviation)
     freedom = max(plain.df_resid / 3, 1)  # the median uses about a third of the information
-    far = residual.abs() > spread * stats.t.isf(stats.norm.sf(settings.DIP_SIGMAS), freedom)
+    limit = spread * stats.t.isf(stats.norm.sf(settings.DIP_SIGMAS), freedom)
+    far = pd.Series(np.abs(residual) > limit, data.index)
     # Half of a class or a block is no outlier: that is how it behaves.
     keep = ~far
     for column in ["block", *columns]:
@@ -233,16 +234,16 @@ def robust_weights(model: str, data: pd.DataFrame) -> pd.Series:
     # Nor is a shape without which some coefficient would be left open.
     left_open = linalg.null_space(np.linalg.qr(plain.exog[keep], "r"), RANK_TOLERANCE)
     keep |= (np.abs(plain.exog @ left_open) > np.sqrt(RANK_TOLERANCE)).any(axis=1)
-    return keep / _spread(residual.where(keep), kind, _root_mean_square) ** 2
+    return keep / _spread(np.where(keep, residual, np.nan), kind, _root_mean_square) ** 2
 
 
-def _residuals(model: WLS, spread: pd.Series, loss: str) -> pd.Series:
+def _residuals(model: WLS, spread: Floats, loss: str) -> Floats:
     """Residuals, corrected for leverage; NaN where a shape has a term to itself.
 
     `soft_l1` is a smooth form of Huber's loss. At a fixed spread it has a single minimum.
     """
-    response = model.endog / spread.to_numpy()
-    basis = linalg.orth(model.exog / spread.to_numpy()[:, None], RANK_TOLERANCE)
+    response = model.endog / spread
+    basis = linalg.orth(model.exog / spread[:, None], RANK_TOLERANCE)
     least_squares = response - basis @ (response @ basis)
     found = optimize.least_squares(
         lambda shift: least_squares + basis @ shift,
@@ -253,30 +254,28 @@ def _residuals(model: WLS, spread: pd.Series, loss: str) -> pd.Series:
     )
     if not found.success:
         warnings.warn("The search for outliers did not converge.", ConvergenceWarning, stacklevel=3)
-    free = pd.Series(1 - (basis**2).sum(axis=1), spread.index)
-    return found.fun * spread / np.sqrt(free.where(free > _LEAST_FREEDOM))
+    free = 1 - (basis**2).sum(axis=1)
+    return found.fun * spread / np.sqrt(np.where(free > _LEAST_FREEDOM, free, np.nan))
 
 
-def _spread(
-    residual: pd.Series, kind: np.ndarray, scale: Callable[[pd.Series], float]
-) -> pd.Series:
+def _spread(residual: Floats, kind: np.ndarray, scale: Callable[[Floats], float]) -> Floats:
     """One scale for all, unless the kinds clearly differ: noisy weights shorten intervals."""
     pooled = np.nan_to_num(scale(residual), nan=1)
-    own = pd.Series(pooled, residual.index)
+    spread = np.full(len(residual), pooled)
     for members in (kind == level for level in np.unique(kind)):
-        if residual[members].count() >= settings.OWN_VARIANCE:
-            own[members] = scale(residual[members])
-    if own.max() <= 2 * own.min():
-        own[:] = pooled
-    return own.clip(lower=TIMER_PRECISION)
+        if np.isfinite(residual[members]).sum() >= settings.OWN_VARIANCE:
+            spread[members] = scale(residual[members])
+    if spread.max() <= 2 * spread.min():
+        spread[:] = pooled
+    return spread.clip(min=TIMER_PRECISION)
 
 
-def _median_deviation(residual: pd.Series) -> float:
-    return residual.abs().median() / _QUARTILE
+def _median_deviation(residual: Floats) -> float:
+    return pd.Series(np.abs(residual)).median() / _QUARTILE
 
 
-def _root_mean_square(residual: pd.Series) -> float:
-    return np.sqrt((residual**2).mean())
+def _root_mean_square(residual: Floats) -> float:
+    return np.sqrt(pd.Series(residual**2).mean())
 
 
 def _is_possible(data: pd.DataFrame, effects: pd.DataFrame) -> np.ndarray:

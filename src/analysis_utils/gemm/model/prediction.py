@@ -51,8 +51,7 @@ def placed(fit: Fit, query: pd.DataFrame, leave_out: bool = False) -> pd.DataFra
     to_alike, alike = fit.nearest(query, ["series", "penalty"], leave_out)
     nearest = np.where(np.isfinite(to_alike), alike, closest)
     query = query.assign(nearest=nearest, distance=distance)
-    query["family"] = fit.shapes.family.to_numpy()[nearest]
-    return query.assign(waves=fit.cost.waves(query))
+    return query.assign(family=fit.shapes.family.to_numpy()[nearest])
 
 
 def _in_layout(query: pd.DataFrame, asked: pd.Series) -> pd.DataFrame:
@@ -113,7 +112,7 @@ def predict(fit: Fit, query: pd.DataFrame) -> pd.DataFrame:
 
 def _smoother(fit: Fit) -> "Smoother":
     if fit not in _SMOOTHERS:
-        shapes = fit.shapes.assign(waves=fit.cost.waves(fit.shapes))
+        shapes = fit.shapes
         chosen = np.sort(np.random.default_rng(0).permutation(len(shapes))[:_MOST_CHECKED])
         # A new shape's kernel is not known but guessed, and the errors must include that.
         guessed = placed(fit, shapes.iloc[chosen], leave_out=True)
@@ -167,16 +166,12 @@ _BLEND = 6
 _OWN_BLEND = 30
 _TAIL = 0.05
 
+# Shapes are alike in three ways: by what they lose to alignment, by their alignments, and by their
+# number of tiles. Six further ways did not lower the held-out error on nine sweeps.
 _LIKENESS: list[Callable[[pd.DataFrame], list[pd.Series]]] = [
-    lambda s: [s.variant],
-    lambda s: [s[f"align_{name}"] for name in DIMENSIONS],
-    lambda s: [s.variant, *(np.ceil(s[name] / 32) for name in DIMENSIONS)],
-    lambda s: [s.variant, np.ceil(s.m / 128), np.ceil(s.n / 128)],
-    lambda s: [s.variant, np.ceil(s.m / 256), np.ceil(s.n / 256)],
-    lambda s: [s.variant, s.waves],
-    lambda s: [s[name] % 32 for name in DIMENSIONS],
-    lambda s: [s[name] % 128 for name in DIMENSIONS],
-    lambda s: [s[name] % 256 for name in DIMENSIONS],
+    lambda shapes: [shapes.variant],
+    lambda shapes: [shapes[f"align_{name}"] for name in DIMENSIONS],
+    lambda shapes: [shapes.variant, np.ceil(shapes.m / 128), np.ceil(shapes.n / 128)],
 ]
 
 

@@ -58,11 +58,12 @@ def add_up(compared: pd.DataFrame, groups: Any, total: Any = None) -> pd.DataFra
     times = times.where(times.new > 0, axis=0)
     rest = 0 if total is None else total - times.old
     saving = times.old - times.new
+    highest = _widened(saving, times.old_best - times.new_best, times.level, 1)
     return pd.DataFrame(
         {
             "saving": saving,
             "low": _widened(saving, times.old_worst - times.new_worst, times.level, -1),
-            "high": _widened(saving, times.old_best - times.new_best, times.level, 1),
+            "high": np.minimum(highest, times.old),
             "speedup": (rest + times.old) / (rest + times.new),
             "speedup_low": (rest + times.old_worst) / (rest + times.new_worst),
             "speedup_high": (rest + times.old_best) / (rest + times.new_best),

@@ -9,7 +9,7 @@ import pandas as pd
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.profiles import USUAL_TYPE, Profile, runs_like
 from analysis_utils.gemm.model.surfaces import Part
-from analysis_utils.gemm.shapes import SIZES, follows_directions
+from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, follows_directions
 from analysis_utils.wording import listing
 
 PRICE_COLUMNS = {
@@ -112,7 +112,7 @@ class ProfilePrices(Prices):
     def follows(self, before: pd.DataFrame, after: pd.DataFrame) -> np.ndarray:
         if self._is_broad:
             return super().follows(before, after)
-        return follows_directions(self._corners, before, after)
+        return follows_directions(self._corners[DIMENSIONS], before[DIMENSIONS], after[DIMENSIONS])
 
     def caveats(self, priced: pd.DataFrame) -> list[str]:
         matters = {

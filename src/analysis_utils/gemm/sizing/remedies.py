@@ -99,7 +99,7 @@ def rounded_down(shapes: pd.DataFrame) -> pd.DataFrame:
 def follows_the_run(fit: Fit, before: pd.DataFrame, after: pd.DataFrame) -> np.ndarray:
     """Whether each change goes in a direction along which `before`'s series was measured."""
     follows, positions = np.zeros(len(before), bool), fit.shapes.groupby("series").indices
+    measured, old, new = (shapes[DIMENSIONS].to_numpy() for shapes in (fit.shapes, before, after))
     for series, rows in before.groupby("series").indices.items():
-        measured = fit.shapes[DIMENSIONS].iloc[positions[series]]
-        follows[rows] = follows_directions(measured, before.iloc[rows], after.iloc[rows])
+        follows[rows] = follows_directions(measured[positions[series]], old[rows], new[rows])
     return follows
