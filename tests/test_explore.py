@@ -30,7 +30,7 @@ def test_controls_redraw_without_fitting_again(monkeypatch):
         before = curve.image.value
         curve.controls[name].value = value
         assert curve.image.value != before
-    assert "Pad n from 50,257" in curve.text.value and "Pad to vocab_size" in advice.text.value
+    assert "Pad n from 50,257" in curve.text.value and "Pad vocab_size from" in advice.text.value
     advice.controls["vocab_size"].value = 50272
     assert "No change is clearly faster for the GEMMs that were timed" in advice.text.value
     advice.controls["num_attention_heads"].value = 7

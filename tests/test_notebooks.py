@@ -13,6 +13,7 @@ import simulate_gemm as simulate
 from samples import ROOT, analysed
 
 import analysis_utils as au
+from analysis_utils.gemm.model import cost
 
 NUMBERS = ["alignment", "reference", "shapes", "effect", "low", "high", "p_value"]
 EFFECTS_CELL = "alignment.effects(fit)"
@@ -100,7 +101,13 @@ def test_the_ring_notebook():
 def test_the_tiles_notebook_on_the_seed():
     names = run_cells("gemm_tiles.ipynb")
     assert names["scatter"].idxmin()[1] == 128 and names["t_values"].idxmax() == 108
-    assert names["tile_fit"].scale < names["smooth_fit"].scale / 3
+    assert np.abs(names["tiled"]).mean() < np.abs(names["smooth"]).mean() / 2
+    fitted, kernel = names["coefficients"], cost.Kernel(names["tile"], names["sms"])
+    costs = cost.Costs(*fitted[["launch", "flop", "balance", "start_up"]], 0, 1, 0.6)
+    terms = cost.bare_terms(names["curve"], 0, 0)._replace(
+        paddings=kernel.paddings(names["curve"]), exponents=np.array([*fitted[-2:], 0])
+    )  # the formula in the notebook is the package's
+    np.testing.assert_allclose(cost.waits(costs, terms).total, names["measured"] - names["full"])
     reported = names["analysis"].regime_regressions[names["regime"].series]
     assert_same_fit(names["regime_fit"], reported)
 

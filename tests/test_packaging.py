@@ -6,6 +6,9 @@ import pytest
 import yaml
 from samples import ROOT
 
+from analysis_utils import gemm
+from analysis_utils.files.paths import bundled_runs
+
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
@@ -22,3 +25,10 @@ def test_notebooks_name_our_kernel_and_store_outputs_to_compare(path):
     notebook = nbformat.read(path, as_version=4)
     assert notebook.metadata.kernelspec.name == "analysis-utils"
     assert sum(len(cell.get("outputs", [])) for cell in notebook.cells) >= 1
+
+
+def test_the_wheel_has_a_notice_on_every_bundled_run_and_profile():
+    build = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    assert "NOTICE" in build["targets"]["wheel"]["force-include"]
+    named = set(re.findall(r"[\w-]+", (ROOT / "NOTICE").read_text()))
+    assert {*bundled_runs(), *gemm.profiles().name} <= named

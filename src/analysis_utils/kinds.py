@@ -167,7 +167,7 @@ def _load_files(run: str | os.PathLike[str], kind: str | None, options: dict[str
                 raise given[0].error("is a tidy table already, so it takes no reading options.")
             _checked(saved.kind, kind, run)
             return replace(saved, name=name, files=files.result())
-        is_known = store.knows(name, [source.path for source in given])
+        is_known = store.knows(name, [source.path for source in given], kind)
         if is_known and (cached := store.recall(name, files.result(), options, kind)):
             return cached
 
@@ -295,7 +295,7 @@ def _unrecognised(sources: list[Source], run: object, options: dict[str, Any]) -
     expected = f"Expected {wording.listing(KINDS.values(), 'or')}."
     if len(sources) > 1:
         hinted = (
-            f"In {own.name}: {hint}" for own in sources[:20] if (hint := _hints(own, options))
+            f"In {file.name}: {hint}" for file in sources[:20] if (hint := _hints(file, options))
         )
         help_ = next(hinted, expected)
         return InputError(f"{run}: no measurement in any of its {len(sources)} files. {help_}")

@@ -166,7 +166,7 @@ def batch(
 
         def announce(job: Job) -> None:
             bar.update()
-            done = sum(own.status != "not run" for own, _ in tasks)
+            done = sum(queued.status != "not run" for queued, _ in tasks)
             line = f"[{done}/{len(tasks)}] {job.status}: {job.run}"
             bar.write(wording.printable(line), file=sys.stderr)
 

@@ -61,9 +61,9 @@ def diagnose(job: Job, waits: list[Wait]) -> list[Cause]:
             waiting_for[rank].append(wait)
 
     causes, absent = [], defaultdict(list)
-    for ranks, own in dead_ends(job, waits):
-        if own:
-            causes.append(_knot(job, ranks, own))
+    for ranks, their_waits in dead_ends(job, waits):
+        if their_waits:
+            causes.append(_knot(job, ranks, their_waits))
         else:
             # The call nearest the root: the one that waits for the fewest others.
             wait = min(
@@ -86,7 +86,7 @@ def _sides(job: Job, call: Call) -> list[Side]:
     at_call = job.in_group(call.group).loc[lambda rows: rows.seq == call.seq]
     codes = _signatures(at_call)
     # An entry that states no size or type sides with the majority.
-    codes = codes.mask(codes < 0).apply(lambda own: own.fillna(own.mode().min())).fillna(0)
+    codes = codes.mask(codes < 0).apply(lambda column: column.fillna(column.mode().min())).fillna(0)
     signature = dict(zip(codes.index, codes.itertuples(index=False), strict=True))
     disagree = len(set(signature.values())) > 1
 
@@ -119,7 +119,7 @@ def _mismatch(job: Job, call: Call, column: str) -> Cause:
 def _wait_sides(job: Job, wait: Wait, absent: list[int]) -> list[Side]:
     if wait.entry.is_p2p:
         sides = [Side(wait.waiting, "waiting", wait.entry)]
-        for peer, entry in {own.peer: own.partner for own in wait.transfers}.items():
+        for peer, entry in {transfer.peer: transfer.partner for transfer in wait.transfers}.items():
             if entry is not None and peer not in absent:
                 sides.append(Side([peer], "waiting" if entry.pending else "finished", entry))
     else:
@@ -139,7 +139,11 @@ def _absence(job: Job, wait: Wait, ranks: list[int]) -> Cause:
         are_many = len(job.without_dump) >= max(job.world_size / 2, 2)
     is_guess |= fault == "no_dump" and are_many
     sides = _wait_sides(job, wait, ranks)
-    unanswered = [own for own in wait.transfers if own.peer in ranks and own.partner is None]
+    unanswered = [
+        transfer
+        for transfer in wait.transfers
+        if transfer.peer in ranks and transfer.partner is None
+    ]
     suspects = [] if is_guess else ranks
     return Cause(fault, wait.call, wait.entry, suspects, sides, is_guess, unanswered=unanswered)
 
@@ -165,14 +169,21 @@ def _as_far_as_a_log_shows(job: Job, waits: list[Wait], causes: list[Cause]) -> 
 
 def _unequal_transfers(job: Job, waits: list[Wait]) -> list[Cause]:
     causes = {}
-    for own in (own for wait in waits for own in wait.transfers if own.differs):
-        are_single = own.entry.batch < 0 and own.partner.batch < 0 and job.is_open(own.partner)
-        if not own.is_sure and not are_single:
+    for transfer in (transfer for wait in waits for transfer in wait.transfers if transfer.differs):
+        are_single = (
+            transfer.entry.batch < 0
+            and transfer.partner.batch < 0
+            and job.is_open(transfer.partner)
+        )
+        if not transfer.is_sure and not are_single:
             continue
-        pair = sorted([own.entry, own.partner], key=is_send, reverse=True)
+        pair = sorted([transfer.entry, transfer.partner], key=is_send, reverse=True)
         odd = _only_one_out_of_step(job, [entry.rank for entry in pair])
         sides = [Side([e.rank], "waiting" if e.pending else "finished", e) for e in pair]
-        call, suspects = Call(own.entry.group, own.entry.seq), [] if odd is None else [odd]
+        call, suspects = (
+            Call(transfer.entry.group, transfer.entry.seq),
+            [] if odd is None else [odd],
+        )
         cause = Cause("size_mismatch", call, pair[0], suspects, sides, not suspects)
         causes[pair[0].Index] = cause
     return sorted(causes.values(), key=lambda cause: (not cause.suspects, cause.entry.created_ns))
@@ -183,7 +194,9 @@ def _knot(job: Job, ranks: list[int], waits: list[Wait]) -> Cause:
     entered = [wait for wait in waits if not wait.blockers]
     if left_behind := [wait for wait in entered if wait.passed]:
         return _stalled(job, left_behind[0])
-    unanswered = [own for wait in waits for own in wait.transfers if own.partner is None]
+    unanswered = [
+        transfer for wait in waits for transfer in wait.transfers if transfer.partner is None
+    ]
     odd = _only_one_out_of_step(job, ranks) if len(entered) < len(waits) else None
     if odd is not None or not entered:
         return replace(_cycle(job, ranks, waits, odd), unanswered=unanswered)
@@ -289,12 +302,14 @@ def _only_one_out_of_step(job: Job, ranks: list[int]) -> int | None:
 
 def _share_that_repeats(job: Job, rank: int) -> float:
     """How far, from its start, a rank's history is at least two rounds of one cycle."""
-    own = job.entries.iloc[job.rows_of[rank]]
-    if own.pending.all():
+    history = job.entries.iloc[job.rows_of[rank]]
+    if history.pending.all():
         return 0
     # All-to-all sizes change from step to step.
-    sizes = own.sizes.astype(str).where(own.is_p2p, "")
-    calls = list(zip(own.group, own.op, sizes, strict=True))[len(own) // 10 :]  # less the set-up
+    sizes = history.sizes.astype(str).where(history.is_p2p, "")
+    calls = list(zip(history.group, history.op, sizes, strict=True))[
+        len(history) // 10 :
+    ]  # less the set-up
     borders, longest = [0], 0
     for i in range(1, len(calls)):  # Knuth, Morris and Pratt's table
         border = borders[-1]
@@ -307,6 +322,6 @@ def _share_that_repeats(job: Job, rank: int) -> float:
 
 def _is_routine(job: Job, entry: Any) -> bool:
     """Whether this rank has made this call after the same one before."""
-    own = job.entries.iloc[job.rows_of[entry.rank]].loc[: entry.Index]
-    calls = list(zip(own.group, own.op, strict=True))
+    history = job.entries.iloc[job.rows_of[entry.rank]].loc[: entry.Index]
+    calls = list(zip(history.group, history.op, strict=True))
     return len(calls) < 3 or (calls[-2], calls[-1]) in set(pairwise(calls[:-1]))

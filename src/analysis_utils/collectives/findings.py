@@ -54,7 +54,7 @@ def write(results: HangResults) -> list[Finding]:
 
 
 def _error(job: Job, errors: list[dict[str, Any]]) -> Finding:
-    ranks, first = sorted({own["rank"] for own in errors} - {None}), errors[0]
+    ranks, first = sorted({logged["rank"] for logged in errors} - {None}), errors[0]
     where = f"{'Rank' if len(ranks) == 1 else 'Ranks'} {ranges(ranks)}" if ranks else "A rank"
     title = f"{where} failed before the hang, which is the likely root"
     if not ranks and not first["is_fatal"]:
@@ -66,10 +66,10 @@ def _error(job: Job, errors: list[dict[str, Any]]) -> Finding:
 def _limits_of_the_log(job: Job) -> list[Finding]:
     if job.log["source"] == "ras":
         detail = "A running job shows small gaps too. It hangs only if the counts stay as they are."
-        findings = [Finding("A RAS report is one moment", detail)] * bool(job.heads)
+        findings = [Finding("A RAS report is one moment", detail)] if job.heads else []
     elif job.has_ranks and job.log["source"] == "watchdog":
-        silent = f"It has no watchdog line of {who(job, job.without_dump)}. " * bool(
-            job.without_dump
+        silent = (
+            f"It has no watchdog line of {who(job, job.without_dump)}. " if job.without_dump else ""
         )
         detail = f"{silent}It shows no rank above {job.world_size - 1:,}, though one may exist."
         findings = [Finding("The log may be partial", detail, {"ranks": job.without_dump})]
@@ -119,7 +119,7 @@ def _unsettled(results: HangResults) -> tuple[str, str]:
     return (
         f"The ranks are stuck in {len(waits):,} calls, and the log cannot tell which came first",
         f"It shows {listing(places, limit=4)}."
-        + f" It shows {who(job, quiet)} in no call." * bool(quiet),
+        + (f" It shows {who(job, quiet)} in no call." if quiet else ""),
     )
 
 
@@ -128,9 +128,9 @@ def _ranks(cause: Cause, standing: str) -> list[int]:
 
 
 def _counterpart(job: Job, transfer: Transfer) -> str:
-    own, other = ("send", "receive") if is_send(transfer.entry) else ("receive", "send")
+    posted, other = ("send", "receive") if is_send(transfer.entry) else ("receive", "send")
     entry = transfer.entry
-    return f"the {other} for rank {entry.rank}'s {own} in {job.group_name(entry.group)}"
+    return f"the {other} for rank {entry.rank}'s {posted} in {job.group_name(entry.group)}"
 
 
 def _are_waiting(job: Job, cause: Cause) -> str:

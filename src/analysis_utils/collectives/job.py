@@ -145,8 +145,8 @@ class Job:
 
     def is_open(self, entry: Any) -> bool:
         return any(
-            own.Index == entry.Index or own.batch == entry.batch >= 0
-            for own in self.open_calls.get(entry.rank, [])
+            open_call.Index == entry.Index or open_call.batch == entry.batch >= 0
+            for open_call in self.open_calls.get(entry.rank, [])
         )
 
     @cached_property

@@ -134,9 +134,9 @@ def first_hang(lines: list[Line], events: list[Line]) -> tuple[list[Line], list[
 def _attempts(lines: list[Line], events: set[Line]) -> dict[Line, int]:
     """Counted in each file. Every node may announce the same restart."""
     attempt_of: dict[Line, int] = {}
-    for _, own in groupby(lines, key=lambda line: line.file):
+    for _, file_lines in groupby(lines, key=lambda line: line.file):
         attempt, has_hung, announcers = 0, False, set[str]()
-        for line in own:
+        for line in file_lines:
             if line in events:
                 has_hung = True
             elif _RESTART.search(line.text):

@@ -70,7 +70,7 @@ def read(sources: list[Source]) -> Reading:
     elif events := list(filter(watchdog.is_event, lines)):
         found = watchdog.read(events)
     elif report := next(
-        (own for own in sources if _RAS_MARK in own.utf8 or _is_ras_report(own)), None
+        (text for text in sources if _RAS_MARK in text.utf8 or _is_ras_report(text)), None
     ):
         found = _read_ras(report)
     else:
@@ -102,7 +102,7 @@ def _first_attempt(sources: list[Source]) -> tuple[list[Line], list[str]]:
     kept, later = first_hang(lines, events)
     if not later:
         return kept, []
-    where = f"line {later[0].number:,}" + f" of {later[0].file.name}" * (len(sources) > 1)
+    where = f"line {later[0].number:,}" + (f" of {later[0].file.name}" if len(sources) > 1 else "")
     return kept, [premise(f"The job hung again from {where} on; this is its first hang.")]
 
 
@@ -114,7 +114,7 @@ def _context(found: Evidence, sources: list[Source], lines: list[Line]) -> dict[
         return context
     heard = sorted(ranks | found.heard)
     shown = [*heard, *(line.rank or 0 for line in lines), *map(_highest_rank, sources)]
-    shown += [rank for own in found.members.values() for rank in own]
+    shown += [rank for members in found.members.values() for rank in members]
     world_size = max(found.world_size, 1 + max(shown))
     if found.source == "ras" and not found.rows:
         heard = sorted(set(range(world_size)) - {error["rank"] for error in found.errors})
@@ -139,15 +139,15 @@ def _read_fingerprints(lines: list[Line]) -> Evidence:
     ranks: dict[int, int] = {}
     others = []
     for line in lines:
-        own, *other = calls = [
+        reported, *other = calls = [
             _fingerprint_row(found, line) for found in _FINGERPRINT.finditer(line.text)
         ][:2]
-        local, rank = own["group_rank"], line.rank
+        local, rank = reported["group_rank"], line.rank
         is_taken = rank is not None and ranks.get(local, rank) != rank
         if is_taken or any(_what(rows.get(c["group_rank"], c)) != _what(c) for c in calls):
             others.append(line.number)
             continue
-        rows = {call["group_rank"]: call for call in other} | rows | {local: own}
+        rows = {call["group_rank"]: call for call in other} | rows | {local: reported}
         ranks |= {} if rank is None else {local: rank}
 
     found = Evidence("fingerprints", [rows[local] for local in sorted(rows)], names_groups=False)
@@ -231,7 +231,7 @@ def _read_ras(source: Source) -> Evidence:
             | {"group_rank": rank if len(unlisted) < 2 else None}
         )
     found.members = {} if is_global else {group: list(range(len(found.rows)))}
-    if others := {own.name for own in tallies} - {tally.name}:
+    if others := {other_tally.name for other_tally in tallies} - {tally.name}:
         found.is_partial = True
         found.notes.append(f"The counts also differ in {len(others):,} more of the communicators.")
     return found

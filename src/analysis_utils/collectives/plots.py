@@ -173,7 +173,7 @@ def call_cells(job: Job, cause: Cause) -> pd.DataFrame:
         standing, later = standings[rank]
         if (entry := entries.get((rank, seq))) is None:
             if standing == "moved on" and seq < (later.seq if later else call.seq + 1):
-                return "finished", "got past it" * (seq == call.seq)
+                return "finished", "got past it" if seq == call.seq else ""
             is_known = standing == "no dump" or (standing == "never called" and seq == call.seq)
             return _as_read(job, standing if is_known else "not in the dump"), ""
         detail = entry.dtypes if cause.fault == "dtype_mismatch" else entry.sizes

@@ -40,7 +40,7 @@ def is_a_log(source: Source) -> bool:
 def read(sources: list[Source]) -> Reading:
     texts = [source for source in sources if not is_dump(source)]
     if len(texts) < len(sources):
-        table, notes, context = dumps.read([own for own in sources if own not in texts])
+        table, notes, context = dumps.read([given for given in sources if given not in texts])
         if texts:
             names = wording.listing(source.name for source in texts)
             notes.append(f"The dumps tell the calls, so {names} was only searched for errors.")

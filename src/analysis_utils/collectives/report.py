@@ -126,16 +126,16 @@ def _histories(job: Job, cause: Cause) -> list[Part]:
     parts: list[Part] = []
     for side in [] if job.is_pasted or job.log else cause.sides[:_MOST_SIDES]:
         rank = next((rank for rank in side.ranks if rank in cause.suspects), side.ranks[0])
-        own = job.entries[job.entries["rank"] == rank]
+        history = job.entries[job.entries["rank"] == rank]
         if rank not in job.dumps:
             continue
         parts.append(Heading(f"{capital(who(job, [rank]))}: {side.standing}", 3))
-        if own.empty:
+        if history.empty:
             parts.append(Paragraph("Its dump holds no entry."))
             continue
         entry: Any = side.entry if side.entry and side.entry.rank == rank else job.heads.get(rank)
         recent = list(
-            own.loc[: entry.Index if entry else None].tail(plots.CALLS_BEFORE + 1).itertuples()
+            history.loc[: entry.Index if entry else None].tail(plots.CALLS_BEFORE + 1).itertuples()
         )
         calls = [
             (
@@ -165,8 +165,10 @@ def next_steps(results: HangResults) -> list[str]:
     steps = []
     if results.errors:
         first = results.errors[0]
-        on = f" on {who(job, results.suspect_ranks)}" * (
-            first["rank"] is not None and job.has_ranks
+        on = (
+            f" on {who(job, results.suspect_ranks)}"
+            if first["rank"] is not None and job.has_ranks
+            else ""
         )
         steps.append(f"Fix the error{on} first: see line {first['line']:,} of {first['file']}.")
     elif not causes:
@@ -175,7 +177,7 @@ def next_steps(results: HangResults) -> list[str]:
             "Python stack, for instance with py-spy dump."
         ]
     by_remedy: dict[str, list[int]] = {}
-    for cause in [own for own in causes if own.suspects] or causes[:1]:
+    for cause in [found_cause for found_cause in causes if found_cause.suspects] or causes[:1]:
         by_remedy.setdefault(_remedy(cause), []).extend(cause.suspects * job.has_ranks)
     explained = {error["rank"] for error in results.errors} - {None}
     for remedy, ranks in by_remedy.items():

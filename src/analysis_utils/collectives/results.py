@@ -27,13 +27,21 @@ class HangResults(Results):
     def _root_errors(self, errors: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """A rank that went on to wait like the others got over its error."""
         blamed, stuck = set(self._blamed), self.job.heads if self.job.has_ranks else {}
-        survived = {own["text"] for own in errors if own["rank"] in stuck and not own["is_fatal"]}
-        of_ranks = [own for own in errors if own["rank"] is not None]
-        roots = [own for own in of_ranks if own["rank"] in blamed or own["rank"] not in stuck]
-        roots = [own for own in roots if own["text"] not in survived]
-        unplaced = [own for own in errors if own["rank"] is None and own["text"] not in survived]
-        fatal = [own for own in errors if own["is_fatal"] and (own["rank"] is None or not blamed)]
-        return [own for own in roots if own["is_fatal"]] or roots or fatal or unplaced[-1:]
+        survived = {
+            error["text"] for error in errors if error["rank"] in stuck and not error["is_fatal"]
+        }
+        of_ranks = [error for error in errors if error["rank"] is not None]
+        roots = [
+            error for error in of_ranks if error["rank"] in blamed or error["rank"] not in stuck
+        ]
+        roots = [error for error in roots if error["text"] not in survived]
+        unplaced = [
+            error for error in errors if error["rank"] is None and error["text"] not in survived
+        ]
+        fatal = [
+            error for error in errors if error["is_fatal"] and (error["rank"] is None or not blamed)
+        ]
+        return [error for error in roots if error["is_fatal"]] or roots or fatal or unplaced[-1:]
 
     @property
     def has_fault(self) -> bool:
@@ -47,7 +55,7 @@ class HangResults(Results):
 
     @cached_property
     def suspect_ranks(self) -> list[int]:
-        return sorted({own["rank"] for own in self.errors} - {None}) or self._blamed
+        return sorted({error["rank"] for error in self.errors} - {None}) or self._blamed
 
     @property
     def _blamed(self) -> list[int]:

@@ -79,16 +79,16 @@ class _Transfers:
             peer = dict(enumerate(self._job.members(entry.group))).get(peer_place)
         if peer is None:
             return None
-        own = self._queues[entry.rank, entry.group, is_send(entry), peer_place]
-        other = self._queues.get((peer, entry.group, not is_send(entry), own_place), own[:0])
+        posted = self._queues[entry.rank, entry.group, is_send(entry), peer_place]
+        other = self._queues.get((peer, entry.group, not is_send(entry), own_place), posted[:0])
         starts = self._common_start(entry, peer)
         if starts:
-            own, other = (
-                q[self._rows.index[q] >= s] for q, s in zip((own, other), starts, strict=True)
+            posted, other = (
+                q[self._rows.index[q] >= s] for q, s in zip((posted, other), starts, strict=True)
             )
         else:
-            own, other = own[self._pending[own]], other[self._pending[other]]
-        place = int(np.searchsorted(self._rows.index[own], entry.Index))
+            posted, other = posted[self._pending[posted]], other[self._pending[other]]
+        place = int(np.searchsorted(self._rows.index[posted], entry.Index))
         partner = self._entries(other[place : place + 1])
         return Transfer(entry, peer, partner[0] if partner else None, starts is not None)
 
@@ -100,9 +100,9 @@ class _Transfers:
         if entry.batch < 0 or peer not in job.rows_of:
             return None
         # A batch is waited for, so none is under way across a collective of both ranks.
-        own, other = (self._finished_collectives(rank) for rank in ranks)
-        shared = next((call for call in reversed(own) if call in other), None)
-        return (own[shared], other[shared]) if shared else None
+        first, other = (self._finished_collectives(rank) for rank in ranks)
+        shared = next((call for call in reversed(first) if call in other), None)
+        return (first[shared], other[shared]) if shared else None
 
     def _finished_collectives(self, rank: int) -> dict[tuple[str, int], int]:
         if rank not in self._finished_of:
@@ -178,15 +178,15 @@ def _unseen_members(job: Job, call: Call) -> list[int]:
 
 def _for_peers(job: Job, entry: Any, transfers: list[Transfer]) -> Wait:
     absent, perhaps, passed = set(), set(), set()
-    for own in transfers:
-        if own.partner is not None and not own.partner.pending:
-            passed.add(own.peer)
-        elif own.partner is not None and job.is_open(own.partner):
-            perhaps.add(own.peer)
+    for transfer in transfers:
+        if transfer.partner is not None and not transfer.partner.pending:
+            passed.add(transfer.peer)
+        elif transfer.partner is not None and job.is_open(transfer.partner):
+            perhaps.add(transfer.peer)
         else:
-            absent.add(own.peer)
+            absent.add(transfer.peer)
     # A batch stays pending until its last member is done, so some of its peers may be served.
-    if len(absent | perhaps) > 1 and not all(own.is_sure for own in transfers):
+    if len(absent | perhaps) > 1 and not all(transfer.is_sure for transfer in transfers):
         absent, perhaps = set(), absent | perhaps
     if not transfers:  # the peer is unknown
         perhaps = set(quiet_ranks(job) if job.log else job.without_dump)
@@ -217,8 +217,8 @@ def dead_ends(job: Job, waits: list[Wait]) -> list[tuple[list[int], list[Wait]]]
             nodes[component[node]].append(node)
     return [
         (
-            [node for node in own if node < size],
-            [waits[node - size] for node in own if node >= size],
+            [node for node in node_ranks if node < size],
+            [waits[node - size] for node in node_ranks if node >= size],
         )
-        for own in nodes.values()
+        for node_ranks in nodes.values()
     ]

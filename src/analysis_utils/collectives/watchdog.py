@@ -61,7 +61,9 @@ def read(lines: list[Line]) -> Evidence:
     parsed = [(line, _report(line)) for line in lines]
     reports = _merged(_with_ranks([report for _, report in parsed if report]))
     found = Evidence("watchdog", [])
-    found.notes = dropped((line.number for line, own in parsed if not own), "truncated or garbled")
+    found.notes = dropped(
+        (line.number for line, candidate in parsed if not candidate), "truncated or garbled"
+    )
     found.is_partial = any("x across cluster]" in line.text for line in lines)
     reports = _with_groups(reports, found)
 
@@ -70,7 +72,7 @@ def read(lines: list[Line]) -> Evidence:
         found.notes += dropped(unknown, "nothing says which rank wrote this")
         reports = named
     else:  # a row for each process
-        reports = [own for own in reports if own.op] or reports
+        reports = [candidate for candidate in reports if candidate.op] or reports
     with_sends = {report.group for report in reports if _is_p2p(report)}
     for report in reports:
         if report.rank is not None:
@@ -97,7 +99,7 @@ def _report(line: Line) -> _Report | None:
         return _Report(line, line.rank, local, name, description, seq, op, _sizes(timeout))
     if not group or not (status := _STATUS.search(line.text)):
         return None
-    enqueued, completed = (_counter(status[own]) for own in ("enqueued", "completed"))
+    enqueued, completed = (_counter(status[counter]) for counter in ("enqueued", "completed"))
     following = max(completed, 0) + 1 if enqueued > completed else None
     stuck_in = int(status["seq"]) if status["seq"] else following
     local = int(group["local"])
@@ -153,7 +155,7 @@ def _merged(reports: list[_Report]) -> list[_Report]:
     for report in reports:
         same_call = by_call[report.line.file, report.local, report.seq]
         alike = [other for other in same_call if _may_be_one(report, other)]
-        ranks = {own.rank for own in alike} - {None}
+        ranks = {sibling.rank for sibling in alike} - {None}
         if report.rank is None and len(ranks) > 1:  # an echo of one of those
             continue
         report = _completed(replace(report, rank=ranks.pop() if ranks else None), alike)
@@ -167,17 +169,21 @@ def _merged(reports: list[_Report]) -> list[_Report]:
 
 def _completed(report: _Report, alike: list[_Report]) -> _Report:
     """The line with the work comes first, and the next one names its group."""
-    before = [own for own in alike if own.line.number < report.line.number][::-1]
-    after = [own for own in alike if own.line.number >= report.line.number]
-    named = next((own for own in [report, *after, *before] if own.group != _UNNAMED), report)
-    work = next((own for own in [report, *before, *after] if own.op), report)
+    before = [sibling for sibling in alike if sibling.line.number < report.line.number][::-1]
+    after = [sibling for sibling in alike if sibling.line.number >= report.line.number]
+    named = next(
+        (sibling for sibling in [report, *after, *before] if sibling.group != _UNNAMED), report
+    )
+    work = next((sibling for sibling in [report, *before, *after] if sibling.op), report)
     return replace(
         report,
         group=named.group,
         description=named.description,
         op=work.op,
         sizes=work.sizes,
-        completed=max(own.completed for own in alike if own.group in (named.group, _UNNAMED)),
+        completed=max(
+            sibling.completed for sibling in alike if sibling.group in (named.group, _UNNAMED)
+        ),
     )
 
 
@@ -204,17 +210,19 @@ def _with_groups(reports: list[_Report], found: Evidence) -> list[_Report]:
     for report in reports:
         by_group[report.group].append(report)
     settled = []
-    for name, own in by_group.items():
+    for name, group_reports in by_group.items():
         found.names_groups &= name != _UNNAMED
-        if len({report.local for report in own}) < len(own):  # several groups go by this name
+        if len({report.local for report in group_reports}) < len(
+            group_reports
+        ):  # several groups go by this name
             found.names_groups = False
-            settled += [replace(r, group=f"{name} (line {r.line.number})") for r in own]
-        elif name == _UNNAMED and _are_global(own):
-            if any(report.rank is None for report in own):
+            settled += [replace(r, group=f"{name} (line {r.line.number})") for r in group_reports]
+        elif name == _UNNAMED and _are_global(group_reports):
+            if any(report.rank is None for report in group_reports):
                 found.notes.append(premise(_TAKEN_AS_DEFAULT))
-            settled += [replace(report, group="0", rank=report.local) for report in own]
+            settled += [replace(report, group="0", rank=report.local) for report in group_reports]
         else:
-            settled += own
+            settled += group_reports
     return settled
 
 
@@ -234,7 +242,10 @@ def _members(reports: list[_Report]) -> dict[str, list[int]]:
     for report in reports:
         if report.group != "0" and report.rank is not None:
             known[report.group][report.local] = report.rank
-    filled = {name: evenly_spaced(own, max(own) + 1) for name, own in known.items()}
+    filled = {
+        name: evenly_spaced(member_ranks, max(member_ranks) + 1)
+        for name, member_ranks in known.items()
+    }
     return {name: ranks for name, ranks in filled.items() if ranks}
 
 

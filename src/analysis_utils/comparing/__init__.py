@@ -43,7 +43,7 @@ def compare(baseline: Run, run: Run, *, threshold: float = THRESHOLD) -> Analysi
         )
     if not isinstance(threshold, int | float) or not 0 <= threshold < 1:
         raise InputError(f"The threshold is a fraction, such as 0.03, not {threshold!r}.")
-    traces = [own.name for own in (baseline, run) if "trace" in own.context]
+    traces = [side.name for side in (baseline, run) if "trace" in side.context]
     if len(traces) == 1:
         raise InputError(f"{traces[0]}: is a trace, so it can only be compared with another trace.")
     if traces:

@@ -26,7 +26,7 @@ class Comparison(Differences, Analysis):
 
     def _conclude(self) -> list[Finding]:
         if self.is_timed:
-            cautions = [own.about(side.run.name) for side in self._sides for own in side.cautions]
+            cautions = [item.about(side.run.name) for side in self._sides for item in side.cautions]
             changed = [self._overall(), self._single_rows(), *self._dips()]
             if self.gpus:
                 return [
@@ -39,7 +39,7 @@ class Comparison(Differences, Analysis):
         title = "No fault came or went"
         if len(self.came) or len(self.went):
             title = "A fault appeared" if len(self.came) else "The fault is gone"
-        return [Finding(title), *(own.conclusions[0].about(own.run.name) for own in self._sides)]
+        return [Finding(title), *(item.conclusions[0].about(item.run.name) for item in self._sides)]
 
     def _two_gpus(self, old: str, new: str) -> Finding:
         total = overall(self.rows)
@@ -65,14 +65,20 @@ class Comparison(Differences, Analysis):
         if len(bad):
             details = (
                 f"{g.name} by {percent(g.change, signed=True)} typically"
-                + f", with {g.slower:,} of {count(g.rows, 'row')} clearly slower" * bool(g.slower)
+                + (
+                    f", with {g.slower:,} of {count(g.rows, 'row')} clearly slower"
+                    if g.slower
+                    else ""
+                )
                 for g in bad.head(3).itertuples()
             )
             names, doubt = listing(bad.name, limit=4), ""
             title = f"{names} regressed"
             if self.run.kind == "gemm" and not all(map(gpu_of, self._sides)):
                 old, new = (side.run.name for side in self._sides)
-                title = f"{new} ran slower than {old}" + f" in {names}" * (len(self.groups) > 1)
+                title = f"{new} ran slower than {old}" + (
+                    f" in {names}" if len(self.groups) > 1 else ""
+                )
                 doubt = "The files do not both name their GPU. If it is one, this is a regression."
             return Finding(
                 title,

@@ -31,10 +31,10 @@ class Differences(Results):
                 f"{baseline.run.name} and {other.run.name}: only one has several data types, "
                 "layouts or devices, so their rows cannot be paired."
             )
-        old, new = (own.reindex(columns=[*self.keys, *_MEASURES]) for own in (old, new))
+        old, new = (measures.reindex(columns=[*self.keys, *_MEASURES]) for measures in (old, new))
         both = old.merge(new, "outer", self.keys, suffixes=("_before", ""), indicator="side")
         self.unmatched = both[both.side != "both"].assign(
-            only_in=lambda own: np.where(own.side == "left_only", "baseline", "run")
+            only_in=lambda measures: np.where(measures.side == "left_only", "baseline", "run")
         )[[*self.keys, "only_in"]]
         """The rows that have no partner."""
         both = both[both.side == "both"].reset_index(drop=True)
@@ -69,10 +69,10 @@ class Differences(Results):
 
     def changed(self, verdict: str) -> pd.DataFrame:
         """The rows that got "slower" or "faster" beyond noise, the largest change first."""
-        own = self.rows[self.rows.verdict == verdict].sort_values(
+        alike = self.rows[self.rows.verdict == verdict].sort_values(
             "gain", key=abs, ascending=False, kind="stable"
         )
-        return own[[*self.keys, "seconds_before", "seconds", "change"]]
+        return alike[[*self.keys, "seconds_before", "seconds", "change"]]
 
     def details(self) -> dict[str, Any]:
         total = (
@@ -140,19 +140,20 @@ def overall(rows: pd.DataFrame, alpha: float = 0.05) -> dict[str, float]:
 def judge_groups(rows: pd.DataFrame, threshold: float) -> pd.DataFrame:
     """Each group's change, and whether it regressed: as a whole, or in a lopsided share of rows."""
     found, alpha = [], 0.05 / rows.group.nunique()
-    for name, own in rows.groupby("group"):
-        beyond = own.verdict[own.change.abs() >= threshold]
+    for name, group in rows.groupby("group"):
+        beyond = group.verdict[group.change.abs() >= threshold]
         slower, faster = (beyond == "slower").sum(), (beyond == "faster").sum()
         # Real repeats have a few outliers too, but about as many each way.
         is_lopsided = (
-            slower >= 0.05 * len(own) and stats.binom.cdf(faster, slower + faster, 0.5) < alpha / 10
+            slower >= 0.05 * len(group)
+            and stats.binom.cdf(faster, slower + faster, 0.5) < alpha / 10
         )
-        change = overall(own, alpha)
+        change = overall(group, alpha)
         regressed = (change["change"] <= -threshold and change["high"] < 0) or is_lopsided
         found.append(
             {
                 "name": name,
-                "rows": len(own),
+                "rows": len(group),
                 **change,
                 "slower": slower,
                 "faster": faster,
@@ -177,7 +178,7 @@ def different_gpus(baseline: Results, other: Results) -> tuple[str, str] | None:
     old, new = gpu_of(baseline), gpu_of(other)
     if old and new:
         return (old, new) if names_differ(old, new) else None
-    first, second = (own.model.hardware for own in (baseline, other))
+    first, second = (results.model.hardware for results in (baseline, other))
     if not (first.sms and second.sms) or first.sms == second.sms:
         return None
     # A sweep at one m fixes only tile height × SM count, so a multiple is no other GPU.

@@ -35,10 +35,10 @@ def changes(rows: pd.DataFrame, groups: pd.DataFrame, ax: Axes | None = None) ->
         0
     ).uniform(-0.3, 0.3, len(rows))
     for verdict, (colour, marker) in _LOOKS.items():
-        if (own := rows.verdict == verdict).any():
+        if (has_verdict := rows.verdict == verdict).any():
             sns.scatterplot(
-                x=rows.change[own],
-                y=y[own],
+                x=rows.change[has_verdict],
+                y=y[has_verdict],
                 color=colour,
                 marker=marker,
                 s=18,
@@ -124,7 +124,9 @@ def _curves(comparison: Differences, run: GemmResults, names: list[str], title: 
         "change", key=lambda c: -c.abs().round(6), kind="stable"
     )
     frames = [shapes[shapes.series == name] for name in most_changed.name.head(_MOST_PANELS)]
-    frames = [own[own.sweep == own.sweep.mode()[0]].head(plots.MOST_POINTS) for own in frames]
+    frames = [
+        curve[curve.sweep == curve.sweep.mode()[0]].head(plots.MOST_POINTS) for curve in frames
+    ]
 
     def draw(canvas: Canvas) -> None:
         for frame, ax in zip(frames, style.panels(canvas, len(frames), 2), strict=True):

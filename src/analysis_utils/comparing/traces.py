@@ -44,11 +44,11 @@ class JobDifferences(Results):
         after[["seconds", "spread"]] /= self.length_ratio
         alone = {"baseline": before.drop(pairs.before), "run": after.drop(pairs.after)}
         self.unmatched = pd.concat(
-            own[[*KEYS, "seconds"]].assign(only_in=side) for side, own in alone.items()
+            half[[*KEYS, "seconds"]].assign(only_in=side) for side, half in alone.items()
         ).sort_values("seconds", ascending=False, kind="stable")
         self.total = _total(before, after)
         self.gpu_seconds = (_gpu_seconds(baseline), _gpu_seconds(other) / self.length_ratio)
-        self.devices = [own.context["trace"]["device"] for own in (baseline, other)]
+        self.devices = [half.context["trace"]["device"] for half in (baseline, other)]
         super().__init__(joined(baseline, other, self.rows), {"threshold": threshold})
 
     @property
@@ -79,7 +79,7 @@ class JobDifferences(Results):
 def _judged(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     seconds = new.seconds / new.calls * old.calls
     gain = np.log(old.seconds / seconds)
-    scatter = sum(_variance(own) / own.seconds**2 for own in (old, new))
+    scatter = sum(_variance(side) / side.seconds**2 for side in (old, new))
     is_real = gain.abs() > _margin(scatter, tests=len(old))
     rows = old[[*KEYS, "calls"]].assign(
         **{f"new_{name}": new[name] for name in SIZES},
@@ -103,7 +103,9 @@ def _total(before: pd.DataFrame, after: pd.DataFrame) -> dict[str, float]:
 
 
 def _gpu_seconds(run: Run) -> float:
-    return run.table.seconds.sum() + sum(own["seconds"] for own in run.context["trace"]["others"])
+    return run.table.seconds.sum() + sum(
+        kernel["seconds"] for kernel in run.context["trace"]["others"]
+    )
 
 
 class JobComparison(JobDifferences, Analysis):
@@ -111,11 +113,13 @@ class JobComparison(JobDifferences, Analysis):
         padded, (old, new) = self.rows.padded.sum(), self.devices
         return sentences(
             f"Paired {count(len(self.rows), 'shape')} of the two traces"
-            + f", {padded:,} of them with other sizes" * bool(padded)
+            + (f", {padded:,} of them with other sizes" if padded else "")
             + ".",
             f"The run is {number(self.length_ratio)} times as long as the baseline, so its times "
-            "are scaled to match." * (self.length_ratio != 1),
-            f"The GPUs differ: {old or 'unnamed'}, then {new or 'unnamed'}." * (old != new),
+            "are scaled to match."
+            if self.length_ratio != 1
+            else "",
+            f"The GPUs differ: {old or 'unnamed'}, then {new or 'unnamed'}." if old != new else "",
         )
 
     def _conclude(self) -> list[Finding]:
@@ -134,15 +138,15 @@ class JobComparison(JobDifferences, Analysis):
         return Finding(title, detail, total)
 
     def _changed_sizes(self) -> list[Finding]:
-        if (own := self.rows[self.rows.padded]).empty:
+        if (padded := self.rows[self.rows.padded]).empty:
             return []
-        sizes = dict.fromkeys(change for shape in own.itertuples() for change in _changes(shape))
-        before, after = own.seconds_before.sum(), own.seconds.sum()
+        sizes = dict.fromkeys(change for shape in padded.itertuples() for change in _changes(shape))
+        before, after = padded.seconds_before.sum(), padded.seconds.sum()
         verb = "saved" if after <= before else "cost"
         title = f"Changing {listing(sizes, limit=4)} {verb} {duration(abs(before - after))}"
         detail = (
-            f"That is in {count(len(own), 'shape')} and {count(own.calls.sum(), 'call')}, which "
-            f"went from {duration(before)} to {duration(after)}."
+            f"That is in {count(len(padded), 'shape')} and {count(padded.calls.sum(), 'call')}, "
+            f"which went from {duration(before)} to {duration(after)}."
         )
         return [Finding(title, detail, {"saving": before - after})]
 
@@ -159,7 +163,7 @@ class JobComparison(JobDifferences, Analysis):
         if (alone := self.unmatched).empty:
             return []
         times = alone.groupby("only_in").seconds.sum()
-        where = listing(f"{duration(own)} in the {side}" for side, own in times.items())
+        where = listing(f"{duration(seconds)} in the {side}" for side, seconds in times.items())
         title = f"{count(len(alone), 'shape')} had no partner"
         return [Finding(title, f"They count in the totals, with {where}.", times.to_dict())]
 

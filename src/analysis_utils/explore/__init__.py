@@ -108,7 +108,7 @@ class Explorer:
         except InputError as error:
             cause = str(error).replace(f"{self._upload_folder}{os.sep}", "")
             cause = cause.replace(str(self._upload_folder), "the upload")
-            earlier = f" Below is still {self._runs.value}." * bool(self._views)
+            earlier = f" Below is still {self._runs.value}." if self._views else ""
             self._message.value = alert(f"Could not open it. {cause}{earlier}")
             self._show_options.value = self._show_options.value or "--" in cause
             return

@@ -83,7 +83,7 @@ class View:
         with self._held():
             self.follow(name)
         try:
-            drawn = self._draw(**{name: own.value for name, own in self.controls.items()})
+            drawn = self._draw(**{name: control.value for name, control in self.controls.items()})
         except InputError as error:
             drawn = Drawn(alert(str(error)))
         self.text.value, self.below.value = drawn.answer, drawn.below
@@ -119,28 +119,30 @@ class CurveView(View):
 
     def follow(self, name: str) -> None:
         """The dip, the sweep and the size always name one shape."""
-        op, dip, sweep, size = (self.controls[own] for own in ("op", "dip", "sweep", "size"))
-        own = self._shapes[self._shapes.series == op.value]
+        op, dip, sweep, size = (self.controls[key] for key in ("op", "dip", "sweep", "size"))
+        shapes = self._shapes[self._shapes.series == op.value]
         if name == "op":
-            dips = own.dropna(subset="cause").head(_MOST_CHOICES)
+            dips = shapes.dropna(subset="cause").head(_MOST_CHOICES)
             dip.options = [(_dip_label(row), row.Index) for row in dips.itertuples()]
-            sweeps = own[own.sweep.isin(own.sweep.unique()[:_MOST_CHOICES])].groupby("sweep")
+            sweeps = shapes[shapes.sweep.isin(shapes.sweep.unique()[:_MOST_CHOICES])].groupby(
+                "sweep"
+            )
             sweep.options = [(_sweep_label(rows), int(key)) for key, rows in sweeps]
-            self._pick(own)
+            self._pick(shapes)
         elif name == "dip" and dip.value is not None:
-            self._pick(own.loc[[dip.value]])
+            self._pick(shapes.loc[[dip.value]])
         elif name == "sweep":
-            self._pick(own[own.sweep == sweep.value])
+            self._pick(shapes[shapes.sweep == sweep.value])
         elif name == "size":
-            here = own[own.sweep == sweep.value]
+            here = shapes[shapes.sweep == sweep.value]
             # A size beyond this sweep may have been measured on another.
             is_beyond = not here["size"].min() <= size.value <= here["size"].max()
-            among = own[own.along == here.along.iloc[0]] if is_beyond else here
+            among = shapes[shapes.along == here.along.iloc[0]] if is_beyond else here
             self._pick(among[among["size"] == size.value])
 
     def _pick(self, shapes: pd.DataFrame) -> None:
         """The first of these, which is their worst dip."""
-        dip, sweep, size = (self.controls[own] for own in ("dip", "sweep", "size"))
+        dip, sweep, size = (self.controls[key] for key in ("dip", "sweep", "size"))
         self._picked = shapes.head(1)
         row: Any = next(shapes.itertuples(), None)
         dip.value = row.Index if row and row.Index in dict(dip.options).values() else None
@@ -161,7 +163,7 @@ class CurveView(View):
         causes: bool,
         **_: Any,
     ) -> Drawn:
-        rows = self._analysis.modelled_rows.loc[lambda own: own.sweep == sweep]
+        rows = self._analysis.modelled_rows.loc[lambda modelled: modelled.sweep == sweep]
         if len(self._picked):
             answer, point = self._measured(next(self._picked.itertuples())), self._picked
         else:
@@ -238,7 +240,9 @@ def _marked(figure: Figure, point: pd.DataFrame) -> Figure:
 class AdviceView(View):
     def __init__(self, analysis: GemmResults | None = None, config: Path | None = None) -> None:
         self._analysis, self._config = analysis, config
-        gpus = [("this run's timings", "")] * bool(analysis) + [(n, n) for n in profiles().name]
+        gpus = ([("this run's timings", "")] if analysis else []) + [
+            (n, n) for n in profiles().name
+        ]
         numbers = {
             name: widgets.IntText(size, description=name, layout={"width": "230px"}, **WIDE_LABEL)
             for name, size in (_WORKLOAD if config else _SIZES | _WORKLOAD).items()
@@ -276,8 +280,8 @@ def trace(analysis: JobAnalysis) -> View:
         verdict, others = Findings(job.conclusions[:1]), Findings(job.conclusions[1:])
         return Drawn(verdict.html(), job_sections.where_the_time_goes(job), others.html() + listed)
 
-    own = analysis.gpu or "none named"
-    gpus = [(f"the trace's: {own}", ""), *((name, name) for name in profiles().name)]
+    device = analysis.gpu or "none named"
+    gpus = [(f"the trace's: {device}", ""), *((name, name) for name in profiles().name)]
     return View(
         draw,
         gpu=widgets.Dropdown(
@@ -302,18 +306,18 @@ def collectives(analysis: Any) -> View:
 def ring(analysis: Any) -> View:
     table, spikes = analysis.run.table, analysis.spikes
     ranks = sorted(table["rank"].unique().tolist())
-    origins = [own.receiver for own in analysis.origins if own.receiver in ranks]
+    origins = [origin.receiver for origin in analysis.origins if origin.receiver in ranks]
 
     def draw(rank: int) -> Drawn:
-        own, sharp = table[table["rank"] == rank], spikes[spikes["rank"] == rank]
+        waits, sharp = table[table["rank"] == rank], spikes[spikes["rank"] == rank]
         text = (
-            f"Rank {rank} waits {duration(own.seconds.sum())} in all, with "
+            f"Rank {rank} waits {duration(waits.seconds.sum())} in all, with "
             f"{count(len(sharp), 'spike')}."
         )
         figure = Figure(
             "steps",
             f"Rank {rank}",
-            lambda canvas: ring_plots.by_step(own, sharp, canvas.subplots()),
+            lambda canvas: ring_plots.by_step(waits, sharp, canvas.subplots()),
         )
         return Drawn(Paragraph(text).html(), figure)
 

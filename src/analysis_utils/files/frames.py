@@ -81,7 +81,9 @@ def sheets(source: Source) -> list[Source]:
 def _texts(source: Source) -> dict[str, bytes]:
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(source.data))
-        names = [own.name for own in book.sheets_metadata if own.typ == SheetTypeEnum.WorkSheet]
+        names = [
+            sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet
+        ]
         return {name: _as_csv(_rows(book.get_sheet_by_name(name), source)) for name in names}
     except CalamineError as error:
         raise source.error(f"is a damaged or oversized workbook ({error}).") from None

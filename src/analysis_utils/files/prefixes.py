@@ -20,5 +20,5 @@ def strip(text: str, hosts: bool = True) -> str:
 
 @cache
 def _prefix(hosts: bool) -> re.Pattern[str]:
-    piece = "|".join(_PIECES + [_HOST] * hosts)
+    piece = "|".join(_PIECES + ([_HOST] if hosts else []))
     return re.compile(rf"(?m)^(?: {{0,9}}(?:{piece})(?: [-|](?= ))?){{1,8}}+ ?")

@@ -100,10 +100,10 @@ def _rows_inside(record: dict[str, Any], is_header: IsHeader, path: str) -> list
             for item in value if isinstance(value, list) else [value]:
                 if not isinstance(item, dict):
                     break
-                own = _rows_inside(item, is_header, section)
-                if not own and name in lists and is_header(list(_flattened(item))):
-                    own = [item | {"section": section}]
-                rows += own
+                inner = _rows_inside(item, is_header, section)
+                if not inner and name in lists and is_header(list(_flattened(item))):
+                    inner = [item | {"section": section}]
+                rows += inner
     around = {name: v for name, v in record.items() if isinstance(v, str)}
     return [around | row for row in rows]
 
@@ -231,7 +231,7 @@ def read_matches(source: Source, expression: re.Pattern[str]) -> Table:
     found = list(matches(source, expression))
     if not found:
         first = next((text for text in source.top.split("\n") if _NUMBER.search(text)), "")
-        seen = f" Its first line with a number is {shorten(first.strip(), 100)!r}." * bool(first)
+        seen = f" Its first line with a number is {shorten(first.strip(), 100)!r}." if first else ""
         raise source.error(f"the pattern matches nothing.{seen}")
     check_size(source, len(found), len(expression.groupindex))
     cells = pd.DataFrame([match.groupdict("") for _, match in found], [line for line, _ in found])

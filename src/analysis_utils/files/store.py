@@ -80,10 +80,10 @@ def _fingerprint(files: dict[Path, str], options: dict[str, Any], asked_kind: st
     return fingerprints.of_run(files, options | {"kind": asked_kind})
 
 
-def knows(name: str, files: list[Path]) -> bool:
+def knows(name: str, files: list[Path], asked_kind: str | None) -> bool:
     """Whether a table is cached for files at these places, up to date or not."""
     with suppress(InputError, OSError):
-        return bool((path := _cache_path(name, files)) and path.exists())
+        return bool((path := _cache_path(name, files, asked_kind)) and path.exists())
     return False
 
 
@@ -92,7 +92,7 @@ def recall(
 ) -> Run | None:
     """The cached table, if these very bytes, options and readers made it."""
     with suppress(InputError, OSError):  # a missing or damaged cache is rebuilt
-        if not (path := _cache_path(name, files)):
+        if not (path := _cache_path(name, files, asked_kind)):
             return None
         stored = Source(path, path.read_bytes())  # read once, as another process may replace it
         if run := open_saved(stored, _fingerprint(files, options, asked_kind)):
@@ -103,12 +103,12 @@ def recall(
 def remember(run: Run, asked_kind: str | None) -> None:
     # A read-only folder is no obstacle to loading.
     with suppress(InputError, OSError, pa.ArrowException, UnicodeError):
-        if path := _cache_path(run.name, run.files):
+        if path := _cache_path(run.name, run.files, asked_kind):
             save(run, path, asked_kind)
 
 
-def _cache_path(name: str, files: Iterable[Path]) -> Path | None:
+def _cache_path(name: str, files: Iterable[Path], asked_kind: str | None) -> Path | None:
     folder = processed_folder()
-    where = fingerprints.digest([str(path.resolve()) for path in files])[:8]
+    where = fingerprints.digest([str(path.resolve()) for path in files] + [asked_kind])[:8]
     safe_name = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:80]
     return folder / f"{safe_name}-{where}.parquet" if folder else None

@@ -158,7 +158,7 @@ def join_files(
                 raise
             refusals.append(error)
             continue
-        folder = f"{Source(source.path.parent).name}/" * (namesakes[source.name] > 1)
+        folder = f"{Source(source.path.parent).name}/" if namesakes[source.name] > 1 else ""
         tables.append(table.assign(file=folder + source.name))
         for note in notes:
             files_of.setdefault(note, []).append(folder + source.name)

@@ -84,10 +84,10 @@ def persistent_blocks(shapes: pd.DataFrame) -> int | None:
     """The SM count, if kernels launch one block per SM and loop over far more tiles than that."""
     launches = shapes[shapes.grid.str.fullmatch(r"\d{1,9}(?:x\d{1,9}){0,2}")]
     blocks = []
-    for (kernel, grid), own in launches.groupby(["kernel", "grid"]):
+    for (kernel, grid), alike in launches.groupby(["kernel", "grid"]):
         if tile := named_tile(kernel):
             launched = math.prod(map(int, grid.split("x")))
-            tiles = own.batch * own.m * own.n / math.prod(tile)
+            tiles = alike.batch * alike.m * alike.n / math.prod(tile)
             blocks += [launched] * int((tiles > 1.5 * launched).sum())
     # Clusters of blocks can leave a few SMs unused, so the largest common launch counts.
     sizes, counts = np.unique(blocks, return_counts=True)

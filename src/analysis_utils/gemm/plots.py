@@ -84,10 +84,10 @@ def causes(
 def model_lines(shown: pd.DataFrame, ax: Axes) -> Axes:
     on_sweeps = shown[shown.along != ""].sort_values("size", kind="stable")
     for sweep in on_sweeps.sweep.unique()[:MOST_SWEEPS] if "attainable" in shown else ():
-        own = on_sweeps[on_sweeps.sweep == sweep]
-        ax.plot(own["size"], own.attainable, color=style.INK, linewidth=0.9, linestyle="--")
-        if "modelled" in own:
-            for _, family in own.groupby("variant"):
+        curve = on_sweeps[on_sweeps.sweep == sweep]
+        ax.plot(curve["size"], curve.attainable, color=style.INK, linewidth=0.9, linestyle="--")
+        if "modelled" in curve:
+            for _, family in curve.groupby("variant"):
                 ax.plot(family["size"], family.modelled, color=style.INK, linewidth=0.5, alpha=0.6)
     return ax
 
@@ -121,9 +121,9 @@ def _one_curve(data: Data, needs: list[str], op: str | None, ax: Axes) -> pd.Dat
     rows, series = results.modelled_rows, results.shapes_of(op).series.iloc[0]
     if rows.series.nunique() > 1:
         ax.set_title(style.label(series))
-    own = rows[rows.series == series]
-    own = main_sweeps(own[own.along == own.along.mode()[0]])
-    return own[own.sweep == own.sweep.mode()[0]]
+    of_series = rows[rows.series == series]
+    of_series = main_sweeps(of_series[of_series.along == of_series.along.mode()[0]])
+    return of_series[of_series.sweep == of_series.sweep.mode()[0]]
 
 
 def main_sweeps(rows: pd.DataFrame) -> pd.DataFrame:
@@ -143,8 +143,10 @@ def _scatter(
         shown = shown.sample(MOST_POINTS, random_state=0)
     area = float(np.clip(9000 / len(shown), 7, 30))
     for name, (colour, marker) in looks.items():
-        if len(own := shown[shown.group == name]):
-            ax.scatter(own["size"], own.tflops, area, color=colour, marker=marker, linewidth=0)
+        if len(points := shown[shown.group == name]):
+            ax.scatter(
+                points["size"], points.tflops, area, color=colour, marker=marker, linewidth=0
+            )
     size_axis(rows, ax)
     ax.set_ylabel("throughput (TFLOP/s)")
     # Differences of a percent or two must not fill the panel and look like dips.

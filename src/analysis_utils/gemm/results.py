@@ -102,8 +102,8 @@ class GemmResults(Results):
         return self.rows.merge(about, "left", SHAPE).join(repeats, on=SHAPE)
 
     @cached_property
-    def spell_loss(self) -> pd.Series:
-        """By row, the share of the throughput that was lost to a slow spell of the whole GPU."""
+    def period_loss(self) -> pd.Series:
+        """By row, the share of the throughput that was lost to a slow period of the whole GPU."""
         if "run_order" not in self.run.table:  # a file's order need not be that of measurement
             return pd.Series(0.0, self.rows.index)
         return -np.expm1(-causes.slow_periods(self.modelled_rows))
@@ -176,7 +176,9 @@ class GemmResults(Results):
             "alignment_caveats": self._fit.alignment.caveats,
             "contiguous": cost.contiguous_sizes(self._fit.series, effects),
             "hardware": _hardware(self.model.hardware),
-            "devices": {name: _hardware(own) for name, own in devices.items() if len(devices) > 1},
+            "devices": {
+                name: _hardware(device) for name, device in devices.items() if len(devices) > 1
+            },
             "noise": self.model.noise,
             "noise_source": self._fit.noise.source,
             "losses": self.rows.groupby(["op", "series"], sort=False)[CAUSES].mean().reset_index(),
@@ -199,8 +201,8 @@ class GemmResults(Results):
         best = self.instead[self.instead.batch == self._fit.shapes.batch[self.instead.index]]
         for start in range(0, len(self._worst_first), _AT_ONCE):
             dips = self.rows.loc[self._worst_first[start : start + _AT_ONCE]]
-            own = best.loc[best.index.intersection(dips["shape"].unique())]
-            by_shape = own[[*DIMENSIONS, "speedup"]].to_dict("index")
+            known = best.loc[best.index.intersection(dips["shape"].unique())]
+            by_shape = known[[*DIMENSIONS, "speedup"]].to_dict("index")
             listed = dips.filter(
                 ["line", "file", "op", "series", *SIZES, "tflops", "loss", "cause"]
             )

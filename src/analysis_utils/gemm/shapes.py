@@ -120,9 +120,11 @@ def alignment(size: Any) -> Any:
 def has_neighbour(sizes: pd.Series, level: int) -> bool:
     """Whether a better-aligned size lies near one of this class. 32 is not 64 misaligned."""
     distinct = np.unique(sizes)
-    own, better = distinct[alignment(distinct) == level], distinct[alignment(distinct) > level]
+    members, better = distinct[alignment(distinct) == level], distinct[alignment(distinct) > level]
     near = 1 + settings.COMPARABLE
-    return bool((np.searchsorted(better, own * near) > np.searchsorted(better, own / near)).any())
+    return bool(
+        (np.searchsorted(better, members * near) > np.searchsorted(better, members / near)).any()
+    )
 
 
 def elements(shapes: pd.DataFrame) -> pd.Series:

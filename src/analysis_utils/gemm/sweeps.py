@@ -166,10 +166,10 @@ def _along_sweeps(shapes: pd.DataFrame) -> pd.DataFrame:
     shapes = shapes.assign(moving="", along="", size=flops(shapes))
     for direction in np.unique(longest[on_a_line]):
         moving = _DIRECTIONS[direction]
-        own = on_a_line & (longest == direction)
-        shapes.loc[own, "moving"] = " ".join(name for name in SIZES if name in moving)
-        shapes.loc[own, "along"] = shapes.loc[own, moving].idxmin(axis=1)
-        shapes.loc[own, "size"] = shapes.loc[own, moving].min(axis=1).astype(float)
+        is_along = on_a_line & (longest == direction)
+        shapes.loc[is_along, "moving"] = " ".join(name for name in SIZES if name in moving)
+        shapes.loc[is_along, "along"] = shapes.loc[is_along, moving].idxmin(axis=1)
+        shapes.loc[is_along, "size"] = shapes.loc[is_along, moving].min(axis=1).astype(float)
 
     # Numbered by content, so that the order of the rows in the file changes nothing.
     shapes = shapes.assign(line=line.where(on_a_line, -1)).sort_values(SHAPE)

@@ -145,14 +145,14 @@ def _without_bodies(raw: pd.DataFrame, phases: list[str]) -> Requests:
     """A client may print each response between its records. Those share no key with a request."""
     times = ["time_total"] if _is_curl(raw) else [*phases, *records.durations(raw)]
     is_timed = raw.filter(times).notna().any(axis=1)
-    own = raw.columns[raw[is_timed].notna().any()]
+    kept = raw.columns[raw[is_timed].notna().any()]
     if not _is_curl(raw):
-        own = own.union([name for name in raw if key(name) in records.ERRORS | records.OUTCOMES])
-    is_body = ~is_timed & (_is_curl(raw) | raw[own].isna().all(axis=1))
+        kept = kept.union([name for name in raw if key(name) in records.ERRORS | records.OUTCOMES])
+    is_body = ~is_timed & (_is_curl(raw) | raw[kept].isna().all(axis=1))
     if not is_body.any() or not is_timed.any():
         return raw, []
     note = f"Skipped {wording.lines(raw.index[is_body])}: no request, and perhaps a response."
-    return raw.loc[~is_body, raw.columns.isin(own)], [note]
+    return raw.loc[~is_body, raw.columns.isin(kept)], [note]
 
 
 def _check_columns(raw: pd.DataFrame, names: list[str], source: Source) -> None:

@@ -108,7 +108,8 @@ def _correlated(results: LatencyResults) -> Finding | None:
     if tied.empty:
         return None
     worth = (
-        f"{g.count:,} requests{f' of {g.name}' * (len(groups) > 1)} as about {g.independent:,.0f}"
+        f"{g.count:,} requests{f' of {g.name}' if len(groups) > 1 else ''} as about "
+        f"{g.independent:,.0f}"
         for g in tied.itertuples()
     )
     detail = (
@@ -288,7 +289,7 @@ def _drift(results: LatencyResults) -> Finding | None:
             detail = "The intervals allow even a doubling, for want of independent requests."
             return Finding("These requests cannot show whether latency drifts", detail, numbers)
         bound = percent(max(known.high.max(), -known.low.min()))
-        but = f", but cannot tell for {listing(unknown, limit=4)}" * bool(len(unknown))
+        but = f", but cannot tell for {listing(unknown, limit=4)}" if len(unknown) else ""
         detail = f"The intervals allow a change of at most {bound}{but}."
         return Finding("No drift was found over the run", detail, numbers)
     changes = (
@@ -425,7 +426,7 @@ def _token_tables(results: LatencyResults) -> list[Part]:
         for term in fit.params.index.drop("Intercept")
     ]
     names = ["group", "regressed on", "time for each", "95% from", "to"]
-    return parts + [Table(pd.DataFrame(slopes, columns=names))] * bool(slopes)
+    return parts + ([Table(pd.DataFrame(slopes, columns=names))] if slopes else [])
 
 
 def _advice(results: LatencyResults) -> list[str]:

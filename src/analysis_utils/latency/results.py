@@ -41,13 +41,15 @@ class LatencyResults(Results):
     @cached_property
     def token_regressions(self) -> dict[str, Any]:
         """By group: the regression of time on the lengths that vary within it."""
-        fits = {name: statistics.token_regression(own) for name, own in self._requests.items()}
+        fits = {
+            name: statistics.token_regression(requests) for name, requests in self._requests.items()
+        }
         return {name: fit for name, fit in fits.items() if fit is not None}
 
     def _at_lengths(self, common: pd.Series) -> dict[str, tuple[np.ndarray, float]]:
         return {
-            name: statistics.at_lengths(own, self.token_regressions.get(name), common)
-            for name, own in self._requests.items()
+            name: statistics.at_lengths(requests, self.token_regressions.get(name), common)
+            for name, requests in self._requests.items()
         }
 
     def _compared_at(self, common: pd.Series) -> pd.DataFrame:
@@ -103,7 +105,7 @@ class LatencyResults(Results):
     def regressions(self) -> dict[str, Any]:
         """By group: the regression of log time on the position in the run, behind `drift`."""
         samples = self._at_lengths(self.common_lengths)
-        return statistics.drift_regressions({name: own for name, (own, _) in samples.items()})
+        return statistics.drift_regressions({name: sample for name, (sample, _) in samples.items()})
 
     @cached_property
     def drift(self) -> pd.DataFrame:

@@ -201,15 +201,15 @@ def at_lengths(
     requests: pd.DataFrame, fit: Any | None, common: pd.Series
 ) -> tuple[np.ndarray, float]:
     """One group's times as if every request had the common lengths, and the added log error."""
-    own, mean = lengths(requests).filter(common.index), requests.seconds.mean()
-    if own.columns.empty:
+    observed, mean = lengths(requests).filter(common.index), requests.seconds.mean()
+    if observed.columns.empty:
         return requests.seconds.to_numpy(), 0.0
-    slopes, errors = np.transpose([_slope(requests, own[name], fit) for name in own])
-    shift = (common[own.columns] - own.mean()).to_numpy()
-    offsets = np.vstack([(own - own.mean()).fillna(0), shift])
+    slopes, errors = np.transpose([_slope(requests, observed[name], fit) for name in observed])
+    shift = (common[observed.columns] - observed.mean()).to_numpy()
+    offsets = np.vstack([(observed - observed.mean()).fillna(0), shift])
     predicted = np.maximum(mean + offsets @ slopes, mean / 100)
     seconds = requests.seconds.to_numpy() * predicted[-1] / predicted[:-1]
-    moved = (common[own.columns] - own.median()).to_numpy()
+    moved = (common[observed.columns] - observed.median()).to_numpy()
     return seconds, float(np.linalg.norm(moved * errors) / predicted[-1])
 
 

@@ -50,9 +50,9 @@ class Analysis(Results):
     @cached_property
     def conclusions(self) -> list[Finding]:
         """The findings as data, each with its `title`, `detail` and `numbers`."""
-        own, loss = self._conclude(), self._dropped_rows()
+        found, loss = self._conclude(), self._dropped_rows()
         is_grave = loss and loss[0].numbers["share"] >= _GRAVE_LOSS
-        return loss + own if is_grave else own + loss
+        return loss + found if is_grave else found + loss
 
     @property
     def cautions(self) -> list[Finding]:

@@ -73,16 +73,18 @@ def origins(waits: pd.DataFrame, phase: str, resolution: float) -> list[Origin]:
 
     found = []
     for receiver in fresh.index[is_lasting | large.any(axis=1)]:
-        own = fresh.loc[receiver]
+        received = fresh.loc[receiver]
         second, sender, next_, third = (
             (receiver + i * direction) % len(fresh) for i in (-2, -1, 1, 2)
         )
         # Behind a slow link, delay builds up only until the whole ring runs at its pace.
         is_steady = is_lasting[receiver] or _has_a_run(large.loc[receiver], 3)
         steps = (
-            own.index[own > own.nlargest(3).min() / 2] if is_steady else pd.Index([own.idxmax()])
+            received.index[received > received.nlargest(3).min() / 2]
+            if is_steady
+            else pd.Index([received.idxmax()])
         )
-        delay = float(own[steps].median())
+        delay = float(received[steps].median())
         travels = excess.loc[next_].shift(-1)[steps].mean() > delay / 4
         kind: Kind
         if is_steady and travels:

@@ -25,11 +25,11 @@ def by_step(waits: Data, spikes: pd.DataFrame | None = None, ax: Axes | None = N
     waits, ax = table_of(waits, "ring"), style.axes(ax)
     longest = waits.groupby(["phase", "buffer", "step"], observed=True).seconds.max().reset_index()
     kinds = longest.groupby(["phase", "buffer"], observed=True)
-    for (_, own), colour, marker in zip(kinds, style.COLOURS, "osD^vP", strict=False):
-        name = style.label(kind_name(own.iloc[0]))
+    for (_, of_kind), colour, marker in zip(kinds, style.COLOURS, "osD^vP", strict=False):
+        name = style.label(kind_name(of_kind.iloc[0]))
         sns.scatterplot(
-            x=own.step,
-            y=own.seconds * 1e6,
+            x=of_kind.step,
+            y=of_kind.seconds * 1e6,
             color=colour,
             marker=marker,
             s=18,

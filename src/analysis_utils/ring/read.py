@@ -88,13 +88,13 @@ def _read_one(source: Source, others: dict[str, object]) -> tuple[pd.DataFrame, 
     if not in_name and (unranked := np.flatnonzero(is_wait & (before["rank"] == ""))).size:
         raise source.error("neither this key nor the file's name gives a rank.", line[unranked[0]])
 
-    seconds = (numbers * per_unit).where(lambda own: own.between(0, limits.SECONDS))
+    seconds = (numbers * per_unit).where(lambda times: times.between(0, limits.SECONDS))
     is_valid = seconds.notna().to_numpy(copy=True)
     if len(values) > 1 and _is_cut(source.text, values[-1].as_py(), values[-2].as_py()):
         is_valid[-1] = False
     notes = dropped(line[is_wait & ~is_valid].tolist(), "truncated, or no time of zero or more")
     if re.search(r'"(?:rank_[^"\n]*|[^"\n]*wait_time[^"\n]*)"?\s*$', source.text[-200:]):
-        notes.append(f"Dropped line {source.text.rstrip().count(chr(10)) + 1}: truncated.")
+        notes += dropped([source.text.rstrip().count("\n") + 1], "truncated")
     table = pd.DataFrame(
         {
             "rank": before["rank"]

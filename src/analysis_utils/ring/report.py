@@ -128,7 +128,10 @@ def _spikes(results: RingResults) -> Finding:
         + (f" on rank {row.rank}" if several else "")
         for row in spikes.head(3).itertuples()
     )
-    share, hold = spikes.seconds.sum() / table.seconds.sum(), "hold" + "s" * (len(spikes) == 1)
+    share, hold = (
+        spikes.seconds.sum() / table.seconds.sum(),
+        "hold" + ("s" if len(spikes) == 1 else ""),
+    )
     return Finding(
         f"{count(len(spikes), 'spike')} {hold} {percent(share)} of all waiting",
         f"{'The longest' if len(spikes) > 3 else 'In full'}: {listing(places)}.",

@@ -23,7 +23,7 @@ class RingResults(Results):
         self.ranks_per_node = int(self.options.get("ranks_per_node", _DEFAULT_RANKS_PER_NODE))
         self.resolution = timer_resolution(run.table.seconds)
         self.grids = {
-            phase: delays.grid(own) for phase, own in run.table.groupby("phase", observed=True)
+            phase: delays.grid(waits) for phase, waits in run.table.groupby("phase", observed=True)
         }
         self.rings = {phase: grid for phase, grid in self.grids.items() if delays.can_follow(grid)}
         """Those `grids`, of ranks by steps, in which delay can be followed."""
@@ -63,14 +63,16 @@ class RingResults(Results):
     @property
     def regressions(self) -> dict[str, Any]:
         """By phase: the regression of each rank's extra wait on its place in a node."""
-        return {phase: own.result for phase, own in self._splits.items() if own.result is not None}
+        return {
+            phase: split.result for phase, split in self._splits.items() if split.result is not None
+        }
 
     @property
     def effects(self) -> dict[str, dict[str, Any]]:
         """By phase: what goes with the step, the rank and the node boundary."""
         return {
-            phase: {"variance_shares": own.variance_shares, "node_ends": own.node_ends}
-            for phase, own in self._splits.items()
+            phase: {"variance_shares": split.variance_shares, "node_ends": split.node_ends}
+            for phase, split in self._splits.items()
         }
 
     @cached_property
@@ -78,9 +80,9 @@ class RingResults(Results):
         """Gaps below the highest rank and step seen. What lies above them cannot be known."""
         table, gaps = self.run.table, []
         ranks = set(table["rank"].unique().tolist())
-        for (phase, buffer), own in table.groupby(["phase", "buffer"], observed=True):
+        for (phase, buffer), waits in table.groupby(["phase", "buffer"], observed=True):
             last = self.grids[phase].columns.max()
-            seen = own.drop_duplicates(["rank", "step"]).step.value_counts()
+            seen = waits.drop_duplicates(["rank", "step"]).step.value_counts()
             absent = np.setdiff1d(
                 np.arange(min(self.grids[phase].columns.min(), 1), last + 1), seen.index
             )

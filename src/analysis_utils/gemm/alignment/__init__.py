@@ -62,11 +62,11 @@ class _Regression:
 def estimate(shapes: pd.DataFrame) -> Alignment:
     """The regressions of every series in a table of distinct shapes."""
     tables, caveats, results, is_compared = [], {}, {}, np.zeros(len(shapes), bool)
-    for series, own in shapes.groupby("series", sort=False):
-        caveats[series] = _design_caveats(own)
-        if not varying(own):
+    for series, of_series in shapes.groupby("series", sort=False):
+        caveats[series] = _design_caveats(of_series)
+        if not varying(of_series):
             continue
-        if not (regressions := _regressions(own)):
+        if not (regressions := _regressions(of_series)):
             caveats[series].append("There are too few shapes to tell alignment from size.")
             continue
         table = pd.concat([regression.effects for regression in regressions])
@@ -83,7 +83,7 @@ def estimate(shapes: pd.DataFrame) -> Alignment:
             results[f"{series}: {', '.join(other.effects.dimension.unique())}"] = other.result
     found = [table for table in tables if len(table)]
     table = pd.concat(found, ignore_index=True) if found else effects_table([])
-    caveats = {series: own for series, own in caveats.items() if own}
+    caveats = {series: of_series for series, of_series in caveats.items() if of_series}
     return Alignment(_judge(table), caveats, results, is_compared)
 
 
@@ -93,11 +93,11 @@ def checked_layouts(shapes: pd.DataFrame) -> pd.DataFrame:
     A library may pick its kernel by a size that is not contiguous, and a label may be wrong.
     """
     stated, contradicted = shapes[shapes.contiguous != ""], []
-    for series, own in stated.groupby("series"):
-        others = set(DIMENSIONS) - set(own.contiguous.iloc[0])
-        if not any(own[f"align_{name}"].nunique() > 1 for name in others):
+    for series, of_series in stated.groupby("series"):
+        others = set(DIMENSIONS) - set(of_series.contiguous.iloc[0])
+        if not any(of_series[f"align_{name}"].nunique() > 1 for name in others):
             continue
-        found = estimate(own.assign(alignable="mnk").reset_index(drop=True)).effects
+        found = estimate(of_series.assign(alignable="mnk").reset_index(drop=True)).effects
         large = found[found.significant & (found.high <= -settings.OVERRULING)]
         if any(map(others.issuperset, large.dimensions)):
             contradicted.append(series)
@@ -304,18 +304,22 @@ def _gap_on_both_sides(data: pd.DataFrame, effect: pd.Series) -> float:
     below: list[float] = []
     above: list[float] = []
     for rows in data.groupby("sweep").indices.values():
-        own = np.flatnonzero(level[rows] == effect.alignment)
+        members = np.flatnonzero(level[rows] == effect.alignment)
         aligned = np.flatnonzero(level[rows] >= effect.reference)
-        if not (is_swept[rows[0]] and len(own) and len(aligned)):
+        if not (is_swept[rows[0]] and len(members) and len(aligned)):
             continue
-        left = speed[rows] - _trend(work[rows], speed[rows], own)
-        following = np.searchsorted(own, aligned)
-        below += list((left[aligned] - left[own[following - 1]])[following > 0])
-        above += list((left[aligned] - left[own[following % len(own)]])[following < len(own)])
+        left = speed[rows] - _trend(work[rows], speed[rows], members)
+        following = np.searchsorted(members, aligned)
+        below += list((left[aligned] - left[members[following - 1]])[following > 0])
+        above += list(
+            (left[aligned] - left[members[following % len(members)]])[following < len(members)]
+        )
     return min((float(np.median(side)) for side in (below, above) if side), default=np.inf)
 
 
-def _trend(work: Floats, speed: Floats, own: np.ndarray) -> Floats:
+def _trend(work: Floats, speed: Floats, members: np.ndarray) -> Floats:
     """How the class's throughput rises with size."""
-    degree = min(len(own) // 4, 3)
-    return np.polynomial.Polynomial.fit(work[own], speed[own], degree, domain=work[[0, -1]])(work)
+    degree = min(len(members) // 4, 3)
+    return np.polynomial.Polynomial.fit(
+        work[members], speed[members], degree, domain=work[[0, -1]]
+    )(work)

@@ -64,15 +64,15 @@ def effects(result: Any) -> pd.DataFrame:
         data = data.drop(columns=f"align_{joint_of(data)}")  # this formula has those sizes apart
     groups = varying(data)
     terms = {name: _terms(result, data, name, together) for name, together in groups.items()}
-    is_control = ~np.any([_responds(own) for own in terms.values()], axis=0)
+    is_control = ~np.any([_responds(by_class) for by_class in terms.values()], axis=0)
     separation, estimator = _Separation(result, data, is_control), _Estimator(result, data)
 
     rows = []
     for name, together in groups.items():
-        own = _class_rows(data, name, terms[name], separation, estimator)
-        is_left_out = not _responds(terms[name]).any() and any("effect" in row for row in own)
+        by_class = _class_rows(data, name, terms[name], separation, estimator)
+        is_left_out = not _responds(terms[name]).any() and any("effect" in row for row in by_class)
         about = {"series": data.series.iloc[0], "op": data.op.iloc[0], "dimensions": together}
-        rows += [] if is_left_out else [about | row for row in own]
+        rows += [] if is_left_out else [about | row for row in by_class]
     if not rows:
         columns = wording.listing((f"align_{name}" for name in groups), "or")
         raise InputError(f"No term of the formula depends on {columns}, so it shows no effect.")
@@ -187,10 +187,10 @@ class _Estimator:
         self._fit = OLS(result.model.wendog, self._span.design).fit()
         self._covariances = (self._fit.cov_params(), cov_hac(self._fit))
 
-    def compare(self, own: Floats, reference: Floats) -> dict[str, float]:
-        if not self._span.determines(own - reference):
+    def compare(self, tested: Floats, reference: Floats) -> dict[str, float]:
+        if not self._span.determines(tested - reference):
             return {}
-        log_ratio, gradient = self._log_ratio(*self._span.reduced(np.array([own, reference])))
+        log_ratio, gradient = self._log_ratio(*self._span.reduced(np.array([tested, reference])))
         # Newey-West errors allow for correlation and unequal spread, but they are too small for a
         # class with few shapes, where the classical ones hold. The larger is safe in both.
         variance = max(gradient @ covariance @ gradient for covariance in self._covariances)
@@ -200,16 +200,16 @@ class _Estimator:
         p_value = stats.t.cdf(log_ratio / error, self._fit.df_resid)
         return {"effect": effect, "low": low, "high": high, "p_value": p_value}
 
-    def _log_ratio(self, own: Floats, reference: Floats) -> tuple[float, Floats]:
+    def _log_ratio(self, tested: Floats, reference: Floats) -> tuple[float, Floats]:
         """The log ratio of the throughputs, and its gradient in the coefficients."""
         sign, coefficients = self._response.sign, self._fit.params
         if self._response.log_unit:
-            gradient = sign * (own - reference) / self._response.log_unit
+            gradient = sign * (tested - reference) / self._response.log_unit
             return gradient @ coefficients, gradient
-        first, second = own @ coefficients, reference @ coefficients
+        first, second = tested @ coefficients, reference @ coefficients
         if first * second <= 0:
             raise InputError("The fit predicts a negative mean for a class. Use log_tflops.")
-        return sign * np.log(first / second), sign * (own / first - reference / second)
+        return sign * np.log(first / second), sign * (tested / first - reference / second)
 
 
 def _class_rows(

@@ -42,7 +42,7 @@ def joint_of(data: pd.DataFrame) -> str:
 def varying(data: pd.DataFrame) -> dict[str, list[str]]:
     """The dimensions whose alignment varies, each with all those that move along with it."""
     classes = {name: data[f"align_{name}"].to_numpy() for name in alignable(data)}
-    counts = {name: len(np.unique(own)) for name, own in classes.items()}
+    counts = {name: len(np.unique(levels)) for name, levels in classes.items()}
     names = [name for name in classes if counts[name] > 1]
     if joint := joint_of(data):
         return {name: [name] for name in [*names, joint] if name == joint or name not in joint}
@@ -68,13 +68,15 @@ def formula(data: pd.DataFrame) -> str:
         }
         for name in varying(data)
     }
-    indicators = {term: column for own in classes.values() for term, column in own.items()}
+    indicators = {
+        term: column for class_terms in classes.values() for term, column in class_terms.items()
+    }
     kept = _independent(pd.DataFrame(controls | indicators, data.index), data.block)
 
     terms = []
-    for name, own in classes.items():
-        separable = [term for term in own if term in kept]
-        terms += [f"C(align_{name})"] if len(separable) == len(own) else separable
+    for name, class_terms in classes.items():
+        separable = [term for term in class_terms if term in kept]
+        terms += [f"C(align_{name})"] if len(separable) == len(class_terms) else separable
     if data.block.nunique() > 1:
         terms.append("C(block)")
     terms += [term for term in controls if term in kept]

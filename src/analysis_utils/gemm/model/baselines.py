@@ -133,16 +133,16 @@ def trace(shapes: pd.DataFrame, noise: Noise) -> tuple[pd.DataFrame, list[tuple[
         chosen = np.flatnonzero(_reference(sweep))
         reference, lost = take(sweep, chosen), np.zeros(len(chosen))
         for step in find_switches(reference, noise.threshold(settings.SWITCH_SIGMAS)):
-            slow, own = slow_side(step, reference)
+            slow, losses = slow_side(step, reference)
             if not len(slow):
                 continue
             found.append((rows[chosen[step.position]], rows[chosen[step.position + 1]]))
             if not lost[slow[0]]:  # a trough has two edges, and is one stretch
-                lost[slow] = own
+                lost[slow] = losses
                 inside = np.arange(chosen[slow.min()], chosen[slow.max()] + 1)
                 stretch[rows[inside]] = len(found)
-        own = np.interp(sweep["size"], reference["size"], lost)
-        switch[rows] = np.where(stretch[rows] >= 0, own, 0)
+        losses = np.interp(sweep["size"], reference["size"], lost)
+        switch[rows] = np.where(stretch[rows] >= 0, losses, 0)
         level = _along_a_sweep(reference, lost, noise)
         baseline[rows] = np.interp(sweep["size"], reference["size"], level)
     baseline = _at_any_batch(shapes, baseline, noise)
@@ -218,16 +218,16 @@ def _without_dips(log_size: Floats, values: Floats, start: str) -> Floats:
 
 def _among_neighbours(shapes: Columns, noise: Noise) -> Floats:
     """With no sweep to follow: the level of the nearest like shapes, or of an all but equal one."""
-    own = shapes["clean"] - shapes["ideal"]
+    excess = shapes["clean"] - shapes["ideal"]
     place = np.log(np.column_stack([shapes[name] for name in SIZES]).astype(float))
-    level = own.copy()
-    for rows in pd.Series(own).groupby(shapes["family"]).indices.values():
+    level = excess.copy()
+    for rows in pd.Series(excess).groupby(shapes["family"]).indices.values():
         if len(rows) >= settings.MANY_SHAPES:
             _, nearest = KDTree(place[rows]).query(place[rows], _NEIGHBOURS)
-            level[rows] = np.median(own[rows][nearest], axis=1)
+            level[rows] = np.median(excess[rows][nearest], axis=1)
     distance, nearest = KDTree(place).query(place, [2], distance_upper_bound=settings.ALL_BUT_EQUAL)
-    twin = np.where(np.isfinite(distance[:, 0]), np.append(own, 0)[nearest[:, 0]], np.inf)
-    return np.where(own - twin >= noise.clear_gap, np.minimum(level, twin), level)
+    twin = np.where(np.isfinite(distance[:, 0]), np.append(excess, 0)[nearest[:, 0]], np.inf)
+    return np.where(excess - twin >= noise.clear_gap, np.minimum(level, twin), level)
 
 
 def _at_any_batch(shapes: pd.DataFrame, baseline: Floats, noise: Noise) -> Floats:
@@ -268,7 +268,7 @@ def locate_steps(
     found |= {after: (before, "kernel_switch") for before, after in switches}
     second = np.array(sorted(found), int)
     first = np.array([found[i][0] for i in second], int)
-    before, after = (shapes.iloc[own].reset_index(drop=True) for own in (first, second))
+    before, after = (shapes.iloc[pair].reset_index(drop=True) for pair in (first, second))
     cause = pd.Series([found[i][1] for i in second], dtype=str)
     waves = np.column_stack([cost.waves(before), cost.waves(after)]).astype(int).tolist()
     kernels = np.column_stack([before.kernel, after.kernel]).tolist()
@@ -280,6 +280,6 @@ def locate_steps(
         tflops_after=after.tflops,
         change=after.tflops / before.tflops - 1,
         cause=cause,
-        waves=[own if name == "wave" else None for own, name in zip(waves, cause, strict=True)],
-        kernels=[own if all(own) else None for own in kernels],
+        waves=[pair if name == "wave" else None for pair, name in zip(waves, cause, strict=True)],
+        kernels=[pair if all(pair) else None for pair in kernels],
     )[COLUMNS]

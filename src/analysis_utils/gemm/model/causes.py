@@ -70,14 +70,14 @@ def _parts(
     alignment = np.minimum(np.maximum(stages.misalignment.to_numpy(), matched), total)
     left = total - alignment
 
-    own, typical = query.kernel.to_numpy(), near.seconds.to_numpy()
+    asked_kernel, typical = query.kernel.to_numpy(), near.seconds.to_numpy()
     beaten_by = fit.shapes.kernel.to_numpy()[near.larger]
     usually = np.where(proven > 0, proven - np.log(seconds / typical) - alignment, 0)
     # Misalignment brings its own change of kernel about.
-    is_other = _differs(own, beaten_by) & (query.variant.to_numpy() == 0)
+    is_other = _differs(asked_kernel, beaten_by) & (query.variant.to_numpy() == 0)
     switch = np.maximum(near.switch.to_numpy(), usually * is_other)
     switch = np.maximum(switch, proofs.step_cost(query, fit.boundaries, "kernel_switch"))
-    is_outrun = is_measured & _differs(own, near.kernel.to_numpy())
+    is_outrun = is_measured & _differs(asked_kernel, near.kernel.to_numpy())
     switch = np.clip(switch + np.log(seconds / typical).clip(0) * is_outrun, 0, left)
 
     # Padding cannot make a shape slower than a larger one, nor one that waits for something else.
@@ -199,17 +199,19 @@ def find_regimes(rows: pd.DataFrame) -> Regimes:
     rows = rows.assign(slow=rows.cause.isin(SLOW))
     found, regressions = [], {}
     has_enough = rows.groupby("series").slow.transform("sum") >= 2 * settings.PLATEAU
-    for series, own in rows[has_enough].groupby("series"):
-        own = _thinned(own)
-        fits = {name: regression(own, name) for name in SIZES if own[name].nunique() > 2}
-        fits = {name: fit for name, fit in fits.items() if _onset_is_inside(fit, own, name)}
+    for series, of_series in rows[has_enough].groupby("series"):
+        of_series = _thinned(of_series)
+        fits = {
+            name: regression(of_series, name) for name in SIZES if of_series[name].nunique() > 2
+        }
+        fits = {name: fit for name, fit in fits.items() if _onset_is_inside(fit, of_series, name)}
         if not fits:
             continue
         best = max(map(pseudo_r2, fits.values()))
         equals = [name for name, fit in fits.items() if pseudo_r2(fit) > best - 1e-6]
-        name = _likeliest(equals, _thinned(rows[rows.setup == own.setup.iloc[0]]), own)
+        name = _likeliest(equals, _thinned(rows[rows.setup == of_series.setup.iloc[0]]), of_series)
         regressions[series] = fits[name]
-        found.append(_described(fits[name], own, name))
+        found.append(_described(fits[name], of_series, name))
     return Regimes(pd.DataFrame(found, columns=COLUMNS), regressions)
 
 
@@ -245,11 +247,11 @@ def _onset_is_inside(fit: Any, rows: pd.DataFrame, name: str) -> bool:
     return bool(above.slow[above[name] >= above[name].median()].mean() > 0.5)
 
 
-def _likeliest(names: list[str], setup: pd.DataFrame, own: pd.DataFrame) -> str:
+def _likeliest(names: list[str], setup: pd.DataFrame, rows: pd.DataFrame) -> str:
     """Of sizes that grow together, the one that also fits the setup's other operations best."""
     if len(names) == 1:
         return names[0]
-    swept_first = sorted(names, key=lambda name: name != own.along.mode()[0])
+    swept_first = sorted(names, key=lambda name: name != rows.along.mode()[0])
     return max(swept_first, key=lambda name: round(pseudo_r2(regression(setup, name)), 6))
 
 
@@ -278,7 +280,7 @@ def _described(fit: Any, rows: pd.DataFrame, name: str) -> dict[str, Any]:
 
 
 def slow_periods(rows: pd.DataFrame) -> pd.Series:
-    """For rows with a `modelled` throughput: the log time lost to the spell that each ran in.
+    """For rows with a `modelled` throughput: the log time lost to the slow period that each ran in.
 
     It is 0 outside any, and wherever the order of measurement follows the sizes.
     """

@@ -26,7 +26,13 @@ def sufficient_alignment(effects: pd.DataFrame) -> int:
     is_slow = (effects.high.to_numpy() < 0) & (
         loss <= (1 - settings.MOST_OF) * loss[is_material].min()
     )
-    return int(min(own for own in [*level, *effects.reference] if own > level[is_slow].max()))
+    return int(
+        min(
+            candidate
+            for candidate in [*level, *effects.reference]
+            if candidate > level[is_slow].max()
+        )
+    )
 
 
 def contiguous_sizes(series: pd.DataFrame, effects: pd.DataFrame) -> list[dict[str, Any]]:
@@ -89,18 +95,18 @@ def from_effects(shapes: pd.DataFrame, effects: pd.DataFrame) -> Penalties:
     setup = about.setup.to_numpy()
     is_vacant = {name: about[name].to_numpy() == ALIGNMENTS[-1] for name in DIMENSIONS}
     rows, lookup = list[tuple[Any, ...]](), dict[str, np.ndarray]()
-    for (series, _), own in effects.groupby(["series", "dimension"]):
-        if not own.significant.any():
+    for (series, _), classes in effects.groupby(["series", "dimension"]):
+        if not classes.significant.any():
             continue
-        sizes, position = "".join(own.dimensions.iloc[0]), about.index.get_loc(series)
+        sizes, position = "".join(classes.dimensions.iloc[0]), about.index.get_loc(series)
         applies = (setup == setup[position]) & np.all([is_vacant[name] for name in sizes], axis=0)
         for name in sizes:
             is_vacant[name] = is_vacant[name] & ~applies
         applies[position] = True
         table = lookup.setdefault(sizes, np.full((len(about), len(ALIGNMENTS)), -1))
-        for level, effect, variant in _variants(own):
+        for level, effect, variant in _variants(classes):
             last = ALIGNMENTS.index(level)
-            table[applies, (0 if level == own.alignment.min() else last) : last + 1] = len(rows)
+            table[applies, (0 if level == classes.alignment.min() else last) : last + 1] = len(rows)
             rows.append((series, sizes, level, effect, variant))
     columns = ["series", "sizes", "alignment", "effect", "variant"]
     return Penalties(pd.DataFrame(rows, columns=columns), about.index, lookup)
@@ -217,7 +223,9 @@ class CostModel:
     """By penalty, the log factor on the kernel's time that gives the regression's effect."""
 
     def with_kernels(self, kernels: dict[int, Kernel]) -> "CostModel":
-        return replace(self, kernels=[kernels.get(f, own) for f, own in enumerate(self.kernels)])
+        return replace(
+            self, kernels=[kernels.get(f, kernel) for f, kernel in enumerate(self.kernels)]
+        )
 
     def costs_of(self, shapes: pd.DataFrame) -> Costs:
         return Costs(*self.costs[self.work_ranges.index.get_indexer(shapes.setup)].T)
@@ -227,7 +235,9 @@ class CostModel:
         paddings = np.zeros((len(shapes), 3))
         for family, rows in shapes.groupby("family").indices.items():
             if (kernel := self.kernels[family]).tile or kernel.tile_k:
-                paddings[rows] = kernel.paddings({name: own[rows] for name, own in sizes.items()})
+                paddings[rows] = kernel.paddings(
+                    {name: values[rows] for name, values in sizes.items()}
+                )
         family = shapes.family.to_numpy()
         return bare_terms(shapes, *self.work_ranges.loc[shapes.setup].to_numpy().T)._replace(
             paddings=paddings,
@@ -252,7 +262,7 @@ class CostModel:
         no_waves = aligned._replace(paddings=full.paddings * [1, 0, 1])
         no_tiles = aligned._replace(paddings=0 * full.paddings)
         each = [waits(costs, terms) for terms in (full, aligned, no_waves, no_tiles)]
-        saved = -np.diff([own.total for own in each], axis=0)
+        saved = -np.diff([stage.total for stage in each], axis=0)
         is_bound = [costs.launch > each[0].kernel, each[0].memory > each[0].compute]
         return pd.DataFrame(
             dict(zip(["misalignment", "wave", "tile"], saved, strict=True))
@@ -268,6 +278,6 @@ class CostModel:
         waves, sizes = np.zeros(len(shapes)), {name: shapes[name].to_numpy() for name in SIZES}
         for family, rows in shapes.groupby("family").indices.items():
             if (kernel := self.kernels[family]).sms:
-                tiles = kernel.tiles({name: own[rows] for name, own in sizes.items()})
+                tiles = kernel.tiles({name: values[rows] for name, values in sizes.items()})
                 waves[rows] = np.ceil(tiles / kernel.sms)
         return waves

@@ -28,12 +28,14 @@ class Summary:
     """By their titles."""
 
     def __repr__(self) -> str:
-        tables = (f"{title}\n{own.to_string(index=False)}" for title, own in self.tables.items())
+        tables = (
+            f"{title}\n{table.to_string(index=False)}" for title, table in self.tables.items()
+        )
         return printable("\n\n".join([self.lead, *tables]))
 
     def html(self) -> str:
         tables = (
-            markup.heading(title, 4) + markup.table(own) for title, own in self.tables.items()
+            markup.heading(title, 4) + markup.table(table) for title, table in self.tables.items()
         )
         return markup.inert(markup.paragraph(self.lead) + "".join(tables))
 
@@ -46,7 +48,9 @@ def summarise(fit: Fit) -> Summary:
     lead += f" in {count(fit.shapes.series.nunique(), 'series', 'series')}."
     if fit.noise.sigma is not None:
         lead += f" One timing scatters by {percent(fit.noise.sigma)}, judged by {fit.noise.source}."
-    devices = [{"device": name} | _hardware(own.hardware) for name, own in fit.devices.items()]
+    devices = [
+        {"device": name} | _hardware(device.hardware) for name, device in fit.devices.items()
+    ]
     hardware = pd.DataFrame(devices)
     tables = {"Hardware": hardware if hardware.device.any() else hardware.drop(columns="device")}
     if fit.alignment.effects.empty:
@@ -133,7 +137,8 @@ class Model:
         known, it is the only candidate.
         """
         tables = (
-            own.evidence.table().assign(device=name) for name, own in self.internals.devices.items()
+            device.evidence.table().assign(device=name)
+            for name, device in self.internals.devices.items()
         )
         return pd.concat(tables, ignore_index=True)[["device", "sms", "tile", "score"]]
 

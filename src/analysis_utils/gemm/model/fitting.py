@@ -91,10 +91,12 @@ class Fit:
         return distance[:, 0], np.minimum(position[:, 0], len(self.shapes) - 1)
 
     def nearest_among(self, series: pd.Index, query: pd.DataFrame) -> np.ndarray:
-        own = np.flatnonzero(self.shapes.series.isin(series))
+        positions = np.flatnonzero(self.shapes.series.isin(series))
         if len(series) == 1:  # only the series is of interest
-            return own[:1]
-        return own[KDTree(self._place(self.shapes.iloc[own], [])).query(self._place(query, []))[1]]
+            return positions[:1]
+        return positions[
+            KDTree(self._place(self.shapes.iloc[positions], [])).query(self._place(query, []))[1]
+        ]
 
     def _place(self, shapes: pd.DataFrame, keys: list[str]) -> Floats:
         codes = (
@@ -119,10 +121,10 @@ def fit_table(table: pd.DataFrame, pinned: Kernel) -> Fit:
     cost = fitted(initial(shapes, slower), shapes, regressed.is_compared)
     residual = cost.residual(shapes)
     searches = {
-        device: _search(shapes.iloc[own], residual[own], pinned)
-        for device, own in shapes.groupby("device").indices.items()
+        device: _search(shapes.iloc[of_device], residual[of_device], pinned)
+        for device, of_device in shapes.groupby("device").indices.items()
     }
-    kernels = {family: k for _, own in searches.values() for family, k in own.items()}
+    kernels = {family: k for _, of_device in searches.values() for family, k in of_device.items()}
     cost = fitted(cost.with_kernels(kernels), shapes, regressed.is_compared)
 
     # What that leaves over is the evidence for kernel switches, which are then a term too.
@@ -195,7 +197,7 @@ _FAMILY_PRIORS = [(0, 0.2, -5, 5), *[(1, 1 / 3, 0, 1)] * 3]  # the level, and th
 def initial(shapes: pd.DataFrame, penalties: Penalties) -> CostModel:
     """A model without steps, at the priors' means."""
     ranges = np.log(flops(shapes)).groupby(shapes.setup).agg(["min", "max"])
-    costs = np.array([_priors(own)[:, 0] for _, own in shapes.groupby("setup")])
+    costs = np.array([_priors(of_setup)[:, 0] for _, of_setup in shapes.groupby("setup")])
     kernels = [Kernel()] * (shapes.family.max() + 1)
     factors = -np.log1p(penalties.table.effect.to_numpy(float))
     return CostModel(ranges, costs, kernels, penalties, factors)
@@ -204,8 +206,8 @@ def initial(shapes: pd.DataFrame, penalties: Penalties) -> CostModel:
 def fitted(model: CostModel, shapes: pd.DataFrame, is_compared: np.ndarray) -> CostModel:
     """The model nearest to these times. `is_compared` marks the alignment regression's shapes."""
     costs, kernels = [], {}
-    for position, (_, own) in enumerate(shapes.groupby("setup")):
-        problem = _Problem(model, own)
+    for position, (_, of_setup) in enumerate(shapes.groupby("setup")):
+        problem = _Problem(model, of_setup)
         solution = problem.solve(model.costs[position])
         costs.append(solution[:_SHARED])
         for family, (level, *exponents) in zip(
@@ -222,12 +224,12 @@ def _overhead(model: CostModel, shapes: pd.DataFrame) -> tuple[float, float, flo
     None if it is not known to within a factor of two, as when other terms could stand in for it.
     """
     ends = []
-    for setup, own in shapes.groupby("setup"):
+    for setup, of_setup in shapes.groupby("setup"):
         costs = model.costs[model.work_ranges.index.get_loc(setup)]
         is_held_back = np.isclose(Costs(*costs).launch, np.log(settings.LONG_LAUNCH), 0, 0.02)
-        if len(own) < settings.MANY_SHAPES or is_held_back or not _is_wide(own):
+        if len(of_setup) < settings.MANY_SHAPES or is_held_back or not _is_wide(of_setup):
             return None
-        margin = stats.norm.ppf(0.975) * _Problem(model, own).launch_error(costs)
+        margin = stats.norm.ppf(0.975) * _Problem(model, of_setup).launch_error(costs)
         ends.append(Costs(*costs).launch + np.array([0, -margin, margin]))
     estimates, lows, highs = np.exp(ends).T
     launch, low, high = float(estimates.mean()), float(lows.min()), float(highs.max())
@@ -335,9 +337,9 @@ class _Problem:
         ).x
 
     def _unpacked(self, solution: Floats) -> tuple[Costs, Terms]:
-        own, is_free = solution[_SHARED:].reshape(-1, 4)[self._place], self._place >= 0
-        level = np.where(is_free, own[:, 0], self._terms.level)
-        exponents = np.where(is_free[:, None], own[:, 1:], self._terms.exponents)
+        of_family, is_free = solution[_SHARED:].reshape(-1, 4)[self._place], self._place >= 0
+        level = np.where(is_free, of_family[:, 0], self._terms.level)
+        exponents = np.where(is_free[:, None], of_family[:, 1:], self._terms.exponents)
         return Costs(*solution[:_SHARED]), self._terms._replace(level=level, exponents=exponents)
 
     def _misfit(self, solution: Floats) -> Floats:
@@ -392,9 +394,9 @@ def _calibrated(model: CostModel, shapes: pd.DataFrame) -> CostModel:
     counts = np.bincount(found[found >= 0], minlength=len(wanted))
     factors, low, high = model.factors, wanted, 4 * wanted
     for _ in range(25):  # bisection, for all penalties at once
-        own = np.append(factors, 0)[found]
-        kernel = aligned + own.sum(axis=1)
-        without = slowest(costs.launch, kernel - own.T, costs.launch_softness)
+        applied = np.append(factors, 0)[found]
+        kernel = aligned + applied.sum(axis=1)
+        without = slowest(costs.launch, kernel - applied.T, costs.launch_softness)
         lost = (slowest(costs.launch, kernel, costs.launch_softness) - without).T
         totals = np.bincount(found[found >= 0], lost[found >= 0], len(wanted))
         is_short = totals < wanted * counts

@@ -189,10 +189,10 @@ class Evidence:
     def _pooled(self, scores: Floats) -> Floats:
         """Summed over the families, each of which may opt out of the common tile at a cost."""
         cost = np.where(self.is_named[:, None], 0, settings.OWN_TILE_COST - self.tile_prior)
-        own = (scores - cost[:, :, None]).max(axis=1, keepdims=True)
+        separate = (scores - cost[:, :, None]).max(axis=1, keepdims=True)
         fallback = np.maximum(self.tile_only.max(axis=1) - settings.OWN_TILE_COST, 0)[:, None, None]
         # A point off for a tile that is not the common one, so that this wins a tie.
-        apart = np.maximum(own - self.is_named[:, None, None], fallback - 1)
+        apart = np.maximum(separate - self.is_named[:, None, None], fallback - 1)
         best = np.maximum(scores, apart)
         return best.sum(axis=0) + (scores - best).max(axis=0, initial=_RULED_OUT)  # one must stay
 
@@ -231,7 +231,9 @@ def weigh(pairs: dict[int, Pairs], pinned_tile: Tile | None, sms: int | None) ->
             if len(tiles) == 1 or len(named) != 1 or (max(tile), min(tile)) in named:
                 tile_only[f, t], with_waves[f, t] = _score(family, sizes, tile, sm_counts)
     # Rounded, so that candidates which predict the same steps tie on every processor.
-    is_named = np.array([bool(named_tiles(own.shapes["kernel"])) for own in pairs.values()], bool)
+    is_named = np.array(
+        [bool(named_tiles(of_family.shapes["kernel"])) for of_family in pairs.values()], bool
+    )
     return Evidence(
         list(pairs), is_named, tiles, sm_counts, tile_only.round(6), with_waves.round(6)
     )
@@ -289,7 +291,7 @@ def choose(evidence: Evidence, pairs: dict[int, Pairs], force_waves: bool) -> Ke
     is_sure = len(evidence.tiles) == 1 or evidence.without_waves[tile] >= 2 * settings.STEP_EVIDENCE
     if is_sure or _explains_the_steps(kernels, pairs):
         return kernels
-    return {family: _with_exponents(Kernel(), own) for family, own in pairs.items()}
+    return {family: _with_exponents(Kernel(), of_family) for family, of_family in pairs.items()}
 
 
 def _assign(
@@ -301,7 +303,7 @@ def _assign(
     names_hold = scores[evidence.is_named].max(axis=1).clip(-1).sum() >= settings.STEP_EVIDENCE
     kernels = {}
     for f, family in enumerate(evidence.families):
-        own = (scores[f] + evidence.tile_prior).argmax()
+        preferred = (scores[f] + evidence.tile_prior).argmax()
         alone = (evidence.tile_only[f] + evidence.tile_prior).argmax()
         options = [(0.0, Kernel())]
         if is_shown:
@@ -309,10 +311,13 @@ def _assign(
             benefit = np.inf if is_pinned else 1.0
             options.append((scores[f, common] + benefit, Kernel(evidence.tiles[common], sms)))
         if evidence.is_named[f] and names_hold:
-            options.append((scores[f, own] + 1, Kernel(evidence.tiles[own], sms)))
-        if scores[f, own] >= settings.STEP_EVIDENCE / (2 if sms else 1):
+            options.append((scores[f, preferred] + 1, Kernel(evidence.tiles[preferred], sms)))
+        if scores[f, preferred] >= settings.STEP_EVIDENCE / (2 if sms else 1):
             options.append(
-                (scores[f, own] - settings.OWN_TILE_COST, Kernel(evidence.tiles[own], sms))
+                (
+                    scores[f, preferred] - settings.OWN_TILE_COST,
+                    Kernel(evidence.tiles[preferred], sms),
+                )
             )
         if evidence.tile_only[f, alone] >= settings.STEP_EVIDENCE:
             score = evidence.tile_only[f, alone] - settings.OWN_TILE_COST
@@ -329,13 +334,16 @@ def _assign(
 def _explains_the_steps(kernels: Kernels, pairs: dict[int, Pairs], fewest: int = 1) -> bool:
     """Some candidate matches any two or three steps. The true one explains most, or many."""
     explained = steps = 0
-    for family, own in pairs.items():
+    for family, of_family in pairs.items():
         kernel = kernels[family]
-        seen = own.misfit()
-        left = own.misfit(own.across(kernel.paddings(own.shapes)) @ kernel.exponents)
+        seen = of_family.misfit()
+        left = of_family.misfit(
+            of_family.across(kernel.paddings(of_family.shapes)) @ kernel.exponents
+        )
         # A step where one was predicted needs less height to count than one anywhere else.
         height = (
-            np.where(np.abs(seen) > settings.COARSE, np.abs(seen) / own.scale, 0) * ~own.is_spike
+            np.where(np.abs(seen) > settings.COARSE, np.abs(seen) / of_family.scale, 0)
+            * ~of_family.is_spike
         )
         is_matched = np.abs(left) < (1 - settings.FLATNESS) * np.abs(seen)
         explained += (is_matched & (height > settings.DIP_SIGMAS)).sum()

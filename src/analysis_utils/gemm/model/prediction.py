@@ -62,12 +62,12 @@ def _in_layout(query: pd.DataFrame, asked: pd.Series) -> pd.DataFrame:
     layout = asked.where(asked != "", query.contiguous)
     alignable = layout.where(layout != query.contiguous, query.alignable)
     counts = {name: alignable.str.contains(name) for name in DIMENSIONS}
-    own = {d: query[f"align_{d}"].where(counts[d], ALIGNMENTS[-1]) for d in DIMENSIONS}
-    worst = np.min(list(own.values()), axis=0)
+    counted = {d: query[f"align_{d}"].where(counts[d], ALIGNMENTS[-1]) for d in DIMENSIONS}
+    worst = np.min(list(counted.values()), axis=0)
     is_other = (query.contiguous != "") & (layout != query.contiguous)
     for name in DIMENSIONS:
         stands_in = is_other & (query.contiguous.str[0] == name)
-        query[f"align_{name}"] = own[name].mask(is_other, ALIGNMENTS[-1]).mask(stands_in, worst)
+        query[f"align_{name}"] = counted[name].mask(is_other, ALIGNMENTS[-1]).mask(stands_in, worst)
     return query.assign(is_other_layout=is_other)
 
 
@@ -80,7 +80,7 @@ def _options(fit: Fit, asked: dict[str, str]) -> pd.DataFrame:
         if asked[name] in measured or (not asked[name] and (options[name] == "").any()):
             options = options[options[name] == asked[name]]
         elif len(measured) > 1 or (measured and asked[name]):
-            wrong = f"There is no {name} {asked[name]}. " * bool(asked[name])
+            wrong = f"There is no {name} {asked[name]}. " if asked[name] else ""
             raise InputError(
                 f"{wrong}Say which {name} is meant, in a {name} column or with --{name}. "
                 f"The run has {wording.listing(measured)}."
@@ -230,11 +230,11 @@ class Smoother:
             distance, values = self._near(tree, places, self._residual, leave_out)
             weight = 1 / (distance[:, :2] + 1e-9)
             between = np.nansum(weight * values[:, :2], axis=1) / (weight.sum(axis=1) + 1e-300)
-            own = [between, *(_middle(values[:, :count]) for count in _COUNTS)]
+            means = [between, *(_middle(values[:, :count]) for count in _COUNTS)]
             # A shape with no like falls back on its family, and then on the model alone.
-            fallback = columns[: len(own)] or [np.zeros(len(shapes))] * len(own)
+            fallback = columns[: len(means)] or [np.zeros(len(shapes))] * len(means)
             is_alone = np.isnan(values[:, 0])
-            columns += [np.where(is_alone, *pair) for pair in zip(fallback, own, strict=True)]
+            columns += [np.where(is_alone, *pair) for pair in zip(fallback, means, strict=True)]
         return np.column_stack([*columns, np.zeros(len(shapes))])
 
     def _combine(self, shapes: pd.DataFrame, estimates: Floats) -> Floats:

@@ -78,8 +78,8 @@ def fastest_larger(shapes: pd.DataFrame, noise: Noise) -> np.ndarray:
     sizes, seconds = shapes[SIZES].to_numpy(float), shapes.seconds.to_numpy()
     at_most = shapes.at_most.to_numpy()
     for rows in shapes.groupby("series").indices.values():
-        own = search(sizes[rows], seconds[rows], sizes[rows], at_most[rows], noise)
-        found[rows] = np.where(own >= 0, rows[own], -1)
+        within_series = search(sizes[rows], seconds[rows], sizes[rows], at_most[rows], noise)
+        found[rows] = np.where(within_series >= 0, rows[within_series], -1)
     return found
 
 
@@ -100,8 +100,8 @@ def search(
             continue
         rivals = rivals[np.argsort(their_work[rivals], kind="stable")]
         contains = their_work[rivals] > work[rows, None]
-        for own, theirs in zip(sizes[rows].T, others[rivals].T, strict=True):
-            contains &= theirs >= own[:, None]
+        for mine, theirs in zip(sizes[rows].T, others[rivals].T, strict=True):
+            contains &= theirs >= mine[:, None]
         times = np.where(contains, their_seconds[rivals], np.inf)
         fastest = times.min(axis=1)
         # The tolerance must not cost a shape its proof.
@@ -131,8 +131,8 @@ def _just_below(slow: pd.DataFrame, fast: pd.DataFrame, noise: Noise) -> tuple[n
     """An all but equal aligned shape, and the log loss against it if no new tile and wave could
     cost that much; elsewhere 0. A wave at most doubles the time.
     """
-    own, theirs = (np.log(shapes[SIZES].to_numpy(float)) for shapes in (slow, fast))
-    distance, position = KDTree(theirs).query(own)
+    mine, theirs = (np.log(shapes[SIZES].to_numpy(float)) for shapes in (slow, fast))
+    distance, position = KDTree(theirs).query(mine)
     near = fast.iloc[position]
     tiles = sum(padding(slow[d].to_numpy(), 256) for d in "mn") + np.log(2)
     has_more_tiles = (slow[SIZES[:3]].to_numpy() > near[SIZES[:3]].to_numpy()).any(axis=1)
@@ -149,11 +149,11 @@ def matched_pairs(shapes: pd.DataFrame, effects: pd.DataFrame, noise: Noise) -> 
     """
     found = [pd.DataFrame({"match": [0], "gap": 0.0})[:0]]
     estimated = effects.series[effects.dimensions.map("".join) != "m"]
-    for _, own in shapes[~shapes.series.isin(estimated)].groupby("series"):
-        is_slow = is_misaligned(own)
+    for _, of_series in shapes[~shapes.series.isin(estimated)].groupby("series"):
+        is_slow = is_misaligned(of_series)
         if is_slow.all() or not is_slow.any():
             continue
-        slow, fast = own[is_slow], own[~is_slow]
+        slow, fast = of_series[is_slow], of_series[~is_slow]
         sizes, others = slow[SIZES].to_numpy(float), fast[SIZES].to_numpy(float)
         position = search(sizes, slow.seconds.to_numpy(), others, fast.at_most.to_numpy(), noise)
         match = np.where(position >= 0, fast.index[position], -1)
@@ -191,7 +191,10 @@ def measure_boundaries(shapes: pd.DataFrame) -> pd.DataFrame:
     The steps that cross no multiple of 64 are the control: they cost what misalignment costs.
     """
     has_many = shapes.groupby("series").sweep.transform("nunique") >= settings.FEWEST_SWEEPS
-    found = (sweeps.large_sweeps(own) for _, own in shapes[has_many].groupby("series", sort=False))
+    found = (
+        sweeps.large_sweeps(of_series)
+        for _, of_series in shapes[has_many].groupby("series", sort=False)
+    )
     tables = [table for grid in found if grid is not None and len(table := _steps(grid))]
     if not tables:
         flags = dict.fromkeys(["is_boundary", "significant", "material"], bool)
@@ -210,9 +213,9 @@ def _steps(grid: pd.DataFrame) -> pd.DataFrame:
     if table.empty:
         return table
     changes = [steps[size].dropna().to_numpy() for size in table.after]
-    step = np.array([np.median(own) if len(own) else np.nan for own in changes])
-    low, high = np.transpose([median_interval(own) for own in changes])
-    sure = np.array([median_interval(own, 0.05 / len(table))[0] for own in changes])
+    step = np.array([np.median(of_step) if len(of_step) else np.nan for of_step in changes])
+    low, high = np.transpose([median_interval(of_step) for of_step in changes])
+    sure = np.array([median_interval(of_step, 0.05 / len(table))[0] for of_step in changes])
 
     is_boundary = (table.before % _SIDE == 0).to_numpy()
     has_control = (~is_boundary).sum() >= 2
@@ -253,12 +256,12 @@ def starts_tile(shapes: pd.DataFrame, boundaries: pd.DataFrame) -> np.ndarray:
 def step_cost(shapes: pd.DataFrame, boundaries: pd.DataFrame, cause: str) -> Floats:
     """Just past a boundary with this cause, the most log time it explains: twice the median."""
     cost = np.zeros(len(shapes))
-    for (series, name), own in boundaries[boundaries.cause == cause].groupby(
+    for (series, name), steps in boundaries[boundaries.cause == cause].groupby(
         ["series", "dimension"]
     ):
         by_size = {
             size: 2 * np.log1p(step.slowdown)
-            for step in own.itertuples()
+            for step in steps.itertuples()
             for size in range(step.before + 1, step.after + 1)
         }
         cost += shapes[name].map(by_size).where(shapes.series == series).fillna(0).to_numpy(float)

@@ -118,7 +118,9 @@ class Device:
         rows, columns = (("m", "k"), ("k", "n"), ("m", "n"))[which]
         is_transposed = shape.contiguous[which] == rows
         stored = (columns, rows) if is_transposed else (rows, columns)
-        sizes = [shape.batch] * (shape.batch > 1) + [getattr(shape, name) for name in stored]
+        sizes = ([shape.batch] if shape.batch > 1 else []) + [
+            getattr(shape, name) for name in stored
+        ]
         drawn_as = dtype if dtype.itemsize > 1 else torch.bfloat16
         matrix = torch.randn(sizes, dtype=drawn_as, device=self._device).to(dtype)
         return matrix.mT if is_transposed else matrix

@@ -70,7 +70,7 @@ def read(
             raise found[0].error("a trace takes none of `order`, `columns`, `unit` and `pattern`.")
         table, notes, context = traces.read(found)
         others = wording.listing(source.name for source in sources if source not in found)
-        return table, notes + [f"Skipped, as no trace: {others}."] * bool(others), context
+        return table, notes + ([f"Skipped, as no trace: {others}."] if others else []), context
     given = _table_options({"columns": columns, "unit": unit, "pattern": pattern})
     table, notes = join_files(
         sources, lambda source: _read_one(source, order, given), skip_bad=True

@@ -28,7 +28,9 @@ def facts(lines: list[str]) -> dict[str, str]:
         stated += [(name, size) for name in re.findall("[mnk]", names)]
     for found in _UNIT.findall(text):
         stated.append(("unit", getattr(timings.parse(f"time {''.join(found)}"), "unit", "")))
-    values = {name: {value for own, value in stated if own == name} for name, _ in stated}
+    values = {
+        name: {value for stated_name, value in stated if stated_name == name} for name, _ in stated
+    }
     return {name: value for name, (value, *others) in values.items() if value and not others}
 
 

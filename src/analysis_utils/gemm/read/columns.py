@@ -67,24 +67,24 @@ def parse_mapping(columns: object) -> dict[str, str]:
     else:
         pairs = [pair.partition("=")[::2] for pair in str(columns or "").split(",") if pair.strip()]
     mapping = {}
-    for usual, own in ((str(left).strip(), str(right).strip()) for left, right in pairs):
-        if not _is_usual(usual) and _is_usual(own):  # the direction of pandas' rename
-            usual, own = own, usual
-        if not _is_usual(usual) or not own:
+    for usual, in_file in ((str(left).strip(), str(right).strip()) for left, right in pairs):
+        if not _is_usual(usual) and _is_usual(in_file):  # the direction of pandas' rename
+            usual, in_file = in_file, usual
+        if not _is_usual(usual) or not in_file:
             raise InputError(
-                f"columns takes pairs such as m=rows,time_ms=t, not {usual}={own}. On the left "
+                f"columns takes pairs such as m=rows,time_ms=t, not {usual}={in_file}. On the left "
                 f"goes {wording.listing([*_MAPPABLE, 'a timing'], 'or', limit=20)} such as "
                 "time_us or tflops."
             )
-        mapping[usual.lower() if usual.lower() in _MAPPABLE else usual] = own
-    return {usual: _POSITION.sub(r"column\1", own) for usual, own in mapping.items()}
+        mapping[usual.lower() if usual.lower() in _MAPPABLE else usual] = in_file
+    return {usual: _POSITION.sub(r"column\1", in_file) for usual, in_file in mapping.items()}
 
 
 def is_by_position(mapping: dict[str, str]) -> bool:
     """A timing cannot be given outright, so a number there is a position too."""
     return any(
-        _POSITION.fullmatch(own) or (own.isdecimal() and timings.is_plain(usual))
-        for usual, own in mapping.items()
+        _POSITION.fullmatch(in_file) or (in_file.isdecimal() and timings.is_plain(usual))
+        for usual, in_file in mapping.items()
     )
 
 
@@ -98,15 +98,15 @@ def mapped(table: Table, mapping: dict[str, str], source: Source) -> tuple[pd.Da
     if is_by_position(mapping) and not any(map(_POSITION.fullmatch, mapping.values())):
         by_key = {str(position): name for position, name in enumerate(table.cells, 1)} | by_key
     columns, taken = {}, []
-    for usual, own in mapping.items():
-        if name := own if own in table.cells else by_key.get(key(own)):
+    for usual, in_file in mapping.items():
+        if name := in_file if in_file in table.cells else by_key.get(key(in_file)):
             columns[usual] = table.cells[name]
             taken.append(name)
-        elif own == "file" and usual not in SIZES:
+        elif in_file == "file" and usual not in SIZES:
             columns[usual] = source.name
-        elif own.isdecimal() if usual in SIZES else usual == "dtype" and element_bytes(own):
-            columns[usual] = own
+        elif in_file.isdecimal() if usual in SIZES else usual == "dtype" and element_bytes(in_file):
+            columns[usual] = in_file
         else:
             known = wording.listing(table.cells.columns, limit=30)
-            raise source.error(f"has no column {own}. It has {known}.", table.header_line)
+            raise source.error(f"has no column {in_file}. It has {known}.", table.header_line)
     return pd.DataFrame(columns, table.cells.index), taken

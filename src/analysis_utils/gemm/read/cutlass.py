@@ -75,7 +75,7 @@ def _operands(text: pd.DataFrame) -> dict[str, pd.Series]:
     if not {"A", "B", "C"} <= set(text):
         return {}
     a, b, c = (text[name].str.partition(":") for name in "ABC")
-    first, second = (own[2].replace({"column": "N", "row": "T"}) for own in (a, b))
+    first, second = (operand[2].replace({"column": "N", "row": "T"}) for operand in (a, b))
     types = {"a_type": a[0], "b_type": b[0], "c_type": c[0]}
     result = text.D.str.partition(":") if "D" in text else c
     contiguous = (first + second).map(COLUMN_MAJOR).str[:2] + result[2].map(

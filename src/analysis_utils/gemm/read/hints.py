@@ -54,7 +54,7 @@ def mapping(source: Source) -> str | None:
     """For any table with whole numbers and a further column of numbers."""
     table, has_header = _any_table(source)
     texts = {name: labels(cells.head(100)).astype(str) for name, cells in table.cells.items()}
-    numeric = [name for name, own in texts.items() if own.str.match(r"[-+.]?\d").mean() > 0.5]
+    numeric = [name for name, column in texts.items() if column.str.match(r"[-+.]?\d").mean() > 0.5]
     if len(numeric) < 2:
         return None
     measured = [name for name in numeric if timings.parse(name)]
@@ -66,12 +66,12 @@ def mapping(source: Source) -> str | None:
     pairs = dict(zip(DIMENSIONS, [*sizes, "4096", "4096"], strict=False))
     is_stated = getattr(timings.parse(value), "unit", None)
     pairs |= {} if is_stated else {"time_s": value}
-    option = shlex.quote(",".join(f"{usual}={own}" for usual, own in pairs.items()))
+    option = shlex.quote(",".join(f"{usual}={column}" for usual, column in pairs.items()))
     seen = f"It has {len(texts)} columns and no header."
     if has_header:
         seen = f"Its columns are {wording.listing(texts, limit=12)}."
-    changes = ["your own sizes in place of 4096"] * (len(sizes) < 3)
-    changes += ["time_ms, time_us or tflops if those are no seconds"] * (not is_stated)
+    changes = ["your own sizes in place of 4096"] if len(sizes) < 3 else []
+    changes += ["time_ms, time_us or tflops if those are no seconds"] if not is_stated else []
     ending = f" with {', and '.join(changes)}." if changes else " to read it."
     return f"{seen} If it holds GEMM timings, add --columns {option}{ending}"
 

@@ -58,7 +58,7 @@ def _reader(source: Source, options: TableOptions, is_settled: bool) -> Reader |
         return lambda: [tool.read(source)]
     if (frame := source.frame) is not None and options.mapping:
         return lambda: [Table(frame)]
-    own_names = [own for own in options.mapping.values() if not own.isdecimal()]
+    own_names = [name for name in options.mapping.values() if not name.isdecimal()]
     if read := _by_header(source, _whole_header(source, own_names)):
         return read
     if columns.is_by_position(options.mapping) and (unnamed := scanner.no_header(source)):

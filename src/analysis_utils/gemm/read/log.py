@@ -160,7 +160,7 @@ class _Log:
         unanswered = {line for waiting in self.waiting.values() for *_, line in waiting}
         unanswered -= {line - 1 for line in self.broken}
         notes += dropped(unanswered, "a time whose throughput line is missing or truncated")
-        starts = np.concatenate([own["position"] for own in self.configurations])
+        starts = np.concatenate([stretch["position"] for stretch in self.configurations])
         if len(starts) and starts[0] < data.rfind(b"=====") < starts[-1]:
             tail = data[starts[-1] :]
             last_line = self.lines + 1 - tail.count(b"\n", len(tail.rstrip()))

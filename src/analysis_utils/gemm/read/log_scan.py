@@ -135,7 +135,10 @@ def scan(data: bytes) -> Scan:
     broken += [*unmarked(begun[~is_whole]), *_cut_by_a_marker(text, position, line)]
     if _begins_a_record(data[data.rfind(b"\n") + 1 :].decode().strip()):
         broken.append(len(text.line_ends))
-    named = {number: _KERNEL.search(own) for number, own in unmarked(text.kernel_places()).items()}
+    named = {
+        number: _KERNEL.search(line_text)
+        for number, line_text in unmarked(text.kernel_places()).items()
+    }
     echo = _ECHO.search(data, 0, _SAMPLE) or (len(text.find(b"b: ")) and _ECHO.search(data))
     return Scan(
         records,
@@ -156,8 +159,8 @@ def _parsed(texts: pa.Array, ops: dict[str, int]) -> Columns:
     if odd := [_fields(text) for text in texts.filter(is_odd).to_pylist()]:
         *columns, ends_the_text[is_odd.to_numpy(zero_copy_only=False)] = zip(*odd, strict=True)
         fields = [
-            pc.replace_with_mask(own, is_odd, pa.array(column, pa.string()))
-            for own, column in zip(fields, columns, strict=True)
+            pc.replace_with_mask(field, is_odd, pa.array(column, pa.string()))
+            for field, column in zip(fields, columns, strict=True)
         ]
     return _numeric(fields, ops) | {"may_be_cut": ends_the_text}
 
@@ -190,7 +193,7 @@ def _numeric(fields: list[pa.Array], ops: dict[str, int]) -> Columns:
         "op": codes[encoded.indices.to_numpy()],
         "batch": np.where(np.diff(offsets) == 4, flat[offsets[:-1]], 1)[runs],
         **{name: flat[offsets[1:] - 3 + i][runs] for i, name in enumerate(LABEL[2:5])},
-        "fold": np.array([float(own or 1) for own in folds.dictionary.to_pylist()])[
+        "fold": np.array([float(text or 1) for text in folds.dictionary.to_pylist()])[
             folds.indices.to_numpy()
         ],
         "value": _floats(value),
@@ -211,7 +214,7 @@ def _profiled(
     for number, line in lines.items():
         found = PROFILED.findall(line)
         rows += [("", *fields, number) for fields in found]
-        broken += [number] * (len(_PROFILED_START.findall(line)) > len(found))
+        broken += [number] if len(_PROFILED_START.findall(line)) > len(found) else []
     if not rows:
         return {}, broken
     *fields, numbers = zip(*rows, strict=True)

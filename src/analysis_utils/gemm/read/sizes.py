@@ -106,10 +106,10 @@ def _spelt_out(table: Table, names: list[str], source: Source) -> Table:
     base, evidence = 1024, ""
     if (work := _work(table, source)) is not None:
         is_short = pd.concat(texts, axis=1).isin(short).any(axis=1)
-        for own, cells in readings.items():
+        for tried, cells in readings.items():
             sizes = [numbers(cells[name], source, whole=True) for name in names]
             if _disagreement(work.where(is_short), sizes) < _AGREEMENT:
-                base, evidence = own, ", as the times and throughputs confirm"
+                base, evidence = tried, ", as the times and throughputs confirm"
     note = f"Read {min(short)} as {_size(min(short), base):,}, and so on{evidence}."
     return _noted(replace(table, cells=readings[base]), note)
 

@@ -47,7 +47,7 @@ def read(source: Source, options: TableOptions) -> tuple[pd.DataFrame, list[str]
     )
     table = pd.concat(tables).sort_values("line", kind="stable")
     table = table.fillna({name: "" for name in _LABELS if name in table})
-    return table, list(dict.fromkeys(note for own in notes for note in own))
+    return table, list(dict.fromkeys(note for of_table in notes for note in of_table))
 
 
 def _read_one(
@@ -66,7 +66,9 @@ def _read_one(
     found = replace(
         found,
         cells=pd.concat([chosen, found.cells[others]], axis=1),
-        open_end=next((u for u, own in mapping.items() if own == found.open_end), found.open_end),
+        open_end=next(
+            (u for u, in_file in mapping.items() if in_file == found.open_end), found.open_end
+        ),
     )
     found = sizes.completed(found, roles, unit, source)
     table, used, notes = _shapes(found, roles, source)
@@ -131,8 +133,8 @@ def _shapes(
     if "contiguous" in roles and not _names_sizes(cells[roles["contiguous"][0]], source):
         del roles["contiguous"]
     for role in filter(roles.get, _LABELS):
-        table[role], own = _label(cells, roles[role], role)
-        used += own
+        table[role], origins = _label(cells, roles[role], role)
+        used += origins
         is_blank = table[role] == ""
         if role in SETUP and 0 < is_blank.sum() < len(table):
             notes.append(
@@ -171,7 +173,7 @@ def _batch(
     if name in ("batch", "batch_count"):
         return table.batch, []
     lengths = [n for n in found.cells if n not in used and re.search("seq|^s$|len", key(n))]
-    for length in [1, *(numbers(found.cells[own], source, whole=True) for own in lengths)]:
+    for length in [1, *(numbers(found.cells[column], source, whole=True) for column in lengths)]:
         if (table.batch * length == table.m).all():
             return 1.0, [f"Took {name} for part of m already, and for no count of matrices."]
     return table.batch, [
@@ -279,13 +281,13 @@ def _further_setups(table: pd.DataFrame, found: Table, spare: list[str]) -> list
     tflops = table.tflops.where(table.tflops.between(*TFLOPS_RANGE))
     setups = []
     for name in spare:
-        own = labels(found.cells[name]).set_axis(table.index)
-        if _COUNTS_REPEATS.search(key(name)) or not 1 < len(set(own)) <= min(8, len(table) / 3):
+        values = labels(found.cells[name]).set_axis(table.index)
+        if _COUNTS_REPEATS.search(key(name)) or not 1 < len(set(values)) <= min(8, len(table) / 3):
             continue
-        offset, shared = speed_offsets(tflops, own, keys)
+        offset, shared = speed_offsets(tflops, values, keys)
         if shared > 0.25 and offset.max() - offset.min() > _OTHER_SPEED:
             setups.append(name)
-            keys.append(own)
+            keys.append(values)
     return setups
 
 

@@ -95,9 +95,9 @@ def named(table: Table, names: list[str]) -> list[Timing]:
     """The columns that are timings by their name, or else by the units in their cells."""
     found = [timing for name in names if (timing := parse(name))]
     if not found:
-        own = [n for n in names if split_units(table.cells[n])[1] is not None]
-        own = [n for n in own if not any(map(_NO_TIMING.fullmatch, words(n)))]
-        found = [t for n in own if _unit_in_cells(table, t := Timing(n, None, n))]
+        with_units = [n for n in names if split_units(table.cells[n])[1] is not None]
+        with_units = [n for n in with_units if not any(map(_NO_TIMING.fullmatch, words(n)))]
+        found = [t for n in with_units if _unit_in_cells(table, t := Timing(n, None, n))]
     return [t if t.unit else replace(t, unit=_unit_in_cells(table, t)) for t in found]
 
 
@@ -117,7 +117,7 @@ def choose(table: Table, names: list[str], unit: str | None, source: Source) -> 
     subjects: dict[str, list[Timing]] = {}
     for timing in [timing for timing in stated if not timing.subject] or stated:
         subjects.setdefault(key(timing.subject), []).append(timing)
-    chosen = [_best(own, table, source) for own in subjects.values()]
+    chosen = [_best(rivals, table, source) for rivals in subjects.values()]
     if unit and not any(_scale(timing.unit) == _scale(unit) for timing in chosen):
         cause = f"the column {chosen[0].column} states its unit, and that is not {unit}."
         raise source.error(cause, table.header_line)

@@ -34,10 +34,10 @@ def read(source: Source) -> Table:
             "rows as in m=16, n=6144, k=4096, or read them with --pattern."
         )
     for name in ("title", "environment", "threads"):
-        if (own := cells.pop(name)).nunique() > 1:
-            cells["op"] = (cells.op + " " + own).str.strip()
+        if (values := cells.pop(name)).nunique() > 1:
+            cells["op"] = (cells.op + " " + values).str.strip()
     note = "This is a table of torch.utils.benchmark, whose times are medians."
-    cells = cells.set_index("line").rename_axis(None).loc[:, lambda own: (own != "").any()]
+    cells = cells.set_index("line").rename_axis(None).loc[:, lambda values: (values != "").any()]
     return Table(cells, [note, *dropped(broken, "cut short")])
 
 

@@ -15,6 +15,10 @@ _START = re.compile(r'TunableOp_[\w:<>]{1,120}"? ?([,;\t|]) ?"?[ntc]{2}_\d')
 _OPERATOR = re.compile(r"(\w{1,40}?)TunableOp_(\w{1,100})_([NTC]{2})")
 _PARAMETERS = re.compile(r"[ntc]{2}_(\d+)_(\d+)_(\d+)(?:_B_(\d+))?(?:_ld(?:_\d+){3})?(\w*)")
 _TYPE = re.compile(r"Float\d_\w+?(?=_|$)|[^_]+")
+_HOW_READ = (
+    "TunableOp prints column-major sizes. Exchanged its m and n, so that m is the rows of "
+    "PyTorch's result, as in x @ w.T. Each time is that of the solution that won the tuning."
+)
 
 
 def recognises(source: Source) -> bool:
@@ -43,10 +47,7 @@ def read(source: Source) -> Table:
         elif "TunableOp" in name or (name and line == len(lines)):
             broken.append(line)
 
-    notes = [
-        "TunableOp prints column-major sizes. Exchanged its m and n, so that m is the rows of "
-        "PyTorch's result, as in x @ w.T. Each time is that of the solution that won the tuning."
-    ] * bool(rows)
+    notes = [_HOW_READ] if rows else []
     if untimed:
         notes.append(f"Dropped {wording.lines(untimed)}: no time, as for a shape not yet tuned.")
     if complex_rows:
@@ -59,7 +60,9 @@ def read(source: Source) -> Table:
 def _row(operator: re.Match[str], sizes: re.Match[str]) -> dict[str, str]:
     op, types, layout = operator.groups()
     n, m, k, batch, flags = sizes.groups("")
-    op += " rowwise" * ("_rw_1" in flags) + " with bias" * bool(re.search("_bias_(?!None)", flags))
+    op += (" rowwise" if "_rw_1" in flags else "") + (
+        " with bias" if re.search("_bias_(?!None)", flags) else ""
+    )
     row = {"op": op, "batch": batch or "1", "m": m, "n": n, "k": k}
     row |= {"layout": layout, "contiguous": ROW_MAJOR[layout.replace("C", "T")]}
     return row | dict(zip(["a_type", "b_type", "c_type"], _TYPE.findall(types), strict=False))

@@ -26,7 +26,7 @@ def of_triton(
     ):
         return None, []
     values = table.cells[names].apply(numbers, source=source).median(axis=1)
-    known = pd.DataFrame({"work": work, "value": values}).where(lambda own: own > 0).dropna()
+    known = pd.DataFrame({"work": work, "value": values}).where(lambda pairs: pairs > 0).dropna()
     large = np.log(known[known.work >= known.work.max() / _WIDE_RANGE**2])
     if large.empty or not np.log(_WIDE_RANGE) <= np.ptp(large.work) < np.inf:
         return None, []

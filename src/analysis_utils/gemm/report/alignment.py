@@ -46,9 +46,9 @@ _MOST_FINDINGS = 2
 
 def costly(fit: Fit) -> list[pd.DataFrame]:
     """The effects of each series and dimension that has a material loss, worst first."""
-    groups = [own for _, own in fit.alignment.effects.groupby(["series", "dimension"])]
-    costly = [own for own in groups if own.material.any()]
-    return sorted(costly, key=lambda own: own.effect[own.material].min())
+    groups = [classes for _, classes in fit.alignment.effects.groupby(["series", "dimension"])]
+    costly = [classes for classes in groups if classes.material.any()]
+    return sorted(costly, key=lambda classes: classes.effect[classes.material].min())
 
 
 def worst_of(effects: pd.DataFrame) -> pd.Series:
@@ -77,7 +77,7 @@ def findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
     groups = costly(fit)
     found = [_from_regression(fit, effects) for effects in groups[:_MOST_FINDINGS]]
     if others := groups[_MOST_FINDINGS:]:
-        places = (f"{sizes_of(own.iloc[0])}{within(fit, own.series)}" for own in others)
+        places = (f"{sizes_of(classes.iloc[0])}{within(fit, classes.series)}" for classes in others)
         least = percent(settings.MATERIAL)
         also = f"Misalignment also costs {least} or more for {listing(places, limit=4)}."
         found[-1] = replace(found[-1], detail=sentences(found[-1].detail, also))
@@ -125,7 +125,7 @@ def _from_matched_pairs(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
     typical = pairs.sort_values("gap", kind="stable").iloc[len(pairs) // 2]
     slow, fast = (fit.shapes.loc[int(i)] for i in (typical.name, typical["match"]))
     changed = [name for name in SIZES if slow[name] != fast[name]]
-    before, after = (listing(f"{n} = {own[n]:,}" for n in changed) for own in (slow, fast))
+    before, after = (listing(f"{n} = {shape[n]:,}" for n in changed) for shape in (slow, fast))
     support = (
         f"That is the median of {len(pairs):,} such pairs; the sizes are too few for a "
         "regression with an interval."
@@ -202,9 +202,9 @@ def _below_a_vector(shapes: pd.DataFrame) -> str:
 def layouts(fit: Fit) -> str:
     """Which sizes are contiguous in memory, as far as the run tells."""
     series_of: dict[str, list[str]] = {}
-    for own in contiguous_sizes(fit.series, fit.alignment.effects):
-        how = "the layout names" if own["source"] == "layout" else "the timings point to"
-        series_of.setdefault(f"{how} {listing(own['sizes'])}", []).append(own["series"])
+    for stated in contiguous_sizes(fit.series, fit.alignment.effects):
+        how = "the layout names" if stated["source"] == "layout" else "the timings point to"
+        series_of.setdefault(f"{how} {listing(stated['sizes'])}", []).append(stated["series"])
     found = listing((text + within(fit, series) for text, series in series_of.items()), limit=4)
     rule = "Only a size that is contiguous in memory can be misaligned"
     return f"{rule}: here {found}." if found else ""
@@ -252,7 +252,7 @@ def _advice(fit: Fit, effects: pd.DataFrame) -> str:
     return sentences(
         f"Make {sizes_of(first, 'and')} {_enough(fit, effects)}{within(fit, first.series)}.",
         f"A multiple of {left[1]} avoids a further loss of up to {left[0]}." if left else "",
-        f"Change {listing(moving)} together: they were not measured apart." * is_tied,
+        f"Change {listing(moving)} together: they were not measured apart." if is_tied else "",
     )
 
 

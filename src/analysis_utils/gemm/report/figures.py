@@ -29,9 +29,9 @@ def panels(rows: pd.DataFrame) -> list[pd.DataFrame]:
     """
     if (rows.along == "").all() and rows.groupby("series")["size"].nunique().max() < 12:
         return [rows]
-    shown = [plots.main_sweeps(own) for _, own in rows.groupby(["series", "along"])]
-    groups = [own for _, own in pd.concat(shown).groupby("sweep")]
-    return sorted(groups, key=lambda own: (own.along.iloc[0] == "", -round(own.loss.mean(), 9)))
+    shown = [plots.main_sweeps(part) for _, part in rows.groupby(["series", "along"])]
+    groups = [part for _, part in pd.concat(shown).groupby("sweep")]
+    return sorted(groups, key=lambda part: (part.along.iloc[0] == "", -round(part.loss.mean(), 9)))
 
 
 def _grid(
@@ -90,8 +90,8 @@ def headline(fit: Fit, rows: pd.DataFrame) -> Figure:
     cause = next((cause for cause in order if (rows.cause == cause).any()), None)
     if costly and cause in ("alignment", None):
         worst = alignment.worst_of(costly[0])
-        own = [frame for frame in frames if (frame.series == worst.series).any()]
-        frame = max(own, key=lambda f: (f.along.iloc[0] in [*worst.dimensions], len(f)))
+        of_series = [frame for frame in frames if (frame.series == worst.series).any()]
+        frame = max(of_series, key=lambda f: (f.along.iloc[0] in [*worst.dimensions], len(f)))
         return by_alignment(alignment.headline_title(fit, worst), [frame])
     if cause in ("tile", "unexplained", None) and (steps := tile_steps(fit)):
         return steps
@@ -123,7 +123,8 @@ def all_causes(fit: Fit, rows: pd.DataFrame) -> Figure:
 def effects(fit: Fit) -> Figure:
     table = fit.alignment.effects
     frames = sorted(
-        (own for _, own in table.groupby(["series", "dimension"])), key=lambda own: own.effect.min()
+        (classes for _, classes in table.groupby(["series", "dimension"])),
+        key=lambda classes: classes.effect.min(),
     )
     return _grid("effects", alignment.effects_title(fit), frames, plots.effects)
 
@@ -207,9 +208,9 @@ def _plot_boundary_steps(steps: pd.DataFrame, ax: Axes) -> Axes:
     """The extra time of the size just past each aligned one, in one series of a grid."""
     ax.axhline(0, color=style.INK, linewidth=0.8)
     for is_boundary, (colour, marker) in zip((True, False), _STEP_LOOKS.values(), strict=True):
-        own = steps[steps.is_boundary == is_boundary]
-        ax.vlines(own.before, own.low, own.high, color=colour, linewidth=1)
-        ax.plot(own.before, own.slowdown, marker, color=colour, markersize=4)
+        alike = steps[steps.is_boundary == is_boundary]
+        ax.vlines(alike.before, alike.low, alike.high, color=colour, linewidth=1)
+        ax.plot(alike.before, alike.slowdown, marker, color=colour, markersize=4)
     if steps.before.max() > 16 * steps.before.min():
         plots.log_sizes(ax)
     ax.set_xlabel(f"{steps.dimension.iloc[0]} before the step")
@@ -220,12 +221,18 @@ def _plot_boundary_steps(steps: pd.DataFrame, ax: Axes) -> Axes:
 def _plot_regime(rows: pd.DataFrame, found: Any, ax: Axes) -> Axes:
     """One series' throughput along the size that brings on its slow regime."""
     rows = rows.sample(min(len(rows), plots.MOST_POINTS), random_state=0)
-    for name, own, colour, marker in (
+    for name, points, colour, marker in (
         ("fast", rows[~rows.in_regime], style.GREY, "o"),
         ("slow", rows[rows.in_regime], style.RED, "X"),
     ):
         ax.scatter(
-            own[found.dimension], own.tflops, 14, colour, marker=marker, linewidth=0, label=name
+            points[found.dimension],
+            points.tflops,
+            14,
+            colour,
+            marker=marker,
+            linewidth=0,
+            label=name,
         )
     label = "half are slow (95% interval)"
     ax.axvspan(found.low, found.high, color=style.BLUE, alpha=0.2, linewidth=0, label=label)
@@ -296,10 +303,10 @@ def _by_coverage(rows: pd.DataFrame, x: str, y: str, ax: Axes) -> None:
         True: ("inside the 90% interval", style.BLUE, "o"),
         False: ("outside the interval", style.RED, "X"),
     }
-    for covered, own in rows.groupby("covered"):
+    for covered, points in rows.groupby("covered"):
         name, colour, marker = looks[covered]
         sns.scatterplot(
-            own,
+            points,
             x=x,
             y=y,
             color=colour,

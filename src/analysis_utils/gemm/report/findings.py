@@ -50,11 +50,11 @@ def in_order(fit: Fit, rows: pd.DataFrame, slow_regimes: pd.DataFrame) -> list[F
     """Causes that a user can act on come first, by how much they cost; then all the rest."""
     dips = rows.dropna(subset="cause")
     by_cause = {name: ALL[name].findings(fit, dips) for name in by_cost(fit, rows)}
-    findings = [finding for own in by_cause.values() for finding in own]
+    findings = [finding for item in by_cause.values() for finding in item]
     findings += slowdowns.regime_findings(fit, slow_regimes, dips)
     findings += slowdowns.clock_findings(rows)
-    calm = dips[dips.spell == 0]
-    findings += [own for cause in UNKNOWN.values() for own in cause.findings(fit, calm)]
+    calm = dips[dips.period_loss == 0]
+    findings += [item for cause in UNKNOWN.values() for item in cause.findings(fit, calm)]
     findings = (findings or [_no_dip(fit)]) + bound_findings(fit, rows)
     if not by_cause["alignment"]:
         findings += tiles.steps_inside(fit) or [alignment.no_loss(fit, dips)]
@@ -111,7 +111,9 @@ def bound_findings(fit: Fit, rows: pd.DataFrame, notable_only: bool = True) -> l
     shapes = rows[rows.cause.isna()].drop_duplicates("shape")
     least = settings.NOTABLE_SHARE * len(fit.shapes) * notable_only
     waiting = {bound: shapes[shapes.bound == bound] for bound in _WAITS_FOR}
-    return [_bound_finding(fit, bound, own) for bound, own in waiting.items() if len(own) > least]
+    return [
+        _bound_finding(fit, bound, alike) for bound, alike in waiting.items() if len(alike) > least
+    ]
 
 
 def _bound_finding(fit: Fit, bound: str, shapes: pd.DataFrame) -> Finding:

@@ -26,7 +26,7 @@ def _reading(kernel: Kernel) -> str:
 
 
 def findings(fit: Fit) -> list[Finding]:
-    return [own.about(names) if names else own for names, own in _by_device(fit, _finding)]
+    return [shared.about(names) if names else shared for names, shared in _by_device(fit, _finding)]
 
 
 def evidence(fit: Fit) -> list[str]:
@@ -49,7 +49,9 @@ def _by_device(fit: Fit, write: Callable[[Device], T | None]) -> list[tuple[str,
             names, _ = found.setdefault(str(written), ([], written))
             names.append(name or "the unnamed device")
     is_several = len(fit.devices) > 1
-    return [(f"On {listing(names)}" if is_several else "", own) for names, own in found.values()]
+    return [
+        (f"On {listing(names)}" if is_several else "", shared) for names, shared in found.values()
+    ]
 
 
 def _finding(device: Device) -> Finding:

@@ -21,11 +21,11 @@ class JobAnalysis(JobResults, Analysis):
             device = self.trace["device"] or "an unnamed GPU"
             ran = f"{what} on {device}, with {calls} and {duration(self.gpu_seconds)} of kernels."
         steps = self.trace["steps"] // ranks
-        over = [count(steps, "step")] * (steps > 1) + ["all ranks"] * (ranks > 1)
+        over = ([count(steps, "step")] if steps > 1 else []) + (["all ranks"] if ranks > 1 else [])
         return sentences(
             ran,
-            f"Times are totals over {' and '.join(over)}." * bool(over),
-            "A shape is (m × k) @ (k × n)." * bool(len(self.shapes)),
+            f"Times are totals over {' and '.join(over)}." if over else "",
+            "A shape is (m × k) @ (k × n)." if len(self.shapes) else "",
         )
 
     def shapes_of(self, op: str | None = None) -> NoReturn:

@@ -40,7 +40,7 @@ def write(job: JobResults) -> list[Finding]:
     is_small = job.matmul_seconds < settings.SMALL_SHARE * job.gpu_seconds
     ordered = time + verdicts if is_small else verdicts + time
     has_more_without = job.shapeless_seconds > job.matmul_seconds
-    return [_no_shapes(job)] * bool(has_more_without) + ordered + _basis(job) + further
+    return ([_no_shapes(job)] if has_more_without else []) + ordered + _basis(job) + further
 
 
 def _whole(job: JobResults) -> sizes.Whole:
@@ -66,15 +66,15 @@ def _harm(job: JobResults, size: Any) -> str:
 
 
 def _views(job: JobResults) -> list[Finding]:
-    if (own := job.shapes[job.shapes.evidence == "address"]).empty:
+    if (views := job.shapes[job.shapes.evidence == "address"]).empty:
         return []
-    worst = next(own.itertuples())
-    title = f"Misaligned views put {_whole(job).share(own.seconds.sum())} into fallback kernels"
+    worst = next(views.itertuples())
+    title = f"Misaligned views put {_whole(job).share(views.seconds.sum())} into fallback kernels"
     detail = (
-        f"That is in {count(len(own), 'shape')} with aligned sizes, such as {shape_text(worst)}. "
+        f"That is in {count(len(views), 'shape')} with aligned sizes, such as {shape_text(worst)}. "
         f"{view(worst)} Align the tensor that it is sliced from, or the slice's start."
     )
-    return [Finding(title, detail, {"shapes": len(own), "seconds": own.seconds.sum()})]
+    return [Finding(title, detail, {"shapes": len(views), "seconds": views.seconds.sum()})]
 
 
 def _fine(job: JobResults) -> Finding:
@@ -109,16 +109,16 @@ def _where_the_time_went(job: JobResults) -> list[Finding]:
     if not job.gpu_seconds > 0:
         return []
     others = job.other_kernels.groupby("purpose").seconds.sum().sort_values(ascending=False)
-    rest = (f"{PURPOSES[name]} {duration(own)}" for name, own in others.items())
+    rest = (f"{PURPOSES[name]} {duration(seconds)}" for name, seconds in others.items())
     share = job.matmul_seconds / job.gpu_seconds
     if job.shapes.empty:
         return [
             Finding(f"Its kernels take {duration(job.gpu_seconds)}", f"{capital(listing(rest))}.")
         ]
-    with_shapes = " with shapes" * bool(job.shapeless_seconds or "custom matmul" in others)
+    with_shapes = " with shapes" if job.shapeless_seconds or "custom matmul" in others else ""
     title = f"Matmuls{with_shapes} are {percent(share)} of this job's GPU time"
     detail = f"They take {duration(job.matmul_seconds)} of {duration(job.gpu_seconds)}."
-    detail += f" The rest: {listing(rest)}." * bool(len(others))
+    detail += f" The rest: {listing(rest)}." if len(others) else ""
     return [Finding(title, detail, {"share": share, "others": others.to_dict()})]
 
 
@@ -141,7 +141,7 @@ def _basis(job: JobResults) -> list[Finding]:
             Finding(f"The {profile.name} profile cannot tell what these changes save", to_prove)
         ]
     title = f"Savings are estimated with the {profile.name} profile"
-    title += ", which is of another GPU" * job.is_other_gpu
+    title += ", which is of another GPU" if job.is_other_gpu else ""
     detail = sentences(assumed, *job.prices.caveats(job.calls), to_prove)
     return [Finding(title, detail, {"profile": profile.name})]
 
@@ -154,10 +154,13 @@ def _predicted(job: JobResults, assumed: str) -> Finding:
     untimed = int(job.shapes.seconds.isna().sum())
     detail = sentences(
         f"The matmuls would take {duration(job.matmul_seconds)}; other kernels are not predicted."
-        * bool(untimed < len(job.shapes)),
-        f"The profile cannot time {count(untimed, 'shape')}." * bool(untimed),
-        f"Matmuls in {listing(widened)} are judged as bfloat16." * bool(widened),
-        "Attention ran as plain matmuls, which a GPU would fuse." * bool(job.trace["in_attention"]),
+        if untimed < len(job.shapes)
+        else "",
+        f"The profile cannot time {count(untimed, 'shape')}." if untimed else "",
+        f"Matmuls in {listing(widened)} are judged as bfloat16." if widened else "",
+        "Attention ran as plain matmuls, which a GPU would fuse."
+        if job.trace["in_attention"]
+        else "",
         assumed,
         *job.prices.caveats(job.calls),
     )

@@ -107,7 +107,7 @@ def all_shapes(shapes: pd.DataFrame) -> pd.DataFrame:
         "layout": shapes.contiguous,
         "calls": shapes.calls.map("{:,}".format),
         "time": shapes.seconds.map(_time),
-        "TFLOP/s": ["–" if np.isnan(own) else number(own) for own in speed],
+        "TFLOP/s": ["–" if np.isnan(tflops) else number(tflops) for tflops in speed],
         "kernel": shapes.kernel.map(lambda name: _breakable(kernel_names.short(name))),
     }
     table = pd.DataFrame(listed)
@@ -236,9 +236,11 @@ def against_the_profile(shapes: pd.DataFrame) -> Figure:
         ]
         ax.plot(ends, ends, color=style.GREY, linewidth=1, label="as predicted", zorder=0)
         looks = [(is_fine, style.BLUE, "o", "fine"), (~is_fine, style.RED, "^", "to change")]
-        for own, colour, marker, name in looks:
-            if own.any():
-                ax.scatter(predicted[own], measured[own], 26, colour, marker=marker, label=name)
+        for is_shown, colour, marker, name in looks:
+            if is_shown.any():
+                ax.scatter(
+                    predicted[is_shown], measured[is_shown], 26, colour, marker=marker, label=name
+                )
         ax.set(xscale="log", xlabel="predicted time of a call (µs)")
         ax.set(yscale="log", ylabel="measured time (µs)")
         for axis in (ax.xaxis, ax.yaxis):

@@ -51,7 +51,8 @@ def within(fit: Fit, series: Any) -> str:
 
 
 def dips_text(dips: pd.DataFrame) -> str:
-    return f"{count(len(dips), 'dip')} of {'up to ' * (len(dips) > 1)}{percent(dips.loss.max())}"
+    of = "of up to" if len(dips) > 1 else "of"
+    return f"{count(len(dips), 'dip')} {of} {percent(dips.loss.max())}"
 
 
 def dip_numbers(dips: pd.DataFrame) -> dict[str, Any]:
@@ -62,8 +63,8 @@ def main_part(dips: pd.DataFrame) -> pd.DataFrame:
     """The dips of the few series that hold nine tenths of this loss, which a sentence names."""
     lost = dips.groupby("series").loss.sum().sort_values(ascending=False, kind="stable")
     named = lost.index[lost.cumsum() - lost < 0.9 * lost.sum()][:_MOST_NAMED]
-    own = dips[dips.series.isin(named)]
-    return own.sort_values("series", key=named.get_indexer, kind="stable")
+    of_series = dips[dips.series.isin(named)]
+    return of_series.sort_values("series", key=named.get_indexer, kind="stable")
 
 
 def elsewhere(dips: pd.DataFrame, named: pd.DataFrame) -> str:
@@ -81,20 +82,20 @@ def faster_larger(fit: Fit, shape: Any) -> str:
 
 def deepest(steps: pd.DataFrame, cause: str) -> Any:
     """The clearest example: the deepest step of the best-aligned family that has one."""
-    own = steps[steps.cause == cause]
-    return None if own.empty else own.sort_values(["variant", "change"]).iloc[0]
+    of_cause = steps[steps.cause == cause]
+    return None if of_cause.empty else of_cause.sort_values(["variant", "change"]).iloc[0]
 
 
 def at(fit: Fit, step: Any) -> str:
     """ " at n = 512", where a size alone does not place a step."""
-    own = fit.shapes[(fit.shapes.series == step.series) & (fit.shapes.along == step.dimension)]
-    sweep = own[own.sweep == step.sweep]
+    matching = fit.shapes[(fit.shapes.series == step.series) & (fit.shapes.along == step.dimension)]
+    sweep = matching[matching.sweep == step.sweep]
     if others := [name for name in sweep.moving.iloc[0].split() if name != step.dimension]:
         return f" (with {listing(others)} in proportion)"
-    if own.sweep.nunique() <= 2:
+    if matching.sweep.nunique() <= 2:
         return ""
-    fixed = [name for name in SIZES if sweep[name].nunique() == 1 < own[name].nunique()]
-    return f" at {listing(f'{name} = {sweep[name].iloc[0]:,}' for name in fixed)}" * bool(fixed)
+    fixed = [name for name in SIZES if sweep[name].nunique() == 1 < matching[name].nunique()]
+    return f" at {listing(f'{name} = {sweep[name].iloc[0]:,}' for name in fixed)}" if fixed else ""
 
 
 def fall(fit: Fit, step: Any, named: Any = ()) -> str:

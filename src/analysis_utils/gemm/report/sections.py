@@ -186,7 +186,7 @@ def model(results: GemmResults) -> list[Part]:
         Heading("The tile and the SM count", 3),
         *map(Paragraph, hardware.evidence(fit)),
         *(
-            figures.hardware_scores(device, f" ({name})" * (len(fit.devices) > 1))
+            figures.hardware_scores(device, f" ({name})" if len(fit.devices) > 1 else "")
             for name, device in list(fit.devices.items())[: figures.MOST_PANELS]
         ),
         Heading("Error on held-out shapes", 3),
@@ -244,17 +244,19 @@ def _first_change(results: GemmResults) -> Change:
             continue
         series = main_part(fixable).series.iloc[0]
         is_ruled = cause == "alignment" and rule and (fixable.series == _worst(fit)).any()
-        own = fixable[fixable.series == (_worst(fit) if is_ruled else series)]
-        own = own.sort_values("speedup", key=lambda gains: gains.round(6), kind="stable")
-        typical = next(own.iloc[[len(own) // 2]].itertuples())
+        alike = fixable[fixable.series == (_worst(fit) if is_ruled else series)]
+        alike = alike.sort_values("speedup", key=lambda gains: gains.round(6), kind="stable")
+        typical = next(alike.iloc[[len(alike) // 2]].itertuples())
         place = "" if is_ruled else within(fit, typical.series)
         gain = (
             f"Padding {padding(typical)}{place} makes the call {typical.speedup:.2f} times as fast"
         )
-        if len(own) > 2:
-            gain += f", which is typical of {len(own):,} such shapes"
-        is_doubtful = cause == "unexplained" or own[RIVALS].any(axis=None)
-        return Change(sentences(*rule, f"{gain}.", "Measure it again first." * bool(is_doubtful)))
+        if len(alike) > 2:
+            gain += f", which is typical of {len(alike):,} such shapes"
+        is_doubtful = cause == "unexplained" or alike[RIVALS].any(axis=None)
+        return Change(
+            sentences(*rule, f"{gain}.", "Measure it again first." if is_doubtful else "")
+        )
     if results.dips.empty:
         return Change("Nothing, as far as these timings show.")
     return Change("No larger size is clearly faster. Measure the slow shapes again first.")
@@ -268,7 +270,7 @@ def _worst(fit: Fit) -> str:
 def _every_shape(results: GemmResults) -> list[Part]:
     shapes = results.by_shape
     sizes = [name for name in SIZES if name != "batch" or (shapes.batch > 1).any()]
-    table = shapes[["series"] * (shapes.series.nunique() > 1) + sizes].rename(
+    table = shapes[(["series"] if shapes.series.nunique() > 1 else []) + sizes].rename(
         columns={"series": "operation"}
     )
     table["TFLOP/s"] = shapes.tflops
@@ -283,7 +285,7 @@ def _every_shape(results: GemmResults) -> list[Part]:
     lead = sentences(
         "The worst dips come first. A shape that was timed more than once shows its worst dip. "
         "Where no size is proposed, no larger one was clearly faster.",
-        f"Only the first {MOST_ROWS:,} are listed." * (len(table) > MOST_ROWS),
+        f"Only the first {MOST_ROWS:,} are listed." if len(table) > MOST_ROWS else "",
     )
     example = f"{size}={getattr(worst, size)}"
     return [Heading("Look up any shape", 3), Paragraph(lead), Lookup(table, kinds, example)]

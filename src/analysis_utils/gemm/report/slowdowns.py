@@ -39,7 +39,7 @@ _MOST_SIZES = 5
 
 
 def _switch_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
-    dips, steps = (own[own.cause == "kernel_switch"] for own in (dips, fit.steps))
+    dips, steps = (table[table.cause == "kernel_switch"] for table in (dips, fit.steps))
     if dips.empty:
         return []
     open_rivals = rivals_among(dips)
@@ -126,7 +126,7 @@ def regime_findings(fit: Fit, regimes: pd.DataFrame, dips: pd.DataFrame) -> list
     others = rival_names([rival for rival in open_rivals if rival != "cache"])
     why = f"which may be {listing(rival_names(open_rivals), 'or')}"
     if is_cache:
-        why = "likely a full cache" + f" but possibly {listing(others, 'or')}" * bool(others)
+        why = "likely a full cache" + (f" but possibly {listing(others, 'or')}" if others else "")
     title = f"Half the shapes run in a slow regime from {listing(onsets)}, {why}"
     each = (
         f"{number(r.slow_tflops)} against {number(r.fast_tflops)} TFLOP/s{within(fit, r.series)} "
@@ -136,17 +136,19 @@ def regime_findings(fit: Fit, regimes: pd.DataFrame, dips: pd.DataFrame) -> list
     erratic = (dips.cause == "not_reproducible").sum()
     detail = sentences(
         f"It holds {dips_text(dips)}, at typically {listing(each)}.",
-        f"In {erratic:,} of them the same shape ran faster another time." * bool(erratic),
-        "Being slow follows the size more closely than the order of the run." * bool(is_cache),
-        f"{len(regimes) - len(shown):,} more operations have one." * (len(regimes) > len(shown)),
+        f"In {erratic:,} of them the same shape ran faster another time." if erratic else "",
+        "Being slow follows the size more closely than the order of the run." if is_cache else "",
+        f"{len(regimes) - len(shown):,} more operations have one."
+        if len(regimes) > len(shown)
+        else "",
     )
     numbers = dip_numbers(dips) | {"regimes": shown.to_dict("records"), "rivals": open_rivals}
     return [Finding(title + how_to_tell(open_rivals), detail, numbers)]
 
 
 def _erratic(regimes: pd.DataFrame, dips: pd.DataFrame) -> pd.DataFrame:
-    own = dips[dips.in_regime & (dips.cause != "kernel_switch")]
-    lost = own.groupby("series").loss.sum().sort_values(ascending=False, kind="stable")
+    erratic = dips[dips.in_regime & (dips.cause != "kernel_switch")]
+    lost = erratic.groupby("series").loss.sum().sort_values(ascending=False, kind="stable")
     return regimes.set_index("series", drop=False).loc[lost.index].reset_index(drop=True)
 
 
@@ -179,16 +181,16 @@ def regime_table(regimes: pd.DataFrame) -> pd.DataFrame:
 
 
 def clock_findings(rows: pd.DataFrame) -> list[Finding]:
-    """What the order of measurement and the clocks show, for rows with their `spell`."""
-    slow, is_low = rows[rows.spell > 0], has_a_low_clock(rows)
+    """What the order of measurement and the clocks show, for rows with their `period_loss`."""
+    slow, is_low = rows[rows.period_loss > 0], has_a_low_clock(rows)
     lock = "Lock the clocks or let the GPU cool, see that nothing else runs, and measure again."
     if len(slow):
-        loss = slow.spell.median()
+        loss = slow.period_loss.median()
         title = f"The GPU ran {percent(loss)} slower for part of the run, whatever the shape"
         detail = sentences(
             f"That holds for measurements {ranges(slow.order + 1, 3)} of a shuffled order, so it "
             "is throttling or another process, and no kernel switch.",
-            _clocks(slow, rows.drop(slow.index)) if is_low[rows.spell > 0].any() else "",
+            _clocks(slow, rows.drop(slow.index)) if is_low[rows.period_loss > 0].any() else "",
             lock,
         )
         return [Finding(title, detail, {"loss": loss, "rows": len(slow)})]
@@ -199,7 +201,7 @@ def clock_findings(rows: pd.DataFrame) -> list[Finding]:
 
 
 def _clocks(slow: pd.DataFrame, others: pd.DataFrame) -> str:
-    low, usual = (number(own.clock_mhz.median()) for own in (slow, others))
+    low, usual = (number(side.clock_mhz.median()) for side in (slow, others))
     return f"The clock was {low} MHz there, and {usual} MHz otherwise."
 
 
@@ -214,7 +216,7 @@ def _unexplained_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
     dips = main_part(every)
     is_one, erratic = len(dips) == 1, (dips.cause == "not_reproducible").sum()
     verdict = f"{'has' if is_one else 'have'} no cause that these data show"
-    detail = f"In {erratic:,} of them the same shape ran faster another time." * bool(erratic)
+    detail = f"In {erratic:,} of them the same shape ran faster another time." if erratic else ""
     if erratic == len(dips):
         verdict = f"{'does' if is_one else 'do'} not reproduce"
         detail = "The same shape ran faster another time, so the size alone does not explain it."

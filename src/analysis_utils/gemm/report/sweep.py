@@ -48,7 +48,9 @@ class GemmAnalysis(GemmResults, Analysis):
         show(*sections.dips(self), *sections.model(self))
 
     def _conclude(self) -> list[Finding]:
-        return findings.in_order(self._fit, self.rows.assign(spell=self.spell_loss), self.regimes)
+        return findings.in_order(
+            self._fit, self.rows.assign(period_loss=self.period_loss), self.regimes
+        )
 
     def story(self) -> Story:
         from analysis_utils.gemm.report import sections

@@ -41,8 +41,8 @@ _MOST_SIZES = 4
 
 def costly_steps(fit: Fit) -> list[pd.DataFrame]:
     """In a grid, the steps of each series that has a material one, worst first."""
-    series = [own for _, own in fit.boundaries.groupby("series") if own.material.any()]
-    return sorted(series, key=lambda own: -own.slowdown[own.material].max())
+    series = [steps for _, steps in fit.boundaries.groupby("series") if steps.material.any()]
+    return sorted(series, key=lambda steps: -steps.slowdown[steps.material].max())
 
 
 def _tile_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
@@ -66,9 +66,9 @@ def _padding(fit: Fit, every: pd.DataFrame) -> list[Finding]:
 def _multiples(fit: Fit, dips: pd.DataFrame) -> str:
     """The tile sides that matter where these dips lie, such as "128 in n"."""
     sides: dict[str, int] = {}
-    for family, own in fit.shapes[fit.shapes.family.isin(dips.family)].groupby("family"):
+    for family, of_family in fit.shapes[fit.shapes.family.isin(dips.family)].groupby("family"):
         for dimension, side in _sides(fit, family).items():
-            if (own[dimension] % side).nunique() > 1:
+            if (of_family[dimension] % side).nunique() > 1:
                 sides[dimension] = max(side, sides.get(dimension, 0))
     return listing(f"{sides[name]} in {name}" for name in DIMENSIONS if name in sides)
 
@@ -201,8 +201,8 @@ def _wave_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
     detail, drops = "Once the tiles no longer fit the SMs, a nearly empty extra wave runs", ""
     if step is not None:
         detail += f": {fall(fit, step, series)}"
-        own = fit.steps[(fit.steps.cause == "wave") & (fit.steps.sweep == step.sweep)]
-        if len(sizes := own.before[own.variant == step.variant]) > 1:
+        waves = fit.steps[(fit.steps.cause == "wave") & (fit.steps.sweep == step.sweep)]
+        if len(sizes := waves.before[waves.variant == step.variant]) > 1:
             drops = f"Such drops follow {step.dimension} = {listing(f'{s:,}' for s in sizes)}."
     return [Finding(title, sentences(f"{detail}.", drops, elsewhere(every, dips)), numbers)]
 
