@@ -36,6 +36,7 @@ notebooks: .venv/.package
 # Needs the public tables: see docs/profiles.md.
 profiles: .venv/.extra-benchmarks
 	$(BIN)/python benchmarks/build_profiles.py
+	$(BIN)/python benchmarks/build_fused.py
 
 benchmarks: .venv/.extra-benchmarks
 	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done

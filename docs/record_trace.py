@@ -10,7 +10,7 @@ import sys
 
 import torch
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, record_function
 
 
 class LanguageModel(nn.Module):
@@ -29,10 +29,23 @@ class LanguageModel(nn.Module):
         return self.head(self.blocks(self.embedding(tokens)))
 
 
+def name_modules(model):
+    """Mark each module's forward pass with its path, so that the report can say where a size is."""
+    entered = []
+    for path, module in model.named_modules():
+
+        def enter(*_, path=path):
+            entered.append(record_function(f"nn.Module: {path}").__enter__())
+
+        module.register_forward_pre_hook(enter)
+        module.register_forward_hook(lambda *_: entered.pop().__exit__(None, None, None))
+
+
 with torch.device("meta"):  # tensors here have shapes, and no data
     model = LanguageModel().bfloat16()
     tokens = torch.zeros(8, 1024, dtype=torch.long)
 
+name_modules(model)
 with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
     logits = model(tokens)
     nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten()).backward()

@@ -192,7 +192,10 @@ def table(run: str, output: Path | None, **options: Any) -> None:
 )
 @click.option("--shape", metavar="[Bx]MxNxK", help="One GEMM; K is the reduction dimension.")
 @click.option("--config", metavar="PATH", help="A Hugging Face config.json.")
-@click.option("--training", is_flag=True, help="Add both backward products of each GEMM.")
+@click.option("--training", is_flag=True, help="Add the backward pass.")
+@click.option("--recompute", is_flag=True, help="In training, run each layer forward twice.")
+@click.option("--decode", type=int, metavar="CONTEXT", help="Time one new token against a cache.")
+@click.option("--attention", type=click.Choice(["fused", "eager"]), help="[default: fused]")
 @click.option("--contiguous", metavar="kkn", help="For a shape: the contiguous size of A, B and C.")
 @click.option("-o", "--output", type=Path, help="Also write the advice to this HTML file.")
 @click.option("--hidden-size", type=int)
@@ -215,6 +218,10 @@ def table(run: str, output: Path | None, **options: Any) -> None:
 def advise_command(run: str | None, as_json: bool, output: Path | None, **question: Any) -> None:
     """Propose faster sizes for a shape or a model, from the timings in RUN or a GPU's profile."""
     reading = {name: question.pop(name) for name in _READING_GEMM}
+    if run is None and (given_flags := [f"--{name}" for name in reading if reading[name]]):
+        raise InputError(
+            f"{wording.listing(given_flags)} would say how to read a run, but none is given."
+        )
     loaded = None if run is None else load(run, kind="gemm", **reading)
     advice = advise(loaded, **question)
     if output:

@@ -83,3 +83,20 @@ def shorten(text: str, width: int = 60) -> str:
 def printable(text: str) -> str:
     """Text from a file must not be able to drive the terminal that shows it."""
     return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def folded(path: str) -> str:
+    """A module's path with * for each index: layers.3.mlp becomes layers.*.mlp."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", path)
+
+
+def modules_text(paths: list[str]) -> str:
+    """As in "layers.*.mlp (up_proj, down_proj)"."""
+    by_parent: dict[str, list[str]] = {}
+    for path in paths:
+        by_parent.setdefault(path.rpartition(".")[0], []).append(path)
+    texts = []
+    for parent, alike in by_parent.items():
+        names = ", ".join(path.rpartition(".")[2] for path in alike)
+        texts += [f"{parent} ({names})"] if parent and alike[1:] else alike
+    return listing(texts, limit=3)

@@ -11,7 +11,7 @@ from analysis_utils.gemm.shapes import ROW_MAJOR
 
 # An instruction's size (s64x128x16gemm, MI16x16x1) or a slicing (sliced1x4) follows a letter.
 _TILE = re.compile(r"(?:^|[_ ]|tilesize|MT)([1-9]\d{1,2})x(8|[1-9]\d{1,2})(?!\d)")
-_ALIGNMENT = re.compile(r"align(\d{1,2})")
+_ALIGNMENT = re.compile(r"align[abc]?(\d{1,2})")
 _TRANSPOSES = re.compile(r"_([nt]{2})(?![a-z])|_([NT]{2})[NT](?![A-Za-z])")
 _TENSILE_TRANSPOSES = re.compile(r"Cijk_(Ailk|Alik)_(Bljk|Bjlk)")
 _TENSOR_CORES = re.compile(r"tensorop|s1688|s16816|tf32|xf32|nvjet", re.IGNORECASE)
@@ -47,8 +47,8 @@ def uses_tensor_cores(kernel: str) -> bool:
 
 def named_alignment(kernel: str) -> int | None:
     """The elements that a kernel loads at a time. Plain fp32 kernels always say 1, at no loss."""
-    found = _ALIGNMENT.search(kernel)
-    return int(found[1]) if found and "simt" not in kernel else None
+    found = _ALIGNMENT.findall(kernel)  # Hopper's kernels state one for each matrix
+    return min(map(int, found)) if found and "simt" not in kernel else None
 
 
 def named_contiguous(kernel: str) -> str:

@@ -164,6 +164,32 @@ THIN_MISALIGNED = 0.4
 UNTESTED = 0.15
 """The least log error to allow where a run is too small to hold any shapes out."""
 
+PADDING_ALLOWED = 1.1
+"""A profile never predicts a shape to take longer than this times a shape of twice its size."""
+BACKWARD = 3.0
+"""Attention's backward pass has 2.5 times the forward FLOPs, and takes 3 times as long in cuDNN."""
+ASSUMED_BACKWARD = 0.25
+"""The log error to allow for a backward pass, of which the public tables hold none."""
+BORROWED_KERNEL = 0.15
+"""The log error to allow where another head size or another mask stands in for a call."""
+
+OTHER_LIBRARY = (0.7, 0.1)
+"""The shares of misalignment's log cost by which another library may lose less, and more.
+benchmarks/bench_gains.py fits them, and they are rounded up."""
+WIDE_INTERVAL = 2.0
+"""Where the ends of a gain's interval differ by this factor, advice says how to measure it."""
+
+# The rest of a step. benchmarks/bench_steps.py fits the two counts of passes.
+
+ACTIVATION_PASSES = 14.3
+"""How often norms, activations, residuals and copies move the result of each product."""
+SOFTMAX_PASSES = 8.2
+"""How often scaling, the mask, the softmax and dropout move the scores of unfused attention."""
+SMALL_KERNEL = 3e-6
+"""Seconds. Each product is taken to bring one such kernel with it. This is assumed."""
+OTHER_KERNELS = 0.5
+"""The log error to allow for all those, since a compiler can fuse many of them."""
+
 # Traces
 
 OTHER_TYPE = 0.25
@@ -172,8 +198,8 @@ OTHER_GPU = 1.0
 """The log error to allow in the level of another GPU's profile, of which only ratios carry."""
 MOST_TRIMMED = 0.02
 """Nobody cuts more than this from a model to save a wave."""
-SMALL_SHARE = 0.02
-"""Where matmuls take less of the GPU's time, no shape matters, and the report opens with that."""
+USUALLY_GAINED = 0.1
+"""To order findings: the share of a kind of work that tuning is taken to gain, with no estimate."""
 NOTABLE_TIME = 0.02
 """A size that touches less of the matmuls' time gets no finding of its own, unless it is first."""
 BETWEEN_RUNS = 0.01

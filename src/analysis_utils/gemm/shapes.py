@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
 
 Floats = NDArray[np.float64]
@@ -55,8 +56,11 @@ LABEL_COLUMNS = {
 TRACE_COLUMNS = {
     "rank": "The process that made the call.",
     "step": "The profiler's step, if it counted any.",
-    "module": "The two innermost nn.Modules around the call, if the trace records them.",
+    "module": "The module's path, or the two innermost classes, if the trace records them.",
+    "neighbours": "The outermost operation around the call, and the one after it.",
+    "in_attention": "Whether it is a product of attention that was not fused.",
     "leading": "The worse aligned of A's and B's leading dimensions; 0 if it is not recorded.",
+    "result_leading": "The result's leading dimension, likewise.",
 }
 """A trace's table also has these. Its `line` counts events, and its times are NaN with no GPU."""
 
@@ -213,6 +217,14 @@ def misaligned_sizes(shape: Any, dtype: str) -> list[str]:
         name: getattr(shape, name) for name in DIMENSIONS if name in (shape.contiguous or "mnk")
     }
     return [name for name, size in sizes.items() if size > 1 and size % vector_length(dtype)]
+
+
+def checked_layout(contiguous: str | None) -> str:
+    """A `contiguous` that the user gave, or that of a linear layer."""
+    layout = str(contiguous or LINEAR).lower()
+    if not re.fullmatch(CONTIGUOUS, layout):
+        raise InputError(f"--contiguous names a size of A, of B and of C, as in kkn, not {layout}.")
+    return layout
 
 
 def shape_text(row: Any) -> str:

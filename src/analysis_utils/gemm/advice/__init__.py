@@ -40,14 +40,20 @@ def advise(
     micro_batch: int | None = None,
     tensor_parallel: int | None = None,
     budget: float | None = None,
+    attention: str | None = None,
+    recompute: bool = False,
+    decode: int | None = None,
+    model: Any = None,
+    inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
     **synonyms: int | None,
 ) -> Advice:
-    """Propose faster sizes for one shape, or for a transformer.
+    """Propose faster sizes for one shape, for a transformer's config, or for any PyTorch model.
 
     Parameters
     ----------
     run : Run or Model, optional
-        GEMM timings. Pass their fitted model to spare the fit.
+        GEMM timings, or a trace, whose GPU's profile is then used. Pass a fitted model to
+        spare the fit.
     shape : str or sequence of int, optional
         "MxNxK" or "BATCHxMxNxK", where K is the reduction dimension.
     gpu : str or path, optional
@@ -72,6 +78,16 @@ def advise(
         1 by default.
     budget : float, optional
         The fraction by which the parameters may change: 0.05 by default.
+    attention : {"fused", "eager"}, optional
+        For a config on a GPU: one fused kernel (the default), or two products and a softmax.
+    recompute : bool, optional
+        In training, whether each layer's forward pass runs again in the backward pass.
+    decode : int, optional
+        Time one new token for each sequence, against a cache of this length.
+    model : torch.nn.Module, optional
+        In place of a config: the model itself. It is left as it is, and needs no GPU.
+    inputs : tuple or dict, optional
+        With a model: the arguments of one forward pass, by position or by keyword.
     **synonyms : int
         Sizes under another family's names, such as GPT-2's ``n_embd``.
 
@@ -85,11 +101,6 @@ def advise(
     >>> au.advise(shape="8192x50257x768", gpu="h200").candidates[0]["n"] % 8
     0
     """
-    from analysis_utils.gemm.advice.config import advise_config
-    from analysis_utils.gemm.advice.shape import advise_shape
-    from analysis_utils.gemm.shapes import LINEAR
-    from analysis_utils.gemm.sizing.configs import from_config, overridden, read_config
-
     sizes = _given(**synonyms) | _given(
         hidden_size=hidden_size,
         num_attention_heads=num_attention_heads,
@@ -101,11 +112,13 @@ def advise(
         gated=gated,
     )
     workload = _given(sequence_length=sequence_length, micro_batch=micro_batch, budget=budget)
-    is_about_a_model = config is not None or sizes or workload or tensor_parallel is not None
-    if (shape is not None) == bool(is_about_a_model):
+    workload |= _given(attention=attention, recompute=recompute or None, decode=decode)
+    of_a_config = sizes | workload | _given(config=config, tensor_parallel=tensor_parallel)
+    is_a_module = model is not None or inputs is not None
+    if (shape is not None) + bool(of_a_config) + is_a_module != 1:
         raise InputError(
-            "Give either a shape, or a model as a config or by its sizes. A shape takes none of a "
-            "model's options, such as the tensor parallelism."
+            "Give either a shape, a config (or a model's sizes), or a model with its inputs. Only "
+            "a config takes options such as the tensor parallelism or the sequence length."
         )
     if shape is not None and training:
         raise InputError(
@@ -116,26 +129,33 @@ def advise(
         raise InputError("contiguous is for a shape: a model's GEMMs have their own layouts.")
     setup = _given(dtype=dtype, layout=layout, device=device, contiguous=contiguous)
     if shape is not None:
-        prices, provenance = _prices(run, gpu, setup)
-        advice = advise_shape(prices, shape, (contiguous or LINEAR).lower())
-        subject = "Sizes for one GEMM"
+        from analysis_utils.gemm.advice.shape import advise_shape
+
+        prices, provenance = prices_from(run, gpu, setup)
+        advice = advise_shape(prices, shape, contiguous)
+    elif is_a_module:
+        from analysis_utils.gemm.advice.module import advise_module
+
+        prices, provenance = prices_from(run, gpu, setup)
+        advice = advise_module(prices, model, inputs, bool(training), dtype)
     else:
-        settings = overridden(read_config(config), sizes)
-        understood = from_config(settings, 1 if tensor_parallel is None else tensor_parallel)
-        if intermediate_size and intermediate_size not in understood.model.mlp_sizes:
-            raise InputError(
-                "Every layer has experts. Give their size: --expert-size or moe_intermediate_size."
-            )
-        prices, provenance = _prices(run, gpu, setup)
+        from analysis_utils.gemm.advice.config import advise_config, understand
+
+        understood = understand(config, sizes, tensor_parallel)
+        prices, provenance = prices_from(run, gpu, setup)
         advice = advise_config(prices, understood, training=bool(training), **workload)
-        subject = f"Sizes for {settings.get('model_type') or 'a model'}"
-    return replace(advice, subject=f"{subject}, from {prices.name}", provenance=provenance)
+    return replace(advice, subject=f"{advice.subject}, from {prices.name}", provenance=provenance)
 
 
-def _prices(run: Any, gpu: Any, setup: dict[str, str]) -> tuple[Prices, str]:
+def prices_from(run: Any, gpu: Any, setup: dict[str, str]) -> tuple[Prices, str]:
     """The source of times, and a sentence about it. A GPU's never loads the statistics stack."""
     if (run is None) == (gpu is None):
         raise InputError("Give either a run, or a GPU such as --gpu h100.")
+    if isinstance(run, Run) and "trace" in run.context:
+        from analysis_utils.gemm.sizing.job import JobResults
+
+        if (gpu := JobResults(run, {}).profile) is None:
+            raise InputError(f"{run.name}: is a trace of no bundled GPU. Give --gpu in its place.")
     if gpu is not None:
         from analysis_utils.gemm.model import profiles
         from analysis_utils.gemm.sizing.prices import ProfilePrices

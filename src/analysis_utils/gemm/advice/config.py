@@ -6,33 +6,51 @@ from typing import Any
 import pandas as pd
 
 from analysis_utils.errors import InputError
-from analysis_utils.gemm import settings
 from analysis_utils.gemm.advice.result import (
     Advice,
     around,
-    gain_sentence,
     gain_text,
-    size_records,
     source_of_times,
 )
+from analysis_utils.gemm.advice.whole import PricedModel
 from analysis_utils.gemm.report import sizes as size_words
 from analysis_utils.gemm.shapes import (
     SIZES,
     VECTOR_BYTES,
-    flops,
     misaligned_sizes,
     round_up,
-    shape_text,
     vector_length,
 )
-from analysis_utils.gemm.sizing import designs, gains, sizes
-from analysis_utils.gemm.sizing.configs import Config
+from analysis_utils.gemm.sizing import designs, gains
+from analysis_utils.gemm.sizing.configs import Config, from_config, overridden, read_config
 from analysis_utils.gemm.sizing.prices import Prices
 from analysis_utils.gemm.sizing.workload import SEQUENCE, Workload, best_covered
 from analysis_utils.runs import Finding
 from analysis_utils.wording import capital, duration, listing, number, percent, sentences
 
 _SHOWN = 5
+_ATTENTION = {
+    "fused": "Attention runs as one fused kernel.",
+    "eager": "Attention runs as two products and a softmax.",
+    "products": "Attention counts as two batched products, and each expert as separate calls. "
+    "Fused kernels beat both.",
+}
+
+
+def understand(config: Any, sizes: dict[str, Any], tensor_parallel: int | None) -> Config:
+    """The config with these sizes. A size that the model does not have is refused."""
+    content = overridden(read_config(config), sizes)
+    found = from_config(content, 1 if tensor_parallel is None else tensor_parallel)
+    model = found.model
+    if "intermediate_size" in sizes and sizes["intermediate_size"] not in model.mlp_sizes:
+        raise InputError(
+            "Every layer has experts. Give their size: --expert-size or moe_intermediate_size."
+        )
+    if "moe_intermediate_size" in sizes and not model.experts:
+        raise InputError("This model has no experts, so --expert-size has no meaning.")
+    if model.latent and sizes.keys() & {"num_key_value_heads", "head_dim"}:
+        raise InputError("Latent attention has ranks in place of key-value heads and a head size.")
+    return found
 
 
 def advise_config(
@@ -43,85 +61,113 @@ def advise_config(
     sequence_length: int | None = None,
     micro_batch: int | None = None,
     budget: float = 0.05,
+    attention: str | None = None,
+    recompute: bool = False,
+    decode: int | None = None,
 ) -> Advice:
     if not 0 <= budget < 1:
         raise InputError(f"The budget is a fraction of the parameters, such as 0.05, not {budget}.")
-    workload = best_covered(config, prices, sequence_length, micro_batch, training)
-    priced = workload.priced()
-    work = flops(priced) * priced.calls
-    coverage = work[priced.covered].sum() / work.sum()
-    padded = _sizes_to_pad(workload, priced, budget)
-    speedups = dict(zip(padded.name, padded.speedup.fillna(1), strict=True))
-    redesigns = designs.faster(workload, budget, speedups)
+    _check(config, training, recompute, decode, sequence_length)
+    how: dict[str, Any] = {"training": training, "recompute": recompute, "decode": decode}
+    how["attention"] = _attention(prices, attention)
+    workload = best_covered(config, prices, sequence_length, micro_batch, **how)
+    model = PricedModel(workload.priced(), prices)
+    growth = [_growth(config, {size.name: size.instead}) for size in model.sizes.itertuples()]
+    model.sizes = padded = model.sizes[pd.Series(growth, dtype=float) <= budget]
+    redesigns = designs.faster(workload, budget, _by_field(config, _advised(padded)))
     sure = [design for design in redesigns if design["is_sure"]][:_SHOWN]
-    misaligned = _misaligned(workload, priced)
+    misaligned = _misaligned(workload, model.priced)
 
-    scope = "the matmul time" if coverage == 1 else "the matmuls that were timed"
-    whole = size_words.Whole(priced.seconds.sum(), scope)
-    changes = [size_words.finding(size, whole) for size in padded.itertuples(index=False)]
-    changes += [_redesign(design, config, scope) for design in (sure or redesigns)[:1]]
+    changes = [
+        size_words.finding(size, model.whole, by_name=True)
+        for size in padded.itertuples(index=False)
+    ]
+    if config.model.flaw:
+        changes.insert(0, _divisible(config, sure, budget))
+    else:
+        changes += [_redesign(design, config, model) for design in (sure or redesigns)[:1]]
     has_a_gain = bool(padded.saving.notna().any() or redesigns)
-    said = {-(-size // config.model.tensor_parallel) for size in padded["size"]} | set(
-        padded["size"]
-    )
+    split = config.model.tensor_parallel
+    said = {*padded["size"], *(-(-size // split) for size in padded["size"])}
+    # A design mends the sizes that follow from others, such as the width of qkv.
+    flags = [f for f in misaligned if f["size"] not in said and (f["name"] or not redesigns)]
     findings = [
         *changes,
-        *(_misalignment(flag) for flag in misaligned if flag["size"] not in said),
-        *([] if has_a_gain else _no_change(prices, priced, budget, is_aligned=not misaligned)),
-        _coverage(prices, priced, coverage),
-        _about(workload, priced, is_chosen=None in (sequence_length, micro_batch)),
-        *source_of_times(prices, priced),
-        _not_counted(training),
+        *(_misalignment(flag, model) for flag in flags),
+        *([] if has_a_gain else _no_change(prices, model.priced, budget, not misaligned)),
+        *model.about_the_time(),
+        *size_words.how_to_measure(padded),
+        _about(workload, model.priced, sequence_length, micro_batch),
+        *source_of_times(prices, model.priced),
+        *([] if model.step else [_only_matmuls(training)]),
     ]
-    tokens = workload.sequence_length * workload.micro_batch
-    candidates = [
-        {key: value for key, value in candidate.items() if key not in ("seconds", "is_sure")}
-        | {"seconds_per_token": candidate["seconds"] / tokens}
-        for candidate in _paddings(config, padded, whole.seconds) + sure
-    ]
-    gemms = priced.assign(seconds=priced.seconds / priced.calls)
-    gemms = gemms[["op", "layer", "calls", *SIZES, "contiguous", "seconds", "loss", "covered"]]
+    paddings = [] if config.model.flaw else _paddings(config, padded, model.timed_seconds)
+    candidates = [_as_candidate(found, workload, model) for found in paddings + sure]
     tables = {
         "Sizes to pad, which keeps the model's outputs": size_words.table(padded),
-        "Changes to the architecture": _design_table(candidates, config),
-        "The model's GEMMs": _gemm_table(gemms),
+        "Whole configs, for a model that is not trained yet": _design_table(candidates, config),
+        "What the GPU runs": model.table(),
     }
-    details = workload.settings | {
-        "parameters": config.model.parameters,
-        "coverage": coverage,
-        "sizes": padded,
-        "misaligned": misaligned,
-        "notes": config.notes,
-        "gemms": gemms,
-    }
-    to_measure = size_records(priced[~priced.covered])
-    return Advice(findings, candidates, to_measure, tables, details, partial(_curves, workload))
+    about = {"parameters": config.model.parameters, "misaligned": misaligned, "notes": config.notes}
+    details = workload.settings | model.details() | about
+    curves = partial(_curves, workload)
+    shown = {"shares": model.shares(), "subject": f"Sizes for {config.name}"}
+    return Advice(findings, candidates, model.to_measure(), tables, details, curves, **shown)
 
 
-def _sizes_to_pad(workload: Workload, priced: pd.DataFrame, budget: float) -> pd.DataFrame:
-    """Those within the budget that are worth the change, or are misaligned at an unknown cost."""
-    found = sizes.sizes_to_change(sizes.best_changes(priced, workload.prices), priced)
-    least = found.low.gt(0).map({True: settings.WORTHWHILE, False: settings.PROMISING})
-    is_worthwhile = (found.speedup >= least) | (
-        (found.evidence != "profile") & ~(found.saving <= 0)
-    )
-    growth = [_growth(workload.config, size) for size in found.itertuples()]
-    return found[is_worthwhile & (pd.Series(growth, dtype=float) <= budget)]
+def _check(
+    config: Config, training: bool, recompute: bool, decode: int | None, sequence: int | None
+) -> None:
+    if recompute and not training:
+        raise InputError("Recomputing activations is a part of training: add --training.")
+    if decode is not None and (training or sequence is not None):
+        raise InputError(
+            "--decode times one new token against a cache of that length, so it goes with "
+            "neither --training nor --sequence-length."
+        )
+    if decode is not None and not config.model.causal:
+        raise InputError("This model is an encoder, so it does not decode.")
 
 
-def _growth(config: Config, size: Any) -> float:
-    """The share by which this padding adds parameters."""
-    names = [
-        name for name in ("vocabulary", "mlp", "expert_mlp") if config.names[name] == size.name
-    ]
-    padded = config.model.resized(**dict.fromkeys(names, size.instead))
+def _attention(prices: Prices, asked: str | None) -> str:
+    if asked not in (None, "fused", "eager"):
+        raise InputError(f"attention is fused or eager, not {asked!r}.")
+    if "attention" in prices.kinds:
+        return asked or "fused"
+    if asked == "fused":
+        raise InputError(f"{capital(prices.name)} has no fused attention. Ask a GPU, with --gpu.")
+    return "products"
+
+
+def _advised(padded: pd.DataFrame) -> dict[str, int]:
+    """The paddings that probably gain, by the config's key."""
+    gaining = padded[(padded.saving > 0) & (padded.name != SEQUENCE)]
+    return dict(zip(gaining.name, gaining.instead.tolist(), strict=True))
+
+
+def _by_field(config: Config, changes: dict[str, int]) -> dict[str, int]:
+    """From the config's keys to the fields of a `Transformer`."""
+    fields = ("vocabulary", "mlp", "expert_mlp")
+    return {name: changes[config.names[name]] for name in fields if config.names[name] in changes}
+
+
+def _as_candidate(found: dict[str, Any], workload: Workload, model: PricedModel) -> dict[str, Any]:
+    public = {key: value for key, value in found.items() if key not in ("seconds", "is_sure")}
+    share = model.in_the_step(found["speedup"])
+    return public | {"seconds_per_token": found["seconds"] / workload.tokens, "share": share}
+
+
+def _growth(config: Config, changes: dict[str, int]) -> float:
+    """The share by which these paddings add parameters."""
+    padded = config.model.resized(**_by_field(config, changes))
     return padded.parameters / config.model.parameters - 1
 
 
 def _paddings(config: Config, padded: pd.DataFrame, seconds: float) -> list[dict[str, Any]]:
     """The sure paddings as candidates: changes to the config, of which the sequence is no part."""
     return [
-        {size.name: size.instead, "same_function": True, "parameter_change": _growth(config, size)}
+        {size.name: size.instead, "same_function": True}
+        | {"parameter_change": _growth(config, {size.name: size.instead})}
         | gains.as_speedup(size)
         | {"not_counted": size.not_counted, "seconds": seconds - size.saving}
         for size in padded[(padded.low > 0) & (padded.name != SEQUENCE)].itertuples()
@@ -131,7 +177,7 @@ def _paddings(config: Config, padded: pd.DataFrame, seconds: float) -> list[dict
 def _misaligned(workload: Workload, priced: pd.DataFrame) -> list[dict[str, Any]]:
     """Each misaligned `size`, with its `name`, the `multiple` it needs, its `ops` and `loss`."""
     rows_of: dict[int, list[int]] = {}
-    for call in priced.itertuples():
+    for call in priced[priced.kind != "softmax"].itertuples():
         for size in {getattr(call, name) for name in misaligned_sizes(call, call.dtype)}:
             rows_of.setdefault(size, []).append(call.Index)
     names, lost = _names(workload), priced.seconds * priced.loss / priced.seconds.sum()
@@ -166,11 +212,11 @@ def _split_name(key: str, parts: int) -> str:
     return f"{key} over {parts} GPUs" if parts > 1 else key
 
 
-def _misalignment(flag: dict[str, Any]) -> Finding:
+def _misalignment(flag: dict[str, Any], model: PricedModel) -> Finding:
     size, multiple = flag["size"], flag["multiple"]
     cost = "That was not timed here, and can take several times as long."
     if flag["loss"] is not None:
-        cost = f"The shapes concerned lose {percent(flag['loss'])} of all the GEMM time."
+        cost = f"Those calls lose {model.whole.share(flag['loss'] * model.timed_seconds)}."
     return Finding(
         f"{flag['name'] or 'A size'} is misaligned at {size:,}, in {listing(flag['ops'], limit=4)}",
         f"Fast kernels need a multiple of {multiple}, which is {VECTOR_BYTES} bytes, such as "
@@ -184,16 +230,40 @@ def _change_text(candidate: dict[str, Any], config: Config) -> str:
     return listing(f"{key} = {candidate[key]:,}" for key in keys if key in candidate)
 
 
-def _redesign(design: dict[str, Any], config: Config, scope: str) -> Finding:
+def _redesign(design: dict[str, Any], config: Config, model: PricedModel) -> Finding:
     change, growth = _change_text(design, config), design["parameter_change"]
+    saved, low, high = (
+        percent(model.in_the_step(design[end])) for end in ("speedup", "low", "high")
+    )
     detail = sentences(
-        f"On its own, that speeds up {scope} by {gain_sentence(design)}.",
-        "It alters the architecture, so it is for a model that is not trained yet.",
+        f"In all, that saves {saved} of {model.whole.name} (90% interval {low} to {high}).",
+        "It alters the architecture, so it does not suit trained weights.",
         f"The parameters change by {percent(growth, signed=True)}." if round(growth, 3) else "",
         "" if design["is_sure"] else "Measure it to be sure.",
     )
-    title = f"Consider {change}" if design["is_sure"] else f"Try {change}, which is probably faster"
-    return Finding(title, detail, design)
+    verb = "use" if design["is_sure"] else "try"
+    return Finding(f"For a new model, {verb} {change}", detail, design)
+
+
+def _divisible(config: Config, found: list[dict[str, Any]], budget: float) -> Finding:
+    """For a model that cannot run at its tensor parallelism."""
+    flaw = config.model.flaw
+    if not found:
+        changes = designs.nearest_that_runs(config.model)
+        nearest = _change_text({config.names[size]: n for size, n in changes.items()}, config)
+        raise InputError(
+            sentences(
+                flaw,
+                f"No design within {percent(budget)} of the parameters was shown to mend that.",
+                f"The nearest that runs has {nearest}." if nearest else "",
+            )
+        )
+    growth = percent(found[0]["parameter_change"], signed=True)
+    detail = (
+        f"{flaw} With these sizes it does, and the parameters change by {growth}. The times here "
+        "are for the given model, with each GPU's part rounded up."
+    )
+    return Finding(f"Use {_change_text(found[0], config)}", detail, found[0])
 
 
 def _no_change(
@@ -223,63 +293,42 @@ def _measured_dips(prices: Prices, priced: pd.DataFrame) -> list[Finding]:
     return findings
 
 
-def _coverage(prices: Prices, priced: pd.DataFrame, coverage: float) -> Finding:
-    if priced.covered.all():
-        detail = f"Together they take {duration(priced.seconds.sum())} for a micro-batch."
-        return Finding("The times cover all of the model's GEMMs", detail, {"coverage": coverage})
-    missing = listing(priced.op[~priced.covered], "or", limit=8)
-    share = f"Only {percent(coverage)}" if coverage else "None"
-    return Finding(
-        f"{share} of the model's GEMM FLOPs were timed",
-        f"{capital(prices.name)} holds nothing like {missing}: measure those shapes.",
-        {"coverage": coverage},
-    )
-
-
-def _about(workload: Workload, priced: pd.DataFrame, is_chosen: bool) -> Finding:
+def _about(
+    workload: Workload, priced: pd.DataFrame, sequence: int | None, batch: int | None
+) -> Finding:
+    """`sequence` and `batch` are those that the user gave."""
     model = workload.config.model
     scale, unit = (1e9, "B") if model.parameters >= 1e9 else (1e6, "M")
     split = f", split over {model.tensor_parallel} GPUs" if model.tensor_parallel > 1 else ""
-    experts = "Tokens are split evenly among its experts, which count as separate calls."
+    given = {"--sequence-length": sequence or workload.decode, "--micro-batch": batch}
+    assumed = [flag for flag, value in given.items() if value is None]
     is_scaled = (priced.scale[priced.covered] != 1).any()
     detail = sentences(
         f"The model has {number(model.parameters / scale)}{unit} parameters{split}.",
         f"Its MLP {'has a' if model.gated else 'has no'} gate.",
-        experts if model.experts else "",
+        _ATTENTION[workload.attention],
         *workload.config.notes,
-        "Give your own --sequence-length and --micro-batch." if is_chosen else "",
+        f"Give your own {listing(assumed)}." if assumed else "",
         "Times were scaled to another batch or m." if is_scaled else "",
     )
-    title = (
-        f"This is for a sequence of {workload.sequence_length:,} and a micro-batch of "
-        f"{workload.micro_batch:,}"
-    )
+    length, batch = workload.sequence_length, workload.micro_batch
+    work = "training" if workload.training else "a forward pass"
+    if workload.recompute:
+        work += " with recomputation"
+    title = f"This is for {work}, with a sequence of {length:,} and a micro-batch of {batch:,}"
+    if workload.decode:
+        title = f"This is for one new token, with a cache of {length:,} and a batch of {batch:,}"
     return Finding(title, detail, workload.settings)
 
 
-def _not_counted(training: bool) -> Finding:
+def _only_matmuls(training: bool) -> Finding:
     return Finding(
         "Forward and backward GEMMs are counted" if training else "Only forward GEMMs are counted",
         sentences(
             "All else is not, such as communication, so a whole step gains less.",
-            "Attention counts as two batched products, which a fused kernel beats.",
             "" if training else "--training adds the backward pass.",
         ),
     )
-
-
-def _gemm_table(gemms: pd.DataFrame) -> pd.DataFrame:
-    total = (gemms.seconds * gemms.calls).sum()
-    rows = [
-        (g.op, f"{g.calls:,}", shape_text(g))
-        + (
-            (duration(g.seconds), percent(g.seconds * g.calls / total), percent(g.loss))
-            if g.covered
-            else ("not covered", "", "")
-        )
-        for g in gemms.itertuples()
-    ]
-    return pd.DataFrame(rows, columns=["op", "calls", "shape", "time", "share", "loss"])
 
 
 def _design_table(candidates: list[dict[str, Any]], config: Config) -> pd.DataFrame:
@@ -288,7 +337,7 @@ def _design_table(candidates: list[dict[str, Any]], config: Config) -> pd.DataFr
             "change": _change_text(design, config),
             "parameters": percent(design["parameter_change"], signed=True),
             "time per token": duration(design["seconds_per_token"]),
-            "speed-up (90% interval)": gain_text(design),
+            "speed-up of the timed calls (90% interval)": gain_text(design),
         }
         for design in candidates
         if not design["same_function"]
@@ -296,7 +345,7 @@ def _design_table(candidates: list[dict[str, Any]], config: Config) -> pd.DataFr
 
 
 def _curves(workload: Workload) -> list[pd.DataFrame]:
-    """For each size on its own, the columns of `Advice.curves`, in the time of all timed GEMMs."""
+    """For each size on its own, the columns of `Advice.curves`, in the time of all timed calls."""
     model, curves = workload.config.model, []
     is_timed = workload.priced().covered.to_numpy()
     split = {"vocabulary": model.tensor_parallel, "hidden": 1}

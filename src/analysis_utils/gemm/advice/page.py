@@ -4,7 +4,6 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from matplotlib.figure import Figure as Canvas
 
 from analysis_utils.gemm.advice.result import Advice
@@ -13,6 +12,8 @@ from analysis_utils.gemm.shapes import alignment
 from analysis_utils.report import style
 from analysis_utils.report.blocks import Figure, Findings, Heading, Paragraph, Part, Table, show
 from analysis_utils.wording import percent
+
+_MOST_LAYERS = 14
 
 
 def display(advice: Advice) -> None:
@@ -33,7 +34,7 @@ def display(advice: Advice) -> None:
         )
     if by_gemm and by_size:
         lead = (
-            "The time of all timed GEMMs as one size changes and the others stay. A size's "
+            "The time of all timed calls as one size changes and the others stay. A size's "
             "alignment is the largest power of two, up to 64, that divides it."
         )
         parts += [Heading("Around each size"), Paragraph(lead), by_size]
@@ -42,26 +43,27 @@ def display(advice: Advice) -> None:
 
 
 def time_by_gemm(advice: Advice) -> Figure | None:
-    gemms = advice.details.get("gemms")
-    if gemms is None or not gemms.covered.any():
+    if advice.shares is None or advice.shares.empty:
         return None
-    seconds = gemms.seconds * gemms.calls
-    shares = pd.DataFrame({"all": seconds, "lost": seconds * gemms.loss}) / seconds.sum()
-    shares = shares.dropna().groupby(gemms.layer, sort=False).sum()[::-1]
+    whole, shares = advice.shares.index.name, advice.shares
+    longest = shares.sum(axis=1).nlargest(_MOST_LAYERS).index
+    shown = shares[shares.index.isin(longest)][::-1]
+    names = [style.label(name, 60) for name in shown.index]
 
     def draw(canvas: Canvas) -> None:
-        ax, kept = canvas.subplots(), shares["all"] - shares.lost
-        ax.barh(shares.index, kept, 0.6, color=style.GREY, label="needed")
-        ax.barh(shares.index, shares.lost, 0.6, kept, color=style.RED, label="lost to shape")
-        ax.set_xlabel("share of the time of all timed GEMMs")
+        ax, places = canvas.subplots(), np.arange(len(shown))
+        ax.barh(places, shown.needed, 0.6, color=style.GREY, label="needed")
+        ax.barh(places, shown.lost, 0.6, shown.needed, color=style.RED, label="lost to shape")
+        ax.set_yticks(places, names)
+        ax.set_xlabel(f"share of {whole}")
         ax.grid(False, axis="y")
         style.format_axis(ax.xaxis, style.percents)
         style.legend(ax)
 
-    title = f"Shapes cost {percent(shares.lost.sum())} of the GEMM time"
+    title = f"Shapes cost {percent(shares.lost.sum())} of {whole}"
     if shares.lost.sum() >= 0.01:
         title += f", most of all in {shares.lost.idxmax()}"
-    return Figure("gemms", title, draw, 1.3 + 0.28 * len(shares))
+    return Figure("gemms", title, draw, 1.3 + 0.28 * len(shown))
 
 
 def around_each_size(advice: Advice) -> Figure | None:

@@ -14,6 +14,11 @@ from analysis_utils.report.blocks import Block, Findings, Heading, Table
 from analysis_utils.runs import Finding
 from analysis_utils.wording import sentences
 
+_UNSEEN = (
+    "A profile is smooth between the sizes that it was fitted to, so it cannot see a wave or a "
+    "slow kernel at one particular size. Only a measurement on your GPU shows those."
+)
+
 
 @dataclass(repr=False)
 class Advice:
@@ -25,7 +30,9 @@ class Advice:
     details: dict[str, Any] = field(default_factory=dict)
     curves: Callable[[], list[pd.DataFrame]] = list
     """For each size that could change: its `name`, and by `size` the `seconds` and `is_yours`."""
-    subject: str = "Advice"
+    shares: pd.DataFrame | None = None
+    """By layer, the share of the time that is `needed`, and that is `lost` to its shape."""
+    subject: str = "Sizes for one GEMM"
     provenance: str = ""
 
     @property
@@ -70,9 +77,7 @@ def source_of_times(prices: Prices, priced: pd.DataFrame) -> list[Finding]:
     if not isinstance(prices, ProfilePrices):
         return []
     in_type = f" in {prices.dtype}" if prices.dtype else ""
-    detail = sentences(
-        *prices.caveats(priced), "A speed-up carries to another machine better than a time does."
-    )
+    detail = sentences(*prices.caveats(priced), _UNSEEN)
     numbers = {"profile": prices.profile.name, "dtype": prices.dtype}
     return [Finding(f"Times are predicted by {prices.name}{in_type}", detail, numbers)]
 

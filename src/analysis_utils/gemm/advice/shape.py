@@ -19,12 +19,12 @@ from analysis_utils.gemm.advice.result import (
     size_records,
     source_of_times,
 )
-from analysis_utils.gemm.report.sizes import as_good
+from analysis_utils.gemm.report.sizes import as_good, measure_command
 from analysis_utils.gemm.shapes import (
     DIMENSIONS,
-    LINEAR,
     SIZES,
     VECTOR_BYTES,
+    checked_layout,
     misaligned_sizes,
     round_up,
     shape_text,
@@ -38,12 +38,12 @@ from analysis_utils.wording import capital, duration, listing
 _SHOWN = 5
 
 
-def advise_shape(prices: Prices, shape: str | Sequence[int], contiguous: str = LINEAR) -> Advice:
-    asked = _parse(shape)
-    if len(asked) == 3:
-        asked = [_likely_batch(prices, asked), *asked]
-    row = dict(zip(SIZES, asked, strict=True)) | {"dtype": prices.dtype, "contiguous": contiguous}
-    priced = prices.price(calls.table(pd.DataFrame([row])))
+def advise_shape(
+    prices: Prices, shape: str | Sequence[int], contiguous: str | None = None
+) -> Advice:
+    asked, contiguous = _parse(shape), checked_layout(contiguous)
+    priced, batch_note = _priced(prices, asked, contiguous)
+    asked = priced[SIZES].iloc[0].tolist()
     call: Any = next(priced.itertuples())
     name, flagged = shape_text(call), _misaligned(call)
     if not call.covered:
@@ -67,11 +67,19 @@ def advise_shape(prices: Prices, shape: str | Sequence[int], contiguous: str = L
         or _worth_a_try(call, options[options.follows])
         or Finding(verdict, kept, {"seconds": call.seconds})
     )
-    findings = [first, *flagged, *source_of_times(prices, priced), *_scaled(call)]
+    findings = [
+        first,
+        *batch_note,
+        *flagged,
+        *_wide(call, faster),
+        *source_of_times(prices, priced),
+        *_scaled(call),
+    ]
     candidates = faster[:_SHOWN]
     details = {"shape": dict(zip(SIZES, asked, strict=True)), "seconds": call.seconds}
     tables = {"Faster shapes": _table(call, candidates)}
-    return Advice(findings, candidates, [], tables, details, partial(_curves, prices, priced))
+    curves = partial(_curves, prices, priced)
+    return Advice(findings, candidates, [], tables, details, curves)
 
 
 def _parse(shape: str | Sequence[int]) -> list[int]:
@@ -82,11 +90,26 @@ def _parse(shape: str | Sequence[int]) -> list[int]:
     return list(map(int, parts))
 
 
-def _likely_batch(prices: Prices, asked: list[int]) -> int:
-    """With no batch given, that of the measured shape most like this one."""
-    if (shapes := prices.measured_sizes).empty:
-        return 1
-    return int(shapes.batch[np.abs(np.log(shapes[DIMENSIONS] / asked)).sum(axis=1).idxmin()])
+def _priced(
+    prices: Prices, asked: list[int], contiguous: str
+) -> tuple[pd.DataFrame, list[Finding]]:
+    """Three sizes are one product. If a sweep timed them only in batches, that is said."""
+
+    def priced(shape: list[int]) -> pd.DataFrame:
+        row = dict(zip(SIZES, shape, strict=True)) | {
+            "dtype": prices.dtype,
+            "contiguous": contiguous,
+        }
+        return prices.price(calls.table(pd.DataFrame([row])))
+
+    alone, shapes = priced([1, *asked][-4:]), prices.measured_sizes
+    if len(asked) == 4 or alone.covered[0] or shapes.empty or (shapes.batch == 1).any():
+        return alone, []
+    batch = int(shapes.batch[np.abs(np.log(shapes[DIMENSIONS] / asked)).sum(axis=1).idxmin()])
+    if not (batched := priced([batch, *asked])).covered[0]:
+        return alone, []
+    title = f"{capital(prices.name)} timed this shape only in batches, so this is for {batch:,}"
+    return batched, [Finding(title, "For another batch, give the shape as BATCHxMxNxK.")]
 
 
 def _with_sizes(prices: Prices, priced: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
@@ -157,6 +180,13 @@ def _padding(call: Any, faster: list[dict[str, Any]]) -> Finding | None:
     if ties and len(names) == 1:
         detail += f" {as_good(sorted(other[names[0]] for other in ties))}"
     return Finding(f"Pad {changes}", detail, best)
+
+
+def _wide(call: Any, faster: list[dict[str, Any]]) -> list[Finding]:
+    if not faster or faster[0]["high"] < settings.WIDE_INTERVAL * faster[0]["low"]:
+        return []
+    command = measure_command(call._asdict() | {f"new_{d}": faster[0][d] for d in DIMENSIONS})
+    return [Finding("The interval is wide, so measure the gain", f"On your GPU, run: {command}")]
 
 
 def _worth_a_try(call: Any, options: pd.DataFrame) -> Finding | None:

@@ -17,15 +17,27 @@ from analysis_utils.errors import InputError
 from analysis_utils.files import json_text
 from analysis_utils.files.outputs import write_text
 from analysis_utils.files.sources import read_source
+from analysis_utils.gemm.model import fused
 from analysis_utils.gemm.model.cost import Costs, Kernel
-from analysis_utils.gemm.model.surfaces import FEATURES, LABELS, STEP, Errors, Part, Surface
+from analysis_utils.gemm.model.fused import HeadSteps, Roofline
+from analysis_utils.gemm.model.surfaces import FEATURES, LABELS, STEP, Errors, Limits, Part, Surface
 from analysis_utils.gemm.shapes import LINEAR, SETUP, as_measured, element_bytes, flops
 from analysis_utils.gemm.sweeps import checked_contiguous, checked_sizes, labels
 
 FOLDER = Path(__file__).with_name("gpus")
 FORMAT_VERSION = 1
 _KIND = "gemm_profile"
-_ESTIMATED = ["seconds", "loss", "margin", "faster", "slower", "outside", "covered"]
+_ESTIMATED = [
+    "seconds",
+    "floor",
+    "misalignment",
+    "loss",
+    "margin",
+    "faster",
+    "slower",
+    "outside",
+    "covered",
+]
 USUAL_TYPE = "bfloat16"
 
 
@@ -41,7 +53,14 @@ class Profile:
     measured: str = ""
     """What was measured on this very GPU."""
     borrowed: dict[str, str] = field(default_factory=dict)
-    """For "misalignment" and "batches", the other GPU that their cost is taken from."""
+    """For "misalignment", "batches" and "head sizes", the GPU that their cost is taken from."""
+    limits: Limits | None = None
+    """This and what follows belong to the bundled GPUs only, and may change like `parts`."""
+    attention: dict[str, Roofline] = field(default_factory=dict)
+    """By `fused.regime_of`."""
+    head_steps: HeadSteps | None = None
+    experts: dict[str, Roofline] = field(default_factory=dict)
+    """By data type."""
 
     @property
     def dtypes(self) -> list[str]:
@@ -74,6 +93,99 @@ class Profile:
         predicted = pd.DataFrame({"tflops": tflops, "low": low, "high": high})
         return predicted.join(found[["seconds", "outside"]]).set_axis(shapes.index)
 
+    def predict_attention(self, calls: pd.DataFrame) -> pd.DataFrame:
+        """Predict the time of fused attention in 16 bits.
+
+        Parameters
+        ----------
+        calls : DataFrame
+            With ``batch, heads, kv_heads, queries, keys, head_size, causal``. In decoding,
+            ``queries`` is 1. Optional are ``window``, the most keys that a query sees (0 for all),
+            and ``backward``, true for the time of the backward pass alone.
+
+        Returns
+        -------
+        DataFrame
+            On the same index: ``seconds``, with ``low, high``, a 90% interval that allows for
+            another machine and library; and ``outside``, true where no such call was measured.
+
+        Examples
+        --------
+        >>> sizes = {"batch": 4, "heads": 32, "kv_heads": 8, "queries": 2048, "keys": 2048}
+        >>> calls = pd.DataFrame(sizes | {"head_size": [96, 128], "causal": True})
+        >>> gemm.profile("h100").predict_attention(calls)
+        """
+        return _with_interval(self.estimate_attention(calls)).set_axis(calls.index)
+
+    def predict_experts(self, calls: pd.DataFrame) -> pd.DataFrame:
+        """Predict the forward time of one layer of experts, routing and activation included.
+
+        Parameters
+        ----------
+        calls : DataFrame
+            With ``tokens, hidden_size, expert_size, experts, top_k``, as they are on one GPU.
+            Optional are ``gated`` (true by default) and ``dtype`` (bfloat16).
+
+        Returns
+        -------
+        DataFrame
+            As for `predict_attention`.
+
+        Examples
+        --------
+        >>> sizes = {"hidden_size": 4096, "expert_size": 14336, "experts": 8, "top_k": 2}
+        >>> gemm.profile("h100").predict_experts(pd.DataFrame(sizes | {"tokens": [1, 8192]}))
+        """
+        return _with_interval(self.estimate_experts(calls)).set_axis(calls.index)
+
+    def estimate_attention(self, calls: pd.DataFrame) -> pd.DataFrame:
+        """`fused.attention`, with how much `faster` or `slower` another machine may be."""
+        if not (self.attention and self.head_steps and self.limits):
+            raise self._lacks("attention")
+        asked = fused.checked_attention(calls)
+        found = fused.attention(asked, self.attention, self.head_steps, self.limits)
+        return self._on_any_machine(found, self.head_steps.library)
+
+    def estimate_experts(self, calls: pd.DataFrame) -> pd.DataFrame:
+        """Like `estimate_attention`. A misaligned size costs what it costs in a matmul."""
+        if not (self.experts and self.limits):
+            raise self._lacks("experts")
+        asked, found = fused.checked_experts(calls), []
+        for dtype, alike in asked.groupby("dtype"):
+            meant = self._meant("dtype", dtype)
+            kernel = self.experts.get(meant) or self.experts.get(
+                runs_like(meant, [*self.experts]) or ""
+            )
+            if kernel is None:
+                raise self._lacks(f"experts in {meant}")
+            timed = fused.experts(alike, kernel, element_bytes(meant) or 2, self.limits)
+            rows = np.ceil(alike.tokens * alike.top_k / alike.experts)
+            shapes = pd.DataFrame({"m": rows, "n": alike.expert_size, "k": alike.hidden_size})
+            slowed = self.estimate(shapes.assign(dtype=meant)).misalignment.to_numpy()
+            slowed = slowed * ((shapes.n % 8 != 0) | (shapes.k % 8 != 0))
+            found.append(
+                timed.assign(
+                    seconds=timed.seconds * np.exp(slowed),
+                    margin=np.hypot(timed.margin, slowed / 2),
+                    misalignment=slowed,
+                )
+            )
+        columns = ["seconds", "margin", "outside", "floor", "misalignment"]
+        every = (
+            pd.concat(found).sort_index() if found else pd.DataFrame(columns=columns, dtype=float)
+        )
+        return self._on_any_machine(every)
+
+    def _on_any_machine(self, found: pd.DataFrame, library: float = 0) -> pd.DataFrame:
+        """`library` is by how much another library's kernel was slower, or else faster."""
+        faster, slower = np.hypot(self.parts[0].errors.machine, [min(library, 0), max(library, 0)])
+        return found.assign(
+            faster=np.hypot(found.margin, faster), slower=np.hypot(found.margin, slower)
+        )
+
+    def _lacks(self, what: str) -> InputError:
+        return InputError(f"The profile {self.name} has no timings of {what}. Use a bundled GPU.")
+
     def estimate(self, shapes: pd.DataFrame) -> pd.DataFrame:
         """`Part.estimate` for each shape, from the nearest part that could be meant."""
         query = checked_sizes(shapes).assign(contiguous=checked_contiguous(shapes))
@@ -82,7 +194,9 @@ class Profile:
         for key, rows in asked.groupby(list(asked)).indices.items():
             parts, alike = self.parts_for(dict(zip(asked, key, strict=True))), query.iloc[rows]
             nearest = np.argmin([part.distance(alike) for part in parts], axis=0)
-            found += [parts[i].estimate(alike[nearest == i]) for i in np.unique(nearest)]
+            found += [
+                parts[i].estimate(alike[nearest == i], self.limits) for i in np.unique(nearest)
+            ]
         return (
             pd.concat(found).sort_index()
             if found
@@ -115,6 +229,13 @@ class Profile:
     def __repr__(self) -> str:
         types = f" in {wording.listing(self.dtypes)}" if self.dtypes else ""
         return wording.printable(f"<GEMM profile {self.name}{types}>")
+
+
+def _with_interval(found: pd.DataFrame) -> pd.DataFrame:
+    low = found.seconds / np.exp(found.faster)
+    high = found.seconds * np.exp(found.slower)
+    ends = {"low": np.maximum(low, found.floor), "high": high}
+    return found[["seconds"]].assign(**ends, outside=found.outside)
 
 
 def runs_like(dtype: str, known: list[str]) -> str | None:
@@ -209,6 +330,14 @@ def save(profile: Profile, path: str | os.PathLike[str]) -> None:
     }
     content |= {"source": profile.source, "measured": profile.measured}
     content |= {"borrowed": profile.borrowed, "parts": list(map(_part_data, profile.parts))}
+    if profile.limits and profile.head_steps:
+        content["fused"] = {
+            "limits": asdict(profile.limits),
+            "attention": {name: _roofline_data(fit) for name, fit in profile.attention.items()},
+            "head_steps": asdict(profile.head_steps)
+            | {"compiled": list(profile.head_steps.compiled.items())},
+            "experts": {name: _roofline_data(fit) for name, fit in profile.experts.items()},
+        }
     content["checksum"] = _checksum(content)
     write_text(Path(path), json.dumps(content, separators=(",", ":"), allow_nan=False) + "\n")
 
@@ -226,7 +355,7 @@ def load(path: Path) -> Profile:
             raise ValueError("it no longer matches its checksum")
         name, credit, measured = (str(content[key]) for key in ("name", "source", "measured"))
         parts = [_part(data) for data in content["parts"]]
-        return Profile(name, parts, credit, measured, dict(content["borrowed"]))
+        return Profile(name, parts, credit, measured, dict(content["borrowed"]), **_fused(content))
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it has no {error.args[0]}" if isinstance(error, KeyError) else error
         raise source.error(f"is damaged: {cause}. Fit the profile again.") from None
@@ -271,6 +400,30 @@ def _part(data: dict[str, Any]) -> Part:
     )
 
 
+def _roofline_data(fit: Roofline) -> dict[str, Any]:
+    numbers = {name: _rounded(getattr(fit, name)) for name in ("launch", "flop", "byte", "margin")}
+    surfaces = list(map(_surface_data, fit.correction))
+    return numbers | {"correction": surfaces, "head_sizes": list(fit.head_sizes)}
+
+
+def _fused(content: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a `Profile` that only a bundled one has."""
+    if not (data := content.get("fused")):
+        return {}
+
+    def roofline(fit: dict[str, Any]) -> Roofline:
+        surfaces, sizes = list(map(_surface, fit["correction"])), tuple(fit["head_sizes"])
+        return Roofline(fit["launch"], fit["flop"], fit["byte"], surfaces, fit["margin"], sizes)
+
+    steps = data["head_steps"] | {"compiled": dict(data["head_steps"]["compiled"])}
+    return {
+        "limits": Limits(**data["limits"]),
+        "attention": {name: roofline(fit) for name, fit in data["attention"].items()},
+        "head_steps": HeadSteps(**steps),
+        "experts": {name: roofline(fit) for name, fit in data["experts"].items()},
+    }
+
+
 def _surface_data(surface: Surface) -> dict[str, Any]:
     """The values are whole numbers of `STEP`, which keeps the file small."""
     knots = [[name, _rounded(places)] for name, places in surface.knots.items()]
@@ -279,7 +432,7 @@ def _surface_data(surface: Surface) -> dict[str, Any]:
 
 def _surface(data: dict[str, Any]) -> Surface:
     knots = {name: np.array(places, float) for name, places in data["knots"]}
-    if unknown := set(knots) - set(FEATURES):
+    if unknown := set(knots) - {*FEATURES, *fused.FEATURES}:
         raise ValueError(f"there is no feature {unknown.pop()}")
     values = STEP * np.array(data["steps"], float)
     return Surface(knots, values.reshape([len(places) for places in knots.values()]))

@@ -7,13 +7,24 @@ three features of a shape.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.cost import Costs, Kernel, Terms, bare_terms, waits
-from analysis_utils.gemm.shapes import ALIGNMENTS, DIMENSIONS, LINEAR, SIZES, Floats, element_bytes
+from analysis_utils.gemm.shapes import (
+    ALIGNMENTS,
+    DIMENSIONS,
+    LINEAR,
+    SIZES,
+    Floats,
+    element_bytes,
+    elements,
+    flops,
+)
 
 LABELS = ["op", "dtype", "layout", "device", "contiguous"]
 _GROUPS = ["m", "n", "k", "nk", "mk", "mn", "mnk"]
@@ -81,7 +92,23 @@ class Surface:
 
 
 def total(surfaces: Iterable[Surface], features: Features) -> Floats:
-    return sum((surface.at(features) for surface in surfaces), np.zeros(len(features["m"])))
+    return sum(
+        (surface.at(features) for surface in surfaces), np.zeros(len(next(iter(features.values()))))
+    )
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the GPU's data sheet allows. No prediction may beat it."""
+
+    peak: float
+    """FLOP/s in 16 bits. A type of half the width has twice that."""
+    bandwidth: float
+    """Bytes per second. A benchmark that stays in the cache beats this, but a model does not."""
+
+    def seconds(self, work: Any, moved: Any, width: float) -> Floats:
+        """The least time for this many FLOPs and bytes, in numbers that are `width` bytes wide."""
+        return np.maximum(work * width / 2 / self.peak, moved / self.bandwidth)
 
 
 @dataclass(frozen=True)
@@ -138,10 +165,11 @@ class Part:
         layouts = shapes.contiguous.replace("", self.labels["contiguous"] or LINEAR)
         return features_of(shapes.assign(contiguous=layouts), self.width)
 
-    def estimate(self, shapes: pd.DataFrame) -> pd.DataFrame:
-        """For checked sizes with `contiguous`: `seconds`, `loss`, `outside` and `covered`.
+    def estimate(self, shapes: pd.DataFrame, limits: Limits | None = None) -> pd.DataFrame:
+        """For checked sizes with `contiguous`: `seconds`, `floor`, `loss`, `outside`, `covered`.
 
-        Also the `margin` in log time on this machine, and how much `faster` or `slower` any is.
+        Also, in log time: what `misalignment` adds, the `margin` on this machine, and how much
+        `faster` or `slower` any machine is.
         """
         features, errors = self.features(shapes), self.errors
         terms = self._terms(shapes, features)
@@ -162,18 +190,41 @@ class Part:
             np.log(2) * is_unknown,
         ]
         margin = np.linalg.norm(allowances, axis=0)
+        seconds = np.exp(full.total + total(self.correction, features))
+        faster = np.hypot(margin, errors.machine[0])
+        floor = 0 * seconds
+        if limits:
+            floor = limits.seconds(flops(shapes), self.width * elements(shapes), self.width)
+            seconds = np.maximum(np.minimum(seconds, self._of_twice_the_work(shapes)), floor)
+            faster = np.minimum(faster, np.log(seconds / floor))
+        aligned = terms._replace(misalignment=0 * terms.k)
         return pd.DataFrame(
             {
-                "seconds": np.exp(full.total + total(self.correction, features)),
+                "seconds": seconds,
+                "floor": floor,
+                "misalignment": (full.total - waits(self.costs, aligned).total).clip(min=0),
                 "loss": -np.expm1(waits(self.costs, ideal).total - full.total).clip(max=0),
                 "margin": margin,
-                "faster": np.hypot(margin, errors.machine[0]),
+                "faster": faster,
                 "slower": np.hypot(margin, errors.machine[1]),
                 "outside": (distance > 0) | is_unknown,
                 "covered": (self.is_broad | (distance <= settings.BESIDE)) & ~is_unknown,
             },
             shapes.index,
         )
+
+    def _of_twice_the_work(self, shapes: pd.DataFrame) -> Floats:
+        """The least time with one size doubled or more, at the same alignments.
+
+        A surface may follow a slow kernel of one library, but a small shape can always be padded.
+        """
+        least = np.full(len(shapes), np.inf)
+        for name, factor in product(DIMENSIONS, (2, 4)):
+            larger = shapes.assign(**{name: factor * shapes[name].to_numpy(float)})
+            features = self.features(larger)
+            modelled = waits(self.costs, self._terms(larger, features)).total
+            least = np.minimum(least, np.exp(modelled + total(self.correction, features)))
+        return settings.PADDING_ALLOWED * least
 
     def _terms(self, shapes: pd.DataFrame, features: Features) -> Terms:
         return bare_terms(shapes, *self.work_range)._replace(

@@ -11,7 +11,7 @@ import pandas as pd
 
 from analysis_utils.errors import InputError
 from analysis_utils.gemm.model.profiles import USUAL_TYPE
-from analysis_utils.gemm.shapes import CONTIGUOUS, LARGEST_SIZE, LINEAR, RIVALS, SIZES
+from analysis_utils.gemm.shapes import LARGEST_SIZE, LINEAR, RIVALS, SIZES, checked_layout
 from analysis_utils.gemm.sizing.job import JobResults, changes
 from analysis_utils.runs import Run
 
@@ -58,9 +58,7 @@ class Plan(NamedTuple):
 
 
 def of_ranges(ranges: dict[str, str], dtype: str | None, contiguous: str | None) -> Plan:
-    layout = (contiguous or LINEAR).lower()
-    if not re.fullmatch(CONTIGUOUS, layout):
-        raise InputError(f"--contiguous names a size of A, of B and of C, as in kkn, not {layout}.")
+    layout = checked_layout(contiguous)
     sizes = [_sizes(name, ranges.get(name, "1")) for name in SIZES]
     if (count := math.prod(sum(map(len, parts)) for parts in sizes)) > _MOST_SHAPES:
         raise InputError(f"Those ranges make {count:,} shapes, and the limit is {_MOST_SHAPES:,}.")

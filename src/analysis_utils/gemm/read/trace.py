@@ -7,43 +7,31 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-import msgspec
 import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import join_files
 from analysis_utils.gemm import kernel_names
-from analysis_utils.gemm.shapes import (
-    LARGEST_SIZE,
-    SIZES,
-    TIDY_COLUMNS,
-    TRACE_COLUMNS,
-    alignment,
-    flops,
-)
+from analysis_utils.gemm.read import operations
+from analysis_utils.gemm.shapes import SIZES, TIDY_COLUMNS, TRACE_COLUMNS, flops
 from analysis_utils.runs import Reading
-from analysis_utils.traces.events import Device, Event, Inputs, decode, inputs_of, launch_of
-from analysis_utils.traces.timeline import Launched, Spans, Timeline
+from analysis_utils.traces.events import Device, Event, Inputs, Launch, args_of, decode
+from analysis_utils.traces.timeline import Launched, Spans, Timeline, sequence_of
 
-_FIRST_MATRIX = {
-    **dict.fromkeys(["aten::mm", "aten::bmm", "aten::_scaled_mm", "aten::_scaled_mm_v2"], 0),
-    **dict.fromkeys(["aten::addmm", "aten::addmm_", "aten::_addmm_activation"], 1),
-    **dict.fromkeys(["aten::baddbmm", "aten::baddbmm_"], 1),
-}
-"""The matmuls, each with the place of A among its inputs: a bias comes first."""
-_TYPE_NAMES = {"half": "float16", "float": "float32", "double": "float64"}
-_UNFUSED_ATTENTION = "aten::_scaled_dot_product_attention_math"
 _LABELS = ["dtype", "contiguous", "device", "sms", "kernel", "grid"]
 _COLUMN_TYPES = {
-    **dict.fromkeys(["op", *_LABELS, "module"], "str"),
-    **dict.fromkeys([*SIZES, "line", "rank", "leading"], "int64"),
-    **{"seconds": "float64", "step": "Int64"},
+    **dict.fromkeys(["op", *_LABELS, "module", "neighbours"], "str"),
+    **dict.fromkeys([*SIZES, "line", "rank", "leading", "result_leading"], "int64"),
+    **{"seconds": "float64", "step": "Int64", "in_attention": "bool"},
 }
 _REASONS = {
     "no shapes": "no shapes were recorded, or a matrix is empty",
     "no kernel": "no kernel ran for it while the profiler was on",
 }
+_MULTIPLIES = re.compile("gem[mv]|Cijk|nvjet")
+_LIKE_A_MATMUL = re.compile(r"(?:^|_)(?:add)?b?m[mv](?:_|$)|matmul|(?<!fb)gemm|^_\w*(?:Linear|MLP)")
+_MATMUL_KERNELS = (kernel_names.LIBRARY_GEMM, "custom matmul")
 _purpose = cache(kernel_names.purpose)
 
 
@@ -65,8 +53,14 @@ class Rank:
     """By purpose and name, the seconds of each kernel that belongs to no row."""
     replayed: int = 0
     """How many GEMM kernels a graph launched."""
-    in_attention: int = 0
-    """How many rows are the products of attention that was not fused."""
+    attention: list[dict[str, Any]] = field(default_factory=list)
+    """Each call's sizes and `seconds`, and whether it is `fused`."""
+    unread: list[tuple[str, float]] = field(default_factory=list)
+    """The name and the seconds of each call that multiplies matrices, but gave no row."""
+    breakdown: dict[str, float] = field(default_factory=dict)
+    has_shapes: bool = False
+    identity: tuple[object, ...] = ()
+    notes: list[str] = field(default_factory=list)
 
 
 def read(sources: list[Source]) -> Reading:
@@ -74,137 +68,153 @@ def read(sources: list[Source]) -> Reading:
     ranks: dict[Source, Rank] = {}
 
     def read_one(source: Source) -> tuple[pd.DataFrame, list[str]]:
-        rank = ranks[source] = read_rank(source)
-        first = next(iter(ranks))
-        if _ran_on(rank) != _ran_on(ranks[first]):
+        rank = read_rank(source)
+        for other, known in ranks.items():
+            if known.identity == rank.identity:
+                raise source.error(f"is a copy of {other.name}, which counts once.")
+        ranks[source] = rank
+        return _table(rank, len(ranks) - 1 if rank.number is None else rank.number), _notes(rank)
+
+    table, notes = join_files(sources, read_one, skip_bad=True)
+    (first, reference), *others = ranks.items()
+    for source, rank in others:
+        if _ran_on(rank) != _ran_on(reference):
             raise source.error(
-                f"ran on {_ran_on(rank)}, but {first.name} on {_ran_on(ranks[first])}, so they "
+                f"ran on {_ran_on(rank)}, but {first.name} on {_ran_on(reference)}, so they "
                 "are not one job. Name one of them, or use compare."
             )
-        number = sources.index(source) if rank.number is None else rank.number
-        return _table(rank, number), _notes(rank)
-
-    table, notes = join_files(sources, read_one)
     return table, notes, {"trace": _context(list(ranks.values()))}
 
 
 def read_rank(source: Source) -> Rank:
     try:
-        rank = _rank(Timeline(decode(source)))
-    except msgspec.ValidationError as error:
-        raise source.error(f"has an event unlike those that PyTorch writes ({error}).") from None
-    source.release()
-    if not rank.ran_on_gpu and not rank.operations:
+        trace, notes = decode(source)
+    finally:
+        source.release()
+    timeline = Timeline(trace)
+    if not timeline.kernels and not timeline.operations:
         raise source.error(
             "is a trace with no PyTorch operation and no GPU kernel. Record it with torch.profiler."
         )
+    counts = len(timeline.operations), timeline.step_count
+    rank = Rank(timeline.rank, timeline.device, bool(timeline.kernels), *counts)
+    rank.identity, rank.notes = timeline.identity, notes
+    rank.has_shapes = any(args_of(event, Inputs).dims for event in timeline.operations[:200])
+    if timeline.restarts:
+        rank.notes.append(f"The file holds {len(timeline.restarts) + 1} recordings, merged.")
+    products = operations.matmuls(timeline)
+    purposes, in_attention = _add_attention(rank, timeline, products)
+    judged = _add_rows(rank, timeline, products, in_attention, purposes)
+    _add_other_kernels(rank, timeline, purposes)
+    _add_unread(rank, timeline, judged, purposes)
     return rank
 
 
-def _rank(timeline: Timeline) -> Rank:
-    operations = timeline.operations
-    rank = Rank(
-        timeline.rank, timeline.device, bool(timeline.kernels), len(operations), timeline.step_count
-    )
-    matmuls = _once_each([event for event in operations if event.name in _FIRST_MATRIX])
-    launched, others = timeline.kernels_of(matmuls)
-    attention = Spans(event for event in operations if event.name == _UNFUSED_ATTENTION)
-    for matmul, kernels in zip(matmuls, launched, strict=True):
-        timing = _timing(kernels)
-        row = _operands(matmul.name, inputs_of(matmul), timing["kernel"])
-        if row is None or (rank.ran_on_gpu and not timing["seconds"] > 0):
-            rank.left_out["no shapes" if row is None else "no kernel"].append(matmul.number)
-            others += kernels
-            continue
-        place = {"step": timeline.step_of(matmul), "module": timeline.module_of(matmul)}
-        rank.rows.append(row | timing | place | {"line": matmul.number})
-        rank.in_attention += bool(attention.around(matmul))
+Purposes = dict[int, str]
+"""By the `id` of a kernel: what it is for, where its operation says more than its name."""
 
-    convolutions = Spans(event for event in operations if "convolution" in event.name)
-    for kernel, launch in others:
+
+def _add_attention(
+    rank: Rank, timeline: Timeline, products: list[Event]
+) -> tuple[Purposes, dict[int, bool]]:
+    """Also returns, by the `id` of each product of attention, whether a GPU would fuse it."""
+    calls = operations.attention(timeline, products)
+    launched = iter(timeline.kernels_of([span for call in calls for span in call.spans])[0])
+    purposes, is_fused = dict[int, str](), dict[int, bool]()
+    for call in calls:
+        kernels = [each.kernel for _ in call.spans for each in next(launched)]
+        # On the CPU and the meta device, PyTorch splits what it would fuse on a GPU.
+        fused = not call.products or (call.was_asked_fused and not rank.ran_on_gpu)
+        seconds = sum(kernel.dur for kernel in kernels) / 1e6 if rank.ran_on_gpu else math.nan
+        if seconds != 0:
+            rank.attention.append(call.sizes | {"fused": fused, "seconds": seconds})
+        purposes |= dict.fromkeys(map(id, kernels), "attention" if fused else "unfused attention")
+        is_fused |= dict.fromkeys(map(id, call.products), fused)
+    return purposes, is_fused
+
+
+def _add_rows(
+    rank: Rank,
+    timeline: Timeline,
+    products: list[Event],
+    is_fused: dict[int, bool],
+    purposes: Purposes,
+) -> list[Event]:
+    """Returns the products that are accounted for."""
+    modules: dict[int | None, str] = {}  # the backward pass runs outside any module
+    judged = []
+    for product, kernels in zip(products, timeline.kernels_of(products)[0], strict=True):
+        if is_fused.get(id(product)):
+            judged.append(product)
+            continue
+        if product.name in operations.TRANSFORMER_ENGINE:  # which also casts and normalises
+            kernels = [each for each in kernels if _MULTIPLIES.search(each.kernel.name)]
+        timing = _timing(kernels)
+        row = operations.operands(product, timing["kernel"])
+        if row is None or (rank.ran_on_gpu and not timing["seconds"] > 0):
+            rank.left_out["no shapes" if row is None else "no kernel"].append(product.number)
+            judged += [product] if row else []
+            continue
+        forward = timeline.differentiates(product)
+        module = timeline.module_of(product) or (modules.get(forward, "") if forward else "")
+        if module and not forward:
+            modules[sequence_of(product)] = module
+        place = {"step": timeline.step_of(product), "module": module, "line": product.number}
+        place["neighbours"] = timeline.neighbours_of(product)
+        rank.rows.append(row | timing | place | {"in_attention": id(product) in is_fused})
+        purposes |= {id(each.kernel): "matmul" for each in kernels}
+        judged.append(product)
+    return judged
+
+
+def _add_other_kernels(rank: Rank, timeline: Timeline, purposes: Purposes) -> None:
+    """This completes `purposes`, and breaks the GPU's time down by them."""
+    convolutions = Spans(event for event in timeline.operations if "convolution" in event.name)
+    groups: dict[str, list[Event]] = {"matmul": [], "attention": [], "other": [*timeline.copies]}
+    groups["communication"] = []  # last, so that it counts only where nothing hides it
+    for kernel, launch in timeline.kernels:
         # cuDNN runs some convolutions as plain GEMM kernels.
-        purpose = "convolution" if launch and convolutions.around(launch) else _purpose(kernel.name)
-        rank.other_kernels[purpose, kernel.name].append(kernel.dur / 1e6)
+        named = "convolution" if launch and convolutions.around(launch) else _purpose(kernel.name)
+        purpose = purposes.setdefault(id(kernel), named)
+        if purpose != "matmul":
+            rank.other_kernels[purpose, kernel.name].append(kernel.dur / 1e6)
         if purpose == kernel_names.LIBRARY_GEMM and launch and "Graph" in launch.name:
             rank.replayed += 1
-    return rank
+        group = "matmul" if purpose in _MATMUL_KERNELS else purpose.removeprefix("unfused ")
+        groups.get(group, groups["other"]).append(kernel)
+    rank.breakdown = timeline.breakdown(groups) if rank.ran_on_gpu else {}
 
 
-def _once_each(matmuls: list[Event]) -> list[Event]:
-    """A product may be recorded at several depths.
-
-    Autocast, DTensor and fp8 tensors call the operation again with what really runs, so the inner
-    one counts. Any other inner matmul is how the CPU or the meta device implements the outer one.
-    """
-    spans, wrappers, parts = Spans(matmuls), set(), set()
-    for inner in sorted(matmuls, key=lambda event: (event.ts, -event.dur)):
-        if outer := spans.parent(inner):
-            is_called_again = inner.name == outer.name or "scaled" in inner.name
-            if is_called_again and id(outer) not in parts:
-                wrappers.add(id(outer))
-            else:
-                parts.add(id(inner))
-    return [event for event in matmuls if id(event) not in wrappers and id(event) not in parts]
+def _add_unread(rank: Rank, timeline: Timeline, judged: list[Event], purposes: Purposes) -> None:
+    """The operations that are named like a matmul, and the matmul kernels outside any."""
+    is_alike = cache(lambda name: _LIKE_A_MATMUL.search(name.rpartition("::")[2]))
+    alike = [event for event in timeline.operations if is_alike(event.name)]
+    spans, inside = Spans(alike), Spans(judged)
+    wrappers = {id(outer) for event in judged for outer in spans.around(event)}
+    unread = [e for e in alike if id(e) not in wrappers and not inside.around(e)]
+    unread = Spans(unread).outermost()
+    launched, others = timeline.kernels_of(unread)
+    for event, kernels in zip(unread, launched, strict=True):
+        if kernels or not rank.ran_on_gpu:
+            seconds = sum(each.kernel.dur for each in kernels) / 1e6 if kernels else math.nan
+            rank.unread.append((event.name, seconds))
+    for kernel, _ in others:
+        if purposes[id(kernel)] in _MATMUL_KERNELS:
+            rank.unread.append((kernel_names.short(kernel.name), kernel.dur / 1e6))
 
 
 def _timing(kernels: list[Launched]) -> dict[str, Any]:
     """The time of them all, and the name of the one that multiplies: others copy or reduce."""
     if not kernels:
         return {"seconds": math.nan, "kernel": "", "grid": ""}
-    multiplying = [each for each in kernels if re.search("gem[mv]|Cijk|nvjet", each.kernel.name)]
+    multiplying = [each for each in kernels if _MULTIPLIES.search(each.kernel.name)]
     kernel, launch = max(multiplying or kernels, key=lambda each: each.kernel.dur)
-    found = launch_of(kernel)
+    found = args_of(kernel, Launch)
     grid = found.grid
     if launch and launch.name.startswith("hipExtModuleLaunch"):  # its grid counts threads
         grid = [size // max(block, 1) for size, block in zip(grid, found.block, strict=False)]
     seconds = sum(each.kernel.dur for each in kernels) / 1e6
     return {"seconds": seconds, "kernel": kernel.name, "grid": "x".join(map(str, grid))}
-
-
-def _operands(op: str, inputs: Inputs, kernel: str) -> dict[str, Any] | None:
-    """The sizes, type and layout. None if no shapes were recorded, or they make no product."""
-    first = _FIRST_MATRIX[op]
-    matrices = (inputs.dims or inputs.early_dims)[first : first + 2]
-    if [len(dims) for dims in matrices] not in ([2, 2], [3, 3]):
-        return None
-    (*batch, m, k), (*_, depth, n) = matrices
-    sizes = {"batch": batch[0] if batch else 1, "m": m, "n": n, "k": k}
-    if depth != k or not all(1 <= size <= LARGEST_SIZE for size in sizes.values()):
-        return None
-    dtype = _dtype("".join(inputs.types[first : first + 1]), kernel)
-    if dtype.startswith("float4"):  # two numbers in each element
-        sizes["k"] *= 2
-    strides = inputs.strides[first : first + 3]
-    if [len(matrix) >= 2 for matrix in strides[:2]] != [True, True]:
-        layout = {"contiguous": kernel_names.named_contiguous(kernel), "leading": 0}
-    else:
-        layout = _layout(sizes, strides, has_result=op in ("aten::mm", "aten::bmm"))
-    return {"op": op.removeprefix("aten::"), **sizes, "dtype": dtype, **layout}
-
-
-def _dtype(written: str, kernel: str) -> str:
-    name = written.removeprefix("c10::").lower()
-    is_tf32 = name == "float" and kernel_names.uses_tensor_cores(kernel)
-    return "tf32" if is_tf32 else _TYPE_NAMES.get(name, name)
-
-
-def _layout(sizes: dict[str, int], strides: list[list[int]], has_result: bool) -> dict[str, Any]:
-    a, a_leading = _matrix("mk", sizes, strides[0])
-    b, b_leading = _matrix("kn", sizes, strides[1])
-    is_given = has_result and len(strides) == 3 and len(strides[2]) >= 2  # as `out`
-    c = _matrix("mn", sizes, strides[2])[0] if is_given else "n"
-    leading = min(a_leading, b_leading, key=lambda length: alignment(min(length, LARGEST_SIZE)))
-    return {"contiguous": a + b + c, "leading": min(leading, LARGEST_SIZE)}
-
-
-def _matrix(names: str, sizes: dict[str, int], strides: list[int]) -> tuple[str, int]:
-    """Its contiguous size and its leading dimension. PyTorch copies what BLAS could not read."""
-    rows, columns = names[0], names[1]
-    row_stride, column_stride = strides[-2:]
-    if row_stride == 1 and column_stride >= sizes[rows] and (column_stride, sizes[rows]) != (1, 1):
-        return rows, column_stride
-    is_read_in_place = column_stride == 1 and row_stride >= sizes[columns]
-    return columns, row_stride if is_read_in_place else sizes[columns]
 
 
 def _ran_on(rank: Rank) -> str:
@@ -220,7 +230,7 @@ def _table(rank: Rank, number: int) -> pd.DataFrame:
 
 
 def _notes(rank: Rank) -> list[str]:
-    notes = [
+    notes = rank.notes + [
         f"Left out {wording.count(len(places), 'matmul')} (event {wording.ranges(places, 3)}): "
         f"{_REASONS[reason]}."
         for reason, places in rank.left_out.items()
@@ -231,6 +241,8 @@ def _notes(rank: Rank) -> list[str]:
         notes.append("The trace has no strides, so layouts come from the kernels' names.")
     if any(row["dtype"] == "tf32" for row in rank.rows):
         notes.append("Took float32 for tf32 where its kernel uses tensor cores.")
+    if any("grouped" in row["op"] for row in rank.rows):
+        notes.append("A grouped matmul counts as a batch, with its tokens split evenly.")
     return notes
 
 
@@ -248,8 +260,21 @@ def _context(ranks: list[Rank]) -> dict[str, Any]:
         "files": len(ranks),
         "steps": sum(rank.steps for rank in ranks),
         "replayed": sum(rank.replayed for rank in ranks),
-        "in_attention": sum(rank.in_attention for rank in ranks),
+        "attention": _totals([call for rank in ranks for call in rank.attention]),
+        "unread": _totals([{"op": op, "seconds": t} for rank in ranks for op, t in rank.unread]),
+        "breakdown": dict(pd.DataFrame(rank.breakdown for rank in ranks).sum().items()),
         "without_shapes": sum(len(rank.left_out.get("no shapes", [])) for rank in ranks),
+        "has_shapes": any(rank.has_shapes for rank in ranks),
         "operations": sum(rank.operations for rank in ranks),
         "others": others.groupby(["purpose", "kernel"], as_index=False).sum().to_dict("records"),
     }
+
+
+def _totals(calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Equal calls as one, with their number and their time, which is None if no GPU ran."""
+    times = defaultdict(list)
+    for call in calls:
+        times[tuple(item for item in call.items() if item[0] != "seconds")].append(call["seconds"])
+    totals = (dict(key) | {"calls": len(each), "seconds": sum(each)} for key, each in times.items())
+    ordered = sorted(totals, key=lambda total: -total["seconds"])
+    return [t | {"seconds": None} if math.isnan(t["seconds"]) else t for t in ordered]

@@ -2,56 +2,81 @@
 
 from typing import Any
 
+import numpy as np
+
 from analysis_utils.gemm import kernel_names, settings
 from analysis_utils.gemm.report import sizes
 from analysis_utils.gemm.shapes import shape_text, vector_length
 from analysis_utils.gemm.sizing.job import JobResults
 from analysis_utils.gemm.sizing.trimming import launch_of
 from analysis_utils.runs import Finding
-from analysis_utils.wording import capital, count, duration, listing, percent, sentences
+from analysis_utils.wording import count, duration, listing, percent, sentences, shorten
 
 RECORDING = (
     "torch.profiler.profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], "
-    "record_shapes=True)"
+    "record_shapes=True, with_stack=True)"
 )
-_MOST_SIZES = 3
 PURPOSES = {
     kernel_names.LIBRARY_GEMM: "GEMM kernels without shapes",
     "custom matmul": "custom matmul kernels",
     "attention": "fused attention",
+    "unfused attention": "the rest of unfused attention",
     "convolution": "convolutions",
     "communication": "communication",
     "other": "other kernels",
 }
+PARTS = {
+    "matmul": "matmuls",
+    "attention": "attention",
+    "communication": "communication",
+    "other": "other kernels",
+    "idle": "idle time",
+}
+_LEVERS = {
+    "communication": "Communication includes waiting for other ranks.",
+    "idle": "An idle GPU waits for the host: for Python, data loading or the profiler itself.",
+    "other": "torch.compile can often fuse such other kernels.",
+}
+_MOST_SIZES = 3
+
+AtStake = tuple[float, Finding]
+"""A finding with the seconds that it could gain, which decide its place."""
 
 
 def write(job: JobResults) -> list[Finding]:
-    if job.shapes.empty:
-        return [_no_shapes(job), *_where_the_time_went(job)]
     useful = job.sizes[~(job.sizes.saving <= 0)]
     is_minor = useful.seconds < settings.NOTABLE_TIME * job.matmul_seconds
     named = useful[~is_minor | useful.index.isin(useful.index[:1])].head(_MOST_SIZES)
-    whole = _whole(job)
-    verdicts = [sizes.finding(row, whole, _harm(job, row)) for row in named.itertuples(index=False)]
-    further = sizes.more_sizes(useful.drop(named.index), whole) + _views(job)
-    if not verdicts:
-        verdicts, further = further or [_fine(job)], []
-    time = _where_the_time_went(job)
-    is_small = job.matmul_seconds < settings.SMALL_SHARE * job.gpu_seconds
-    ordered = time + verdicts if is_small else verdicts + time
-    has_more_without = job.shapeless_seconds > job.matmul_seconds
-    return ([_no_shapes(job)] if has_more_without else []) + ordered + _basis(job) + further
+    changes = [_size(job, row) for row in named.itertuples(index=False)]
+    further = sizes.more_sizes(useful.drop(named.index), whole_of(job)) + _views(job)
+    if not changes and len(job.shapes):
+        stake = np.nan_to_num(settings.USUALLY_GAINED * job.matmul_seconds)
+        changes, further = [(stake, finding) for finding in further or [_fine(job)]], []
+    at_stake = [*changes, *_fusing(job), *_where_the_time_went(job)]
+    ordered = [finding for _, finding in sorted(at_stake, key=lambda pair: -pair[0])]
+    if job.shapes.empty or job.shapeless_seconds > job.matmul_seconds:
+        ordered.insert(0, _no_shapes(job))
+    return ordered + _basis(job) + further + _unread(job) + _no_modules(job, named)
 
 
-def _whole(job: JobResults) -> sizes.Whole:
+def whole_of(job: JobResults) -> sizes.Whole:
     if job.is_measured:
         return sizes.Whole(job.gpu_seconds, "all GPU time", is_measured=True)
+    if job.breakdown:
+        return sizes.Whole(sum(job.breakdown.values()), "the step")
     return sizes.Whole(job.matmul_seconds, "the matmul time")
+
+
+def _size(job: JobResults, size: Any) -> AtStake:
+    """Sizes come best first, so none may rank above the one before it."""
+    best = job.sizes.saving.fillna(job.sizes.seconds / 2).fillna(np.inf).cummin()
+    stake = best[(job.sizes["size"] == size.size) & (job.sizes.instead == size.instead)].iloc[0]
+    return stake, sizes.finding(size, whole_of(job), _harm(job, size))
 
 
 def _harm(job: JobResults, size: Any) -> str:
     """What the trace's kernels show of this size."""
-    shapes, whole = job.shapes_with(size.size), _whole(job)
+    shapes, whole = job.shapes_with(size.size), whole_of(job)
     if size.evidence == "kernel":
         shapes = shapes[shapes.evidence == "kernel"]
         stated = sorted(set(shapes.kernel.map(kernel_names.named_alignment)))
@@ -65,27 +90,76 @@ def _harm(job: JobResults, size: Any) -> str:
     return f"{sizes.usual_harm(size)}, though no kernel's name shows a loss. {time}"
 
 
+def _fusing(job: JobResults) -> list[AtStake]:
+    """Attention that ran as a product, a softmax and a product."""
+    unfused, whole = job.attention[~job.attention.fused], whole_of(job)
+    seconds = unfused.seconds.sum(min_count=1)
+    if unfused.empty or seconds < settings.NOTABLE_TIME * whole.seconds:
+        return []
+    saving, low, high = unfused[["saving", "low", "high"]].sum(skipna=False)
+    inside = job.shapes[job.shapes.in_attention & job.shapes.evidence.notna()]
+    if saving <= inside.saving.sum():  # padding is the smaller change
+        return []
+    title = "Fuse attention with scaled_dot_product_attention"
+    if low > 0:
+        title += f" to save {'' if job.is_measured else 'a predicted '}{whole.share(saving)}"
+    takes = "" if np.isnan(seconds) else f", and take {whole.share(seconds)}"
+    detail = sentences(
+        f"{count(unfused.calls.sum(), 'call')} run as a product, a softmax and a product{takes}.",
+        ""
+        if np.isnan(saving)
+        else f"The saving's 90% interval is {duration(low)} to {duration(high)}.",
+        "A fused kernel needs no padded sequence. So do this or pad those products: the two "
+        "savings do not add up."
+        if len(inside)
+        else "",
+    )
+    numbers = {"seconds": seconds, "saving": saving, "low": low, "high": high}
+    stake = np.nan_to_num(seconds / 2 if np.isnan(saving) else saving)
+    return [(stake, Finding(title, detail, numbers))]
+
+
 def _views(job: JobResults) -> list[Finding]:
     if (views := job.shapes[job.shapes.evidence == "address"]).empty:
         return []
-    worst = next(views.itertuples())
-    title = f"Misaligned views put {_whole(job).share(views.seconds.sum())} into fallback kernels"
+    worst, seconds = next(views.itertuples()), views.seconds.sum(min_count=1)
+    title = "Misaligned views may need slower kernels"
+    if views.cause.notna().all():
+        title = f"Misaligned views put {whole_of(job).share(seconds)} into fallback kernels"
     detail = (
         f"That is in {count(len(views), 'shape')} with aligned sizes, such as {shape_text(worst)}. "
         f"{view(worst)} Align the tensor that it is sliced from, or the slice's start."
     )
-    return [Finding(title, detail, {"shapes": len(views), "seconds": views.seconds.sum()})]
+    return [Finding(title, detail, {"shapes": len(views), "seconds": seconds})]
 
 
 def _fine(job: JobResults) -> Finding:
-    others = job.other_kernels
-    unjudged = job.shapeless_seconds + others.seconds[others.purpose == "custom matmul"].sum()
-    has_more_without = unjudged > job.matmul_seconds
-    title = "The matmuls that have shapes are fine" if has_more_without else "Your matmuls are fine"
+    unread, judged = job.unread, job.shapes.calls.sum()
+    share = judged / (judged + unread.calls.sum())
+    scope = f"{percent(share)} of the matmul calls were judged."
+    if job.is_measured:
+        share = job.matmul_seconds / (job.matmul_seconds + unread.seconds.sum())
+        scope = (
+            f"That judges {percent(share)} of the time in matmuls, and "
+            f"{percent(job.matmul_seconds / job.gpu_seconds)} of all GPU time."
+        )
+    title = "Your matmuls are fine"
+    if share < 1 - settings.MATERIAL:
+        title = "The matmuls that could be judged are fine"
     detail = "No shape was found that padding would speed up"
     if job.sms and (job.shapes.grid != "").any():
         detail += ", and none just spills into another wave"
-    return Finding(title, f"{detail}.", {"shapes": len(job.shapes)})
+    return Finding(title, f"{detail}. {scope}", {"shapes": len(job.shapes), "share": share})
+
+
+def _unread(job: JobResults) -> list[Finding]:
+    unread, seconds = job.unread, job.unread.seconds.sum()
+    if unread.empty or (job.is_measured and seconds < settings.NOTABLE_TIME * job.matmul_seconds):
+        return []
+    title = f"{count(unread.calls.sum(), 'call')} that multiply matrices could not be judged"
+    names = listing(map(shorten, unread.op), limit=4)
+    takes = f" They take {whole_of(job).share(seconds)}." if seconds else ""
+    return [Finding(title, f"They are {names}.{takes}", {"seconds": seconds})]
 
 
 def _no_shapes(job: JobResults) -> Finding:
@@ -96,30 +170,64 @@ def _no_shapes(job: JobResults) -> Finding:
             f"{count(trace['replayed'], 'GEMM kernel')} ran in graph replays, which record none. "
             f"Profile a step without CUDA graphs (in vLLM, --enforce-eager), with {RECORDING}."
         )
+    elif trace.get("has_shapes") and not trace["without_shapes"]:
+        how = "Shapes were recorded, but these kernels belong to operations that are not read."
     if len(job.shapes):
-        title = f"Most GEMM time has no shapes: {_whole(job).share(seconds)}"
-    elif seconds or trace["without_shapes"] or not trace["operations"]:
-        title = "This trace has no shapes, so its matmuls cannot be judged"
+        title = f"Most GEMM time has no shapes: {whole_of(job).share(seconds)}"
+    elif seconds or trace["without_shapes"] or not trace["operations"] or len(job.unread):
+        title = "This trace has no shapes of matmuls, so they cannot be judged"
     else:
-        return Finding("This trace has no matmul", "No mm, addmm, bmm or baddbmm was called.")
+        return Finding("This trace has no matmul", "No mm, addmm, bmm or the like was called.")
     return Finding(title, how, {"shapeless_seconds": seconds})
 
 
-def _where_the_time_went(job: JobResults) -> list[Finding]:
-    if not job.gpu_seconds > 0:
+def _where_the_time_went(job: JobResults) -> list[AtStake]:
+    if not job.is_measured or not job.gpu_seconds > 0:
         return []
     others = job.other_kernels.groupby("purpose").seconds.sum().sort_values(ascending=False)
-    rest = (f"{PURPOSES[name]} {duration(seconds)}" for name, seconds in others.items())
     share = job.matmul_seconds / job.gpu_seconds
-    if job.shapes.empty:
-        return [
-            Finding(f"Its kernels take {duration(job.gpu_seconds)}", f"{capital(listing(rest))}.")
-        ]
-    with_shapes = " with shapes" if job.shapeless_seconds or "custom matmul" in others else ""
+    with_shapes = " with shapes" if len(job.unread) else ""
     title = f"Matmuls{with_shapes} are {percent(share)} of this job's GPU time"
-    detail = f"They take {duration(job.matmul_seconds)} of {duration(job.gpu_seconds)}."
-    detail += f" The rest: {listing(rest)}." if len(others) else ""
-    return [Finding(title, detail, {"share": share, "others": others.to_dict()})]
+    if larger := [name for name in others.index[:2] if others[name] > job.matmul_seconds]:
+        shares = (f"{percent(others[name] / job.gpu_seconds)} to {PURPOSES[name]}" for name in larger)
+        title += f", while {listing(shares).replace(' to ', ' goes to ', 1)}"
+    if job.shapes.empty:
+        title = f"Its kernels take {duration(job.gpu_seconds)}"
+    longest = job.other_kernels.head(3).itertuples()
+    names = listing(f"{shorten(k.kernel, 50)} ({duration(k.seconds)})" for k in longest)
+    detail = sentences(
+        f"The longest other kernels are {names}." if names else "", _timeline(job.breakdown)
+    )
+    numbers = {"share": share, "others": others.to_dict()}
+    return [(settings.USUALLY_GAINED * max(others, default=0), Finding(title, detail, numbers))]
+
+
+def _timeline(breakdown: dict[str, float] | None) -> str:
+    """A table of format 1 may have no breakdown."""
+    if not breakdown:
+        return ""
+    parts = sorted(breakdown.items(), key=lambda part: -part[1])
+    times = listing(f"{PARTS[name]} ({duration(seconds)})" for name, seconds in parts if seconds)
+    return sentences(
+        f"With overlapping streams counted once, the GPU's {duration(sum(breakdown.values()))} go "
+        f"to {times}.",
+        _LEVERS.get(parts[0][0], ""),
+    )
+
+
+def _no_modules(job: JobResults, named: Any) -> list[Finding]:
+    if named.empty or (job.shapes.module != "").any():
+        return []
+    size = named["size"].iloc[0]
+    places = job.shapes_with(size).neighbours.loc[lambda texts: texts.str.contains(",")].unique()
+    how = "add with_stack=True to the profiler"
+    if not job.is_measured:
+        how = 'wrap each one in record_function("nn.Module: " + its path)'
+    detail = sentences(
+        f"{size:,} occurs in {'; and in '.join(shorten(text, 90) for text in places[:2])}." if len(places) else "",
+        f"To see the modules, {how}.",
+    )
+    return [Finding("The trace names no modules", detail)]
 
 
 def _basis(job: JobResults) -> list[Finding]:
@@ -152,14 +260,14 @@ def _predicted(job: JobResults, assumed: str) -> Finding:
         return Finding("No GPU ran, so there are no times", detail)
     widened = sorted(set(job.shapes.dtype[job.shapes.dtype != job.shapes.runs_as]))
     untimed = int(job.shapes.seconds.isna().sum())
+    parts = job.breakdown or {"matmul": job.matmul_seconds}
+    times = listing(f"{PARTS[name]} {duration(time)}" for name, time in parts.items() if time > 0)
     detail = sentences(
-        f"The matmuls would take {duration(job.matmul_seconds)}; other kernels are not predicted."
-        if untimed < len(job.shapes)
-        else "",
+        f"They are: {times}." if times else "",
         f"The profile cannot time {count(untimed, 'shape')}." if untimed else "",
         f"Matmuls in {listing(widened)} are judged as bfloat16." if widened else "",
-        "Attention ran as plain matmuls, which a GPU would fuse."
-        if job.trace["in_attention"]
+        "Attention counts as the fused kernel that a GPU runs."
+        if job.attention.fused.any()
         else "",
         assumed,
         *job.prices.caveats(job.calls),

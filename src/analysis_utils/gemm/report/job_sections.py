@@ -9,7 +9,7 @@ from matplotlib.ticker import LogLocator
 
 from analysis_utils.gemm import kernel_names
 from analysis_utils.gemm.report import sizes
-from analysis_utils.gemm.report.job_findings import PURPOSES, view, waves
+from analysis_utils.gemm.report.job_findings import PARTS, PURPOSES, view, waves
 from analysis_utils.gemm.shapes import DIMENSIONS, VECTOR_BYTES, flops, misaligned_sizes
 from analysis_utils.gemm.sizing.job import JobResults
 from analysis_utils.report import style
@@ -71,6 +71,8 @@ def _evidence(job: JobResults) -> list[Part]:
             Paragraph(lead),
             Table(all_shapes(longest), _MOST_LISTED),
         ]
+    if len(job.attention):
+        parts += [Heading("Attention", 3), Table(_attention(job.attention), _MOST_LISTED)]
     if len(others := job.other_kernels):
         lead = "Kernels that overlap count in full, and communication includes waiting for peers."
         listed = {
@@ -82,6 +84,20 @@ def _evidence(job: JobResults) -> list[Part]:
         }
         parts += [Heading("Everything else", 3), Paragraph(lead), Table(pd.DataFrame(listed), 8)]
     return parts
+
+
+def _attention(calls: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "heads": f"{call.batch * call.heads:,} of {call.head_size}",
+            "queries × keys": f"{call.queries:,} × {call.keys:,}",
+            "pass": "backward" if call.backward else "forward",
+            "calls": f"{call.calls:,}",
+            "time": _time(call.seconds),
+            "fusing saves (90% interval)": "it is fused" if call.fused else sizes.saving(call),
+        }
+        for call in calls.itertuples()
+    )
 
 
 def slow_shapes(job: JobResults, shapes: pd.DataFrame) -> pd.DataFrame:
@@ -164,7 +180,8 @@ def _why(shape: Any, job: JobResults) -> str:
     names = misaligned_sizes(shape, shape.runs_as)
     bad = listing(f"{name} = {getattr(shape, name):,}" for name in names)
     bad += f" {'are' if names[1:] else 'is'} contiguous, and no multiple of {VECTOR_BYTES} bytes."
-    stated = f"The kernel is align{kernel_names.named_alignment(shape.kernel)}."
+    elements = kernel_names.named_alignment(shape.kernel)
+    stated = f"The kernel is align{elements}." if elements else ""
     launch = waves(shape, job.sms)
     return {
         "kernel": sentences(bad, stated),
@@ -197,15 +214,17 @@ def where_the_time_goes(job: JobResults) -> Figure | None:
         ax.grid(False, axis="y")
         style.legend_below(canvas, ncols=4)
 
-    saved = job.sizes.saving[job.sizes.low > 0].sum()
-    whole = f"{duration(total)} of {'GPU' if job.is_measured else 'predicted matmul'} time"
+    saved = bars["saved by a fix"].sum()
+    whole = f"{duration(total)} of {'GPU' if job.is_measured else 'predicted'} time"
     title = f"Other sizes would save {duration(saved)} of {whole}" if saved else f"Where {whole} go"
     return Figure("time", title, draw, 1.4 + 0.25 * len(bars))
 
 
 def _bars(job: JobResults) -> pd.DataFrame:
     shapes = job.shapes.dropna(subset="seconds")
-    is_open, saved = shapes.saving.isna(), shapes.saving.fillna(0)
+    is_open, saved = ~(shapes.low > 0) & (shapes.saving != 0), shapes.saving.where(shapes.low > 0, 0)
+    if saved.any():  # less what the padding adds to other shapes, so that it is the findings' sum
+        saved *= min(job.sizes.saving[job.sizes.low > 0].sum() / saved.sum(), 1)
     parts = [(shapes.seconds - saved) * ~is_open, saved, shapes.seconds * is_open, 0 * saved]
     bars = pd.DataFrame(dict(zip(_COLOURS, parts, strict=True)))
     bars = bars.groupby([label(shape) for shape in shapes.itertuples()], sort=False).sum()
@@ -215,7 +234,9 @@ def _bars(job: JobResults) -> pd.DataFrame:
         bars = bars[:_MOST_SHAPES].copy()
         bars.loc[count(len(rest), "more shape")] = rest.sum()
     others = job.other_kernels.groupby("purpose").seconds.sum().sort_values(ascending=False)
-    return pd.concat([bars, others.rename(PURPOSES).to_frame("not judged")]).fillna(0)
+    if not job.is_measured and job.breakdown:
+        others = pd.Series({PARTS[name]: job.breakdown[name] for name in ("attention", "other")})
+    return pd.concat([bars, others[others > 0].rename(PURPOSES).to_frame("not judged")]).fillna(0)
 
 
 def label(shape: Any) -> str:

@@ -1,19 +1,31 @@
 """The "sizes to change", in words and as a table. Every way in shows them through this file."""
 
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from analysis_utils.gemm.shapes import VECTOR_BYTES
+from analysis_utils.gemm import settings
+from analysis_utils.gemm.shapes import DIMENSIONS, LINEAR, VECTOR_BYTES
 from analysis_utils.runs import Finding
-from analysis_utils.wording import capital, count, duration, listing, percent, sentences, shorten
+from analysis_utils.wording import (
+    capital,
+    count,
+    duration,
+    listing,
+    modules_text,
+    percent,
+    sentences,
+    shorten,
+)
 
 ASSUMED = (
     "A saving allows for the added work. It assumes that the size changes in the model, with no "
     "copy at each call."
 )
+_EXACT = "Padding keeps the model's outputs, if the added part is zero or masked."
 
 
 @dataclass(frozen=True)
@@ -28,33 +40,44 @@ class Whole:
         return f"{duration(seconds)} ({percent(seconds / self.seconds)} of {self.name})"
 
 
-def finding(size: Any, whole: Whole, harm: str = "") -> Finding:
-    """For a row of `sizes.SIZE_COLUMNS`. `harm` says what the size does, if kernels show that."""
+def finding(size: Any, whole: Whole, harm: str = "", by_name: bool = False) -> Finding:
+    """For a row of `sizes.SIZE_COLUMNS`. `harm` says what the size does, if kernels show that.
+
+    With `by_name`, the title has the config's key. Otherwise it has the modules, if they are paths.
+    """
+    has_paths = bool(size.modules) and not any("/" in module for module in size.modules)
+    place = modules_text(size.modules) if has_paths else ""
+    is_placed = bool(place) and not by_name
     where = f"{count(size.shapes, 'shape')} and {count(size.calls, 'call')}"
-    if size.module:
-        where += f" of {size.module}"
+    if size.module and not is_placed:
+        where += f" of {place or size.module}"
     detail = sentences(
         f"The size {size.size:,}, in {where}, {harm or usual_harm(size)}.",
+        f"It is {size.name}." if size.name and is_placed else "",
+        _EXACT
+        if size.exact
+        else "",
         _partners(size),
         _interval(size),
         "" if np.isnan(size.saving) else as_good(size.as_good),
     )
-    return Finding(_title(size, whole), detail, size._asdict())
+    titled = size._replace(name="") if is_placed else size
+    return Finding(
+        _title(titled, whole, f" in {place}" if is_placed else ""), detail, size._asdict()
+    )
 
 
-def _title(size: Any, whole: Whole) -> str:
+def _title(size: Any, whole: Whole, place: str) -> str:
     if np.isnan(size.saving):
         if pd.notna(size.cause):
-            return capital(_change(size, "pad", "cut"))
+            return capital(_change(size, "pad", "cut")) + place
         flaw = "just spills into a wave" if size.evidence == "grid" else "is misaligned"
         subject = f"{size.name} {flaw} at {size.size:,}" if size.name else f"{size.size:,} {flaw}"
-        return f"{subject}, at a cost that is not known here: try {size.instead:,}"
+        return f"{subject}{place}, at a cost that is not known here: try {size.instead:,}"
     if not is_sure(size):
-        return (
-            f"Try {_change(size, 'padding', 'cutting')}, which may save {whole.share(size.saving)}"
-        )
+        return f"Try {_change(size, 'padding', 'cutting')}{place}, which may save {whole.share(size.saving)}"
     saves = "save" if whole.is_measured else "save a predicted"
-    return f"{capital(_change(size, 'pad', 'cut'))} to {saves} {whole.share(size.saving)}"
+    return f"{capital(_change(size, 'pad', 'cut'))}{place} to {saves} {whole.share(size.saving)}"
 
 
 def is_sure(size: Any) -> bool:
@@ -101,6 +124,28 @@ def more_sizes(sizes: pd.DataFrame, whole: Whole) -> list[Finding]:
     return [Finding(title, f"Change {changes}.", {"sizes": len(sizes)})]
 
 
+def how_to_measure(sizes: pd.DataFrame) -> list[Finding]:
+    """For the first predicted gain whose interval is wide: the command that settles it."""
+    is_wide = ~(sizes.high < settings.WIDE_INTERVAL * sizes.low)
+    for size in sizes[is_wide & sizes.saving.notna()].head(1).itertuples():
+        title = f"What padding {size.size:,} gains depends on your library, so measure it"
+        return [Finding(title, f"On your GPU, run: {measure_command(size.worst)}")]
+    return []
+
+
+def measure_command(shape: dict[str, Any]) -> str:
+    """For a shape with its `new_m` and so on."""
+    flags = {"batch": shape["batch"]} if shape["batch"] > 1 else {}
+    for name in DIMENSIONS:
+        flags[name] = ",".join(map(str, dict.fromkeys([shape[name], shape[f"new_{name}"]])))
+    if shape["contiguous"] not in ("", LINEAR):
+        flags["contiguous"] = shape["contiguous"]
+    if shape["dtype"] not in ("", "bfloat16"):
+        flags["dtype"] = shlex.quote(shape["dtype"])
+    options = " ".join(f"--{name} {value}" for name, value in flags.items())
+    return f"analysis-utils measure {options} -o check.csv"
+
+
 def interval(row: Any) -> str:
     return f"{duration(row.low)} to {duration(row.high)}"
 
@@ -117,7 +162,7 @@ def table(sizes: pd.DataFrame) -> pd.DataFrame:
             "use instead": f"{size.instead:,}",
             "as good": listing((f"{other:,}" for other in size.as_good), limit=4),
             "calls": f"{size.calls:,}",
-            "where": shorten(size.module),
+            "where": shorten(modules_text(size.modules) or size.module, 90),
             "saving (90% interval)": saving(size),
         }
         for size in sizes.itertuples()

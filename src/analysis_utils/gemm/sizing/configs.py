@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,7 @@ _NOT_MODELLED = {
     "a state-space model": "state_size",
     "a model with nested or per-layer sizes": "(attn|ffn|block|llm)_configs?|.*_per_layer_input",
 }
+_FULL_ATTENTION_EVERY = {"gemma2": 2, "gpt_oss": 2, "modernbert": 3, "llama4": 4, "gemma3": 6}
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 
 
@@ -64,6 +65,9 @@ class Config:
     positions: int | None
     """The longest sequence."""
     notes: list[str]
+    modules: dict[str, tuple[str, ...]]
+    """For the sizes that can be padded, the paths of their modules in transformers, if known."""
+    name: str
 
 
 def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> dict[str, Any]:
@@ -127,9 +131,11 @@ def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Config:
         tied=bool(config.get("tie_word_embeddings", family.tied if family else True)),
         positions=(positions or family.positions) if family and family.positions else 0,
         tensor_parallel=positive("tensor_parallel", tensor_parallel),
+        causal="bert" not in kind,
+        **_windows(config, kind, sizes["layers"]),
     )
-    if model.flaw:
-        raise InputError(model.flaw)
+    if flaw := replace(model, tensor_parallel=1).flaw:  # advice can mend the others
+        raise InputError(flaw)
     notes = []
     if family and "tie_word_embeddings" not in config:
         omitted, names = omitted | {"tied": family.tied}, names | {"tied": "tie_word_embeddings"}
@@ -143,7 +149,9 @@ def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Config:
             f"{'tied' if model.tied else 'untied'}, with {model.kv_heads} key-value "
             "heads. Check the parameter count."
         )
-    return Config(model, names, positions, notes)
+    return Config(
+        model, names, positions, notes, family.modules if family else {}, kind or "a model"
+    )
 
 
 def _defaults(family: Family | None) -> dict[str, Any]:
@@ -189,6 +197,20 @@ def _attention(sizes: dict[str, int], names: dict[str, str]) -> dict[str, Any]:
         raise InputError(f"{sizes['heads']} heads do not divide the hidden size {sizes['hidden']}.")
     head_size = sizes.get("head_size", sizes["hidden"] // sizes["heads"])
     return {"kv_heads": sizes.get("kv_heads", sizes["heads"]), "head_size": head_size}
+
+
+def _windows(config: Mapping[str, Any], kind: str, layers: int) -> dict[str, Any]:
+    """How many layers attend only to the latest keys, and to how many."""
+    keys = ("sliding_window", "attention_chunk_size", "local_attention")
+    window = next((config[key] for key in keys if type(config.get(key)) is int), 0)
+    if window <= 0 or config.get("use_sliding_window") is False:
+        return {}
+    if isinstance(kinds := config.get("layer_types"), list):
+        windowed = min(sum(name != "full_attention" for name in kinds), layers)
+    else:
+        period = config.get("sliding_window_pattern") or _FULL_ATTENTION_EVERY.get(kind)
+        windowed = layers - layers // period if type(period) is int and period > 0 else layers
+    return {"window": window, "windowed_layers": windowed}
 
 
 def _experts(

@@ -13,40 +13,60 @@ from analysis_utils.gemm.sizing import gains
 from analysis_utils.gemm.sizing.transformer import Transformer
 from analysis_utils.gemm.sizing.workload import Workload
 
-_CHANGEABLE = ["hidden", "heads", "kv_heads", "head_size", "mlp", "expert_mlp"]
+_CHANGEABLE = ["hidden", "heads", "kv_heads", "head_size", "mlp", "expert_mlp", "vocabulary"]
 
 
-def faster(workload: Workload, budget: float, paddings: dict[str, float]) -> list[dict[str, Any]]:
+def faster(workload: Workload, budget: float, paddings: dict[str, int]) -> list[dict[str, Any]]:
     """The candidates that gain or probably gain, best first; `is_sure` tells the two apart.
 
-    `paddings` gives the speed-up of padding a config's key. A design must beat that, and every
-    design that makes only some of its changes, since it alters the model.
+    `paddings` holds the advised value of each size that can be padded. Each candidate is a whole
+    config, so it includes the padded vocabulary. It must beat those paddings, and every design
+    that makes only some of its changes, since it alters the model. If the model cannot run at its
+    tensor parallelism, any design that can is a candidate.
     """
     base, names = workload.config.model, workload.config.names
-    growth = {design: design.parameters / base.parameters for design in [base, *_nearby(base)]}
-    designs = [design for design in growth if abs(growth[design] - 1) <= budget]
+    padded = base.resized(**paddings)
+    nearby = _nearby(base.resized(vocabulary=padded.vocabulary))
+    growth = {design: design.parameters / base.parameters for design in [base, padded, *nearby]}
+    designs = [d for d in growth if abs(growth[d] - 1) <= budget or d in (base, padded)]
     found = _gains(workload, designs)
     found["growth"] = [growth[design] for design in found.design]
     found["changes"] = [
         {names[size]: value for size, value in _changes(base, design).items()}
         for design in found.design
     ]
+    is_valid = [not design.flaw for design in found.design]
+    found = found.loc[is_valid]
+    by_padding = [*found.merit[found.design == padded], 0 if base.flaw else 1]
     candidates = []
-    for row in sorted(found.itertuples(), key=lambda row: _rank(row, base)):
+    for row in _in_order(found, base):
         is_simpler = [other.items() < row.changes.items() for other in found.changes]
-        to_beat = [1, *found.merit[is_simpler], *(paddings.get(key, 1) for key in row.changes)]
-        is_sure = row.speedup_low * min(row.growth, 1) > 1
+        to_beat = max([*by_padding, *found.merit[is_simpler]])
+        is_sure = row.speedup_low * min(row.growth, 1) > 1 or bool(base.flaw)
         is_likely = is_sure or row.merit >= settings.PROMISING
-        if is_likely and row.merit >= settings.WORTHWHILE * max(to_beat):
-            about = {"same_function": False, "parameter_change": row.growth - 1}
+        is_exact = row.design == padded
+        if is_likely and (row.merit >= settings.WORTHWHILE * to_beat or (is_exact and base.flaw)):
+            about = {"same_function": is_exact, "parameter_change": row.growth - 1}
             rest = {"not_counted": row.not_counted, "seconds": row.seconds, "is_sure": is_sure}
             candidates.append(row.changes | about | gains.as_speedup(row) | rest)
     return candidates
 
 
-def _rank(row: Any, base: Transformer) -> tuple[float, ...]:
-    """Of those that gain about the same, the nearest."""
-    return -round(row.merit, 2), abs(row.growth - 1), abs(row.design.heads - base.heads)
+def nearest_that_runs(model: Transformer) -> dict[str, int]:
+    """The changes that let the tensor parallelism divide the model; none if nothing near does."""
+    sizes = {design: abs(design.parameters - model.parameters) for design in _nearby(model)}
+    return _changes(model, min(sizes, key=sizes.__getitem__, default=model))
+
+
+def _in_order(found: pd.DataFrame, base: Transformer) -> list[Any]:
+    """Of those that gain about as much as the best, first those that keep the number of heads."""
+    enough = found.merit.max() / settings.PROMISING
+
+    def rank(row: Any) -> tuple[float, ...]:
+        heads = abs(row.design.heads - base.heads) if row.merit >= enough else np.inf
+        return heads, -round(row.merit, 2), abs(row.growth - 1)
+
+    return sorted(found.itertuples(), key=rank)
 
 
 def _changes(base: Transformer, design: Transformer) -> dict[str, int]:
@@ -59,7 +79,8 @@ def _gains(workload: Workload, designs: list[Transformer]) -> pd.DataFrame:
     after = workload.priced(*designs)
     count, number = len(after) // len(designs), after.design
     before = after.iloc[np.arange(len(after)) % count].reset_index(drop=True)
-    is_changed = (before[SIZES] != after[SIZES]).any(axis=1)
+    sizes = [*SIZES, "heads", "kv_heads"]
+    is_changed = (before[sizes] != after[sizes]).any(axis=1)
     is_seen = is_changed & before.covered & after.covered & workload.prices.follows(before, after)
     is_unseen = is_changed & ~is_seen
     total = before.seconds[:count].sum()
@@ -104,6 +125,11 @@ def _attentions(model: Transformer) -> Iterator[dict[str, int]]:
     for multiple in (8, 64):  # the same heads, each a little wider
         size = -(-model.head_size // multiple) * multiple
         yield {"hidden": size * model.heads, "head_size": size}
+    split = model.tensor_parallel
+    for heads in _near(model.heads, split, (1,)) if model.heads % split else ():
+        kv_heads = heads if model.kv_heads == model.heads else model.kv_heads
+        for size in _near(model.hidden // heads, 1, (8,)):
+            yield {"hidden": heads * size, "heads": heads, "head_size": size, "kv_heads": kv_heads}
     for hidden, heads in product(hiddens, range(-(-model.heads // 2), 2 * model.heads + 1)):
         size, rest = divmod(hidden, heads)
         is_apt = size == model.head_size or size % 8 == 0

@@ -1,7 +1,28 @@
 """What a model family's config leaves unsaid, as the transformers library has it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+Modules = dict[str, tuple[str, ...]]
+
+
+def _modules(mlp: str, layers: str, vocabulary: str) -> Modules:
+    """From the path of the MLP, the names of its layers, and the paths that hold the vocabulary."""
+    paths = tuple(f"{mlp}.{name}" for name in layers.split())
+    return {
+        "mlp": paths,
+        "vocabulary": tuple(vocabulary.split()),
+        "expert_mlp": (f"{mlp}.experts",),
+    }
+
+
+_LLAMA = _modules("model.layers.*.mlp", "gate_proj up_proj down_proj", "model.embed_tokens lm_head")
+_GPT = _modules("transformer.h.*.mlp", "c_fc c_proj", "transformer.wte lm_head")
+_BERT = _modules(
+    "bert.encoder.layer.*",
+    "intermediate.dense output.dense",
+    "bert.embeddings.word_embeddings cls.predictions.decoder",
+)
 
 
 @dataclass(frozen=True)
@@ -14,6 +35,7 @@ class Family:
     tied: bool = False
     positions: int = 0
     """The default length of a learned table of positions, if the family has one."""
+    modules: Modules = field(default_factory=dict)
 
 
 def _experts(experts: int, active: int, **others: int) -> dict[str, int]:
@@ -66,3 +88,10 @@ FAMILIES = {
     "qwen3_moe": Family((2048, 32, 6144, 151936, 24), _experts(128, 8, expert_mlp=768, kv_heads=4)),
 }
 """By `model_type`, less any `_text`."""
+
+_LIKE_LLAMA = "bitnet deepseek_v3 gemma gemma2 gemma3 llama mistral olmo2 qwen2 qwen3 qwen3_moe"
+_MODULES = dict.fromkeys(_LIKE_LLAMA.split(), _LLAMA) | {"gpt2": _GPT, "gpt_bigcode": _GPT}
+FAMILIES |= {
+    name: replace(FAMILIES[name], modules=paths)
+    for name, paths in (_MODULES | {"bert": _BERT}).items()
+}

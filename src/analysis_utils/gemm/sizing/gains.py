@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from analysis_utils.gemm import settings
 from analysis_utils.gemm.shapes import flops
 
-TIMES = ["old", "new", "old_worst", "new_worst", "old_best", "new_best"]
-"""The seconds before and after a change: as expected, and at either end of the interval."""
+TIMES = ["old", "new", "old_worst", "new_worst", "old_best", "new_best", "floor"]
+"""The seconds before and after a change: as expected, and at either end of the interval. The
+`floor` is the least that the GPU allows afterwards.
+"""
 GAINS = ["saving", "low", "high", "speedup", "speedup_low", "speedup_high"]
 """`low` and `high` bound the saving, which is in seconds."""
 
@@ -27,15 +30,22 @@ def compare(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     gap = np.log(before.seconds / before.predicted)
     shared = before.machine**2 / (before.machine**2 + before.margin**2)
     doubt = np.hypot(before.machine * np.sqrt(1 - shared), np.minimum(shared, 1 - shared) * gap)
-    old, new = before.seconds, after.predicted * np.exp(shared * gap)
+    floor = np.fmin(after.floor.fillna(0), before.seconds)
+    old, new = before.seconds, np.maximum(after.predicted * np.exp(shared * gap), floor)
     old_margin = before.margin.mask(is_measured, 0)
     new_margin = np.hypot(after.margin, doubt.where(is_measured, 0))
     # At an end of the interval, each of the two errors bears its share of the variance.
     margin = np.hypot(old_margin, new_margin)
     old_factor, new_factor = np.exp(old_margin**2 / margin), np.exp(new_margin**2 / margin)
     level = np.hypot(before.machine, old_margin * new_margin / margin).mask(is_measured, 0)
-    worst, best = (old / old_factor, new * new_factor), (old * old_factor, new / new_factor)
-    return _times(old, new, *worst, *best).assign(level=level)
+    # Another library may lose less to the misalignment that is removed, or more.
+    removed = (before.misalignment - after.misalignment).clip(lower=0).mask(is_measured, 0)
+    less, more = (
+        np.exp(np.hypot(margin, share * removed) - margin) for share in settings.OTHER_LIBRARY
+    )
+    worst = old / old_factor / less, new * new_factor
+    best = old * old_factor * more, np.maximum(new / new_factor, floor)
+    return _times(old, new, *worst, *best, floor).assign(level=level)
 
 
 def growth(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
@@ -44,7 +54,7 @@ def growth(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
         (after.predicted / before.predicted).clip(lower=1), flops(after) / flops(before)
     )
     old, new = before.seconds, before.seconds * factor
-    return _times(old, new, old, new, old, new).assign(level=0.0)
+    return _times(old, new, old, new, old, new, new).assign(level=0.0)
 
 
 def add_up(compared: pd.DataFrame, groups: Any, total: Any = None) -> pd.DataFrame:
@@ -63,7 +73,7 @@ def add_up(compared: pd.DataFrame, groups: Any, total: Any = None) -> pd.DataFra
         {
             "saving": saving,
             "low": _widened(saving, times.old_worst - times.new_worst, times.level, -1),
-            "high": np.minimum(highest, times.old),
+            "high": np.minimum(highest, times.old - times.floor),
             "speedup": (rest + times.old) / (rest + times.new),
             "speedup_low": (rest + times.old_worst) / (rest + times.new_worst),
             "speedup_high": (rest + times.old_best) / (rest + times.new_best),

@@ -9,9 +9,10 @@ import pandas as pd
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import kernel_names
 from analysis_utils.gemm.model import profiles
+from analysis_utils.gemm.model.fused import ATTENTION_SIZES
 from analysis_utils.gemm.model.profiles import USUAL_TYPE, Profile
-from analysis_utils.gemm.shapes import DIMENSIONS, SIZES
-from analysis_utils.gemm.sizing import calls, gains, sizes, trimming
+from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, round_up, vector_length
+from analysis_utils.gemm.sizing import calls, gains, sizes, step, trimming
 from analysis_utils.gemm.sizing.prices import Prices, ProfilePrices
 from analysis_utils.gemm.sizing.sizes import NEW_SIZES
 from analysis_utils.runs import Results, Run
@@ -25,6 +26,8 @@ JOB_COLUMNS = {
     "grid": "The launch grid of its longest call.",
     "leading": "The leading dimension in that call.",
     "module": "The nn.Modules around that call.",
+    "neighbours": "The operation around that call, and the one after it.",
+    "in_attention": "Whether that call is a product of attention that was not fused.",
     "cause": "alignment, tile or wave; missing unless that is shown.",
     "evidence": "One of `calls.EVIDENCE`; missing for a shape that is fine.",
     **{f"new_{name}": f"The {name} to use instead, or to try." for name in DIMENSIONS},
@@ -34,6 +37,8 @@ JOB_COLUMNS = {
     "high": "Its upper end.",
 }
 """What `analysis.shapes` holds beside the `KEY`."""
+_ADDED_COLUMNS = {"neighbours": "", "in_attention": False, "result_leading": 0}
+_ATTENTION = [*ATTENTION_SIZES, "causal", "backward", "fused", "calls", "seconds"]
 _SAVINGS = ["saving", "low", "high"]
 _OF_A_SWEEP = [
     *("alignment", "joint_alignment", "alignment_caveats", "contiguous", "losses", "steps"),
@@ -60,12 +65,18 @@ class JobResults(Results):
     @cached_property
     def calls(self) -> pd.DataFrame:
         """The priced table of calls: a row for each product, in each kernel that ran it."""
-        groups = self.run.table.sort_values("seconds", ascending=False, kind="stable").groupby(KEY)
-        rows = groups[["op", "grid", "leading", "module"]].first()
+        table = _ADDED_COLUMNS | dict(self.run.table)  # which tables of format 1 may lack
+        groups = (
+            pd.DataFrame(table).sort_values("seconds", ascending=False, kind="stable").groupby(KEY)
+        )
+        rows = groups[["op", "grid", "leading", "module", *_ADDED_COLUMNS]].first()
         rows = rows.assign(calls=groups.size(), measured=groups.seconds.sum(min_count=1))
+        in_order = self.run.table.groupby(KEY).module.unique()
+        rows["modules"] = [tuple(filter(None, modules)) for modules in in_order]
         rows = calls.with_sizes_by_number(rows.reset_index())
-        types = {"recorded_dtype": rows.dtype, "dtype": rows.dtype.map(self._runs_as)}
-        return self.prices.price(calls.table(rows.assign(**types)))
+        rows = rows.assign(recorded_dtype=rows.dtype, dtype=rows.dtype.map(self._runs_as))
+        priced = self.prices.price(calls.table(_as_laid_out(rows)))
+        return priced.assign(**dict(rows[DIMENSIONS]))
 
     def _runs_as(self, dtype: str) -> str:
         """A laptop's trace is in float32, which hardly anyone trains in on a GPU."""
@@ -93,13 +104,63 @@ class JobResults(Results):
         return sizes.sizes_to_change(self._changes, self.calls)
 
     @cached_property
+    def attention(self) -> pd.DataFrame:
+        """Each distinct call of attention, with its `seconds` and whether it is `fused`.
+
+        If it is not, `saving`, `low` and `high` say what a fused kernel would save.
+        """
+        found = pd.DataFrame(self.trace.get("attention", []), columns=_ATTENTION)
+        found = found.astype({"seconds": float, "fused": bool, "backward": bool})
+        if found.empty:
+            return found.assign(**dict.fromkeys(_SAVINGS, 0.0))
+        names = {"queries": "m", "keys": "n", "head_size": "k", "backward": "is_backward"}
+        asked = found.drop(columns="seconds").rename(columns=names)
+        asked = calls.table(asked.assign(kind="attention", dtype=USUAL_TYPE, contiguous="kkk"))
+        fused = self.prices.price(asked)
+        if not self.is_measured:
+            found["seconds"] = fused.predicted.where(found.fused, self._unfused_seconds(asked))
+        ends = zip(_SAVINGS, ["predicted", "slowest", "fastest"], strict=True)
+        return found.assign(**{n: (found.seconds - fused[t]).mask(found.fused, 0) for n, t in ends})
+
+    def _unfused_seconds(self, attention: pd.DataFrame) -> pd.Series:
+        """Predicted: two products and a softmax. The backward pass has twice the products."""
+        scores = attention.assign(kind="matmul", batch=attention.batch * attention.heads)
+        values = scores.assign(n=scores.k, k=scores.n, contiguous="knn")
+        parts = scores.assign(contiguous="kkn"), values, scores.assign(kind="softmax")
+        first, second, softmax = (self.prices.price(part).predicted for part in parts)
+        return (first + second) * (1 + attention.is_backward) + softmax
+
+    @property
+    def unread(self) -> pd.DataFrame:
+        """The operations and kernels that multiply matrices, but were not judged."""
+        found = pd.DataFrame(self.trace.get("unread", []), columns=["op", "calls", "seconds"])
+        return found.astype({"seconds": float})
+
+    @cached_property
+    def breakdown(self) -> dict[str, float] | None:
+        """Seconds by kind of work, in which overlapping streams count once.
+
+        With no GPU it is predicted, and None if too little could be timed.
+        """
+        if self.is_measured:
+            return self.trace.get("breakdown")
+        matmuls, attention = self.matmul_seconds, self.attention.seconds.sum(skipna=False)
+        if not (whole := step.step_of(self.calls, self.prices)) or np.isnan(attention):
+            return None
+        counted_twice = self.calls.seconds[self.calls.in_attention].sum()
+        times = {"matmul": matmuls, "attention": max(attention - counted_twice, 0)}
+        return times | {"other": whole.seconds - matmuls, "communication": 0.0, "idle": 0.0}
+
+    @cached_property
     def shapes(self) -> pd.DataFrame:
         """The `KEY` and the `JOB_COLUMNS` of each shape, the largest saving first."""
         shapes = self.calls.rename(columns={"dtype": "runs_as", "recorded_dtype": "dtype"})
         fine = {"speedup": np.nan, "saving": 0.0, "low": 0.0, "high": 0.0}
         texts = dict.fromkeys(["cause", "evidence"], pd.Series(None, shapes.index, object))
         shapes = shapes.assign(**fine, **texts, **{f"new_{d}": shapes[d] for d in DIMENSIONS})
-        shapes.loc[self._views, ["cause", "evidence"]] = "alignment", "address"
+        shapes.loc[self._views, "evidence"] = "address"
+        is_stated = shapes.kernel[self._views].map(kernel_names.named_alignment).notna()
+        shapes.loc[is_stated.index[is_stated], "cause"] = "alignment"
         shapes.loc[self._views, _SAVINGS] = np.nan
         losing = self._changes.dropna(subset="evidence").drop_duplicates("call").set_index("call")
         if len(losing):
@@ -149,9 +210,32 @@ class JobResults(Results):
             "shapeless_seconds": self.shapeless_seconds,
             "shapes": listed.assign(instead=list(map(_instead, self.shapes.itertuples()))),
             "sizes": self.sizes,
+            "attention": self.attention,
+            "unread": self.unread,
+            "breakdown": self.breakdown,
         }
         hardware = {"tile": None, "sms": self.sms, "overhead_seconds": None}
         return {"job": job, "hardware": hardware, "noise": None} | {key: [] for key in _OF_A_SWEEP}
+
+
+def _as_laid_out(rows: pd.DataFrame) -> pd.DataFrame:
+    """With each size that needs no padding rounded up, and none that a user could change.
+
+    A compiler pads the rows of a matrix in memory and leaves its size alone. The strides show
+    that, unless the kernel's name says otherwise. A group's share of the tokens is no size at all.
+    """
+    multiple, rows = rows.dtype.map(vector_length), rows.copy()
+    is_slow = rows.kernel.map(kernel_names.named_alignment).astype(float) < multiple
+    has_aligned_inputs = (rows.leading > 0) & (rows.leading % multiple == 0) & ~is_slow
+    for name in DIMENSIONS if len(rows) else ():
+        result = rows.result_leading.where(rows.result_leading > 0, rows[name])
+        has_slow_result = (rows.contiguous.str[2:] == name) & (result % multiple != 0)
+        is_contiguous = rows.contiguous.str.contains(name)
+        is_padded = has_aligned_inputs & is_contiguous & ~has_slow_result & (rows[name] > 1)
+        is_padded = (is_padded & (rows[name] % multiple != 0)) | rows.op.str.contains("grouped")
+        rows[name] = rows[name].mask(is_padded & is_contiguous, round_up(rows[name], multiple))
+        rows[f"{name}_size"] = rows[f"{name}_size"].where(~is_padded, None)
+    return rows
 
 
 def _profile(device: str, gpu: Any) -> tuple[Profile | None, bool]:

@@ -1,15 +1,18 @@
 """The time of each call: the one interface to a source of times, and a GPU's profile behind it."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.profiles import USUAL_TYPE, Profile, runs_like
 from analysis_utils.gemm.model.surfaces import Part
-from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, follows_directions
+from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, follows_directions, round_up
+from analysis_utils.gemm.sizing.calls import OF_A_FUSED_CALL, as_attention, as_experts
 from analysis_utils.wording import listing
 
 PRICE_COLUMNS = {
@@ -18,11 +21,18 @@ PRICE_COLUMNS = {
     "covered": "Whether the source knows shapes like this one.",
     "margin": "Half the 90% interval of the prediction, in log time, on the source's machine.",
     "machine": "By how much another machine may differ as a whole, likewise.",
+    "fastest": "The lower end of the 90% interval of `predicted`, on any machine with this GPU.",
+    "slowest": "Its upper end.",
+    "floor": "The least that the GPU's data sheet allows; 0 if that is not known.",
+    "misalignment": "The log time that misalignment adds, where another library may add less.",
     "loss": "The share of the time that alignment, tiles and waves cost.",
     "scale": "The factor by which a time was taken from another batch or m.",
 }
 """What `Prices.price` adds to a table of calls."""
 _UNPRICED = {"seconds": np.nan, "margin": np.nan, "machine": 0.0, "loss": np.nan, "scale": 1.0}
+_UNPRICED |= {"fastest": np.nan, "slowest": np.nan, "floor": 0.0, "misalignment": 0.0}
+_ESTIMATED = ["seconds", "margin", "machine", "fastest", "slowest", "floor", "misalignment", "loss"]
+_TILE = 128
 
 
 class Prices:
@@ -31,14 +41,29 @@ class Prices:
     def price(self, calls: pd.DataFrame) -> pd.DataFrame:
         """The calls, on a fresh index, with `PRICE_COLUMNS`."""
         calls = calls.reset_index(drop=True)
-        asked = ["dtype", "contiguous", "is_backward", *SIZES]
+        asked = ["kind", "dtype", "contiguous", "is_backward", *SIZES, *OF_A_FUSED_CALL]
         distinct = calls[asked].drop_duplicates(ignore_index=True)
-        found = self._estimate(distinct)
+        known = distinct[distinct.kind.isin(self.kinds)]
+        found = (
+            self._estimate(known) if len(known) else pd.DataFrame(columns=["seconds"], dtype=float)
+        )
+        found = found.reindex(distinct.index)
         found = distinct.assign(**_UNPRICED | dict(found), covered=found.seconds.notna())
         found = calls[asked].merge(found, "left", asked).drop(columns=asked)
         predicted = found.seconds * calls.calls
         times = {"predicted": predicted, "seconds": calls.measured.fillna(predicted)}
+        times |= {name: found[name] * calls.calls for name in ("fastest", "slowest", "floor")}
         return calls.assign(**dict(found) | times)
+
+    @property
+    def kinds(self) -> list[str]:
+        """Those of `calls.KINDS` that it can time."""
+        return ["matmul"]
+
+    @property
+    def bandwidth(self) -> float | None:
+        """The GPU's bytes per second, if they are known."""
+        return None
 
     def _estimate(self, shapes: pd.DataFrame) -> pd.DataFrame:
         """On the same index: the `seconds` of one call or NaN, and any further price columns."""
@@ -71,7 +96,8 @@ class Prices:
     def larger_shapes(self, call: pd.DataFrame) -> pd.DataFrame:
         """Measured shapes that contain this one priced call, and may be worth padding to."""
         known = self.measured_sizes
-        return known[(known >= call[SIZES].iloc[0]).all(axis=1)]
+        sizes = call[SIZES].iloc[0]
+        return known[(known >= sizes).all(axis=1) & (known.batch == sizes.batch)]
 
     def measured_dips(self, priced: pd.DataFrame) -> pd.DataFrame:
         """For the calls that were measured as dips: the sizes to use instead, and whether that
@@ -101,6 +127,14 @@ class ProfilePrices(Prices):
         return self._parts[0].labels["dtype"]
 
     @property
+    def kinds(self) -> list[str]:
+        return ["matmul", "attention", "experts", "softmax"] if self.profile.limits else ["matmul"]
+
+    @property
+    def bandwidth(self) -> float | None:
+        return self.profile.limits.bandwidth if self.profile.limits else None
+
+    @property
     def wide_dtype(self) -> str:
         is_narrow = self._parts[0].width < 2 and USUAL_TYPE in self.profile.dtypes
         return USUAL_TYPE if is_narrow else self.dtype
@@ -116,8 +150,9 @@ class ProfilePrices(Prices):
 
     def caveats(self, priced: pd.DataFrame) -> list[str]:
         matters = {
-            "misalignment": (priced.loss >= settings.MATERIAL).any(),
-            "batches": (priced.batch > 1).any(),
+            "misalignment": (priced.misalignment >= settings.MATERIAL).any(),
+            "batches": ((priced.kind == "matmul") & (priced.batch > 1)).any(),
+            "head sizes": ((priced.kind == "attention") & (priced.k % 64 != 0)).any(),
         }
         borrowed = {what: gpu for what, gpu in self.profile.borrowed.items() if matters.get(what)}
         found = []
@@ -131,27 +166,84 @@ class ProfilePrices(Prices):
             found.append("Misalignment was measured in 16 bits only.")
         if self.wide_dtype != self.dtype and (priced.dtype == self.wide_dtype).any():
             found.append("Attention and routers stay in 16 bits.")
+        if (priced.kind[priced.is_backward].isin(["attention", "experts"])).any():
+            found.append(
+                "No backward pass of a fused kernel was measured: attention's is taken as "
+                f"{settings.BACKWARD:g} times its forward pass, and that of experts as twice."
+            )
         if (priced.covered & (priced.dtype == "tf32")).any() and "tf32" not in self.profile.dtypes:
             found.append("tf32 is timed as twice bfloat16.")
         return found
 
     def _estimate(self, shapes: pd.DataFrame) -> pd.DataFrame:
-        found = pd.DataFrame(np.nan, shapes.index, ["seconds", "margin", "machine", "loss"])
-        for dtype, alike in shapes.groupby("dtype"):
-            parts = self._parts_in(dtype)
-            if is_derived := dtype == "tf32" and not parts:
-                parts = list(map(_as_tf32, self._parts_in(USUAL_TYPE)))
-            if not parts:
+        found = pd.DataFrame(np.nan, shapes.index, _ESTIMATED)
+        by_kind = {
+            "matmul": self._matmuls,
+            "attention": self._attention,
+            "experts": self._experts,
+            "softmax": self._softmax,
+        }
+        for (kind, dtype), alike in shapes.groupby(["kind", "dtype"]):
+            if (timed := by_kind[kind](alike.reset_index(drop=True), dtype)) is None:
                 continue
-            labels = {name: self.setup.get(name, "") for name in ("layout", "device")}
-            asked = alike[[*SIZES, "contiguous"]].assign(**labels)
-            estimate = replace(self.profile, parts=parts).estimate(asked).set_axis(alike.index)
-            machine = max(*parts[0].errors.machine, settings.UNTESTED)
-            found.loc[alike.index] = estimate.assign(
-                margin=np.hypot(estimate.margin, settings.OTHER_TYPE * is_derived),
+            machine = max(*self.profile.parts[0].errors.machine, settings.UNTESTED)
+            timed = timed.assign(
                 machine=settings.OTHER_GPU if self.is_other_gpu else machine,
-            )[found.columns].where(estimate.covered, axis=0)
+                fastest=np.maximum(timed.seconds / np.exp(timed.faster), timed.floor),
+                slowest=timed.seconds * np.exp(timed.slower),
+            )
+            found.loc[alike.index] = timed[_ESTIMATED].to_numpy(float)
         return found
+
+    def _matmuls(self, shapes: pd.DataFrame, dtype: str) -> pd.DataFrame | None:
+        parts = self._parts_in(dtype)
+        if is_derived := dtype == "tf32" and not parts:
+            parts = list(map(_as_tf32, self._parts_in(USUAL_TYPE)))
+        if not parts:
+            return None
+        labels = {name: self.setup.get(name, "") for name in ("layout", "device")}
+        asked = shapes[[*SIZES, "contiguous"]].assign(**labels)
+        profile = replace(self.profile, parts=parts)
+        found = profile.estimate(asked)
+        found["margin"] = np.hypot(found.margin, settings.OTHER_TYPE * is_derived)
+        if not profile.limits:  # the user's own machine and library
+            return found.assign(misalignment=0.0).where(found.covered, axis=0)
+        # The surfaces hold steps that the cost model lacks, so compare with whole tiles too.
+        whole = {name: asked[name] // _TILE * _TILE for name in "mn"}
+        whole = {name: sizes.where(sizes > 0, asked[name]) for name, sizes in whole.items()}
+        share = (whole["m"] * whole["n"]) / (asked.m * asked.n)
+        smaller = profile.estimate(asked.assign(**whole)[share < 1]).seconds.to_numpy()
+        step = 1 - smaller / (share * found.seconds)[share < 1]
+        return found.assign(loss=np.fmax(found.loss, step.reindex(found.index)))
+
+    def _attention(self, calls: pd.DataFrame, dtype: str) -> pd.DataFrame:
+        """Its loss is against the next head size that is a multiple of 64."""
+        asked = as_attention(calls)
+        found = self.profile.estimate_attention(asked)
+        full = asked.assign(head_size=round_up(asked.head_size, 64))
+        ideal = self.profile.estimate_attention(full).seconds * asked.head_size / full.head_size
+        # The tables are vLLM's, but outside decoding most people run PyTorch's own kernel.
+        library = max(self.profile.head_steps.library, 0) if self.profile.head_steps else 0
+        slower = library * (asked.queries > 1)
+        return found.assign(
+            loss=(1 - ideal / found.seconds).clip(lower=0),
+            misalignment=0.0,
+            seconds=found.seconds * np.exp(slower),
+            faster=found.faster + slower,
+        )
+
+    def _experts(self, calls: pd.DataFrame, dtype: str) -> pd.DataFrame | None:
+        with suppress(InputError):  # for a data type in which no experts were measured
+            found = self.profile.estimate_experts(as_experts(calls))
+            return found.assign(loss=-np.expm1(-found.misalignment))
+        return None
+
+    def _softmax(self, calls: pd.DataFrame, dtype: str) -> pd.DataFrame:
+        one_pass = 2.0 * calls.batch * calls.m * calls.n / self.bandwidth
+        seconds = settings.SMALL_KERNEL + settings.SOFTMAX_PASSES * one_pass
+        margins = dict.fromkeys(["margin", "faster", "slower"], settings.OTHER_KERNELS)
+        found = {"seconds": seconds, "floor": 2 * one_pass, "loss": 0.0, "misalignment": 0.0}
+        return pd.DataFrame(found | margins)
 
     def _parts_in(self, dtype: str) -> list[Part]:
         known = self.profile.dtypes or [""]
@@ -169,7 +261,7 @@ class ProfilePrices(Prices):
 
     @cached_property
     def _is_broad(self) -> bool:
-        return any(part.is_broad for part in self._parts)
+        return bool(self.profile.limits) or any(part.is_broad for part in self._parts)
 
 
 def _as_tf32(part: Part) -> Part:

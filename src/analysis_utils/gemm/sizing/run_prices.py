@@ -40,6 +40,7 @@ class RunPrices(Prices):
         Shapes are matched by size and never by an operation's name, which may mislead. If only the
         batch or m lies outside the run, by up to `MOST_SCALING`, the time is scaled in proportion.
         """
+        index, shapes = shapes.index, shapes.reset_index(drop=True)
         # The run stands for the forward pass, in whatever layout it has.
         layouts = shapes.contiguous.where(shapes.is_backward, self.setup.get("contiguous", ""))
         asked = shapes[SIZES].assign(**self.setup | {"contiguous": layouts})
@@ -65,14 +66,14 @@ class RunPrices(Prices):
             "series": query.series,
             "position": query.nearest.where(is_fitted, -1),
         }
-        return pd.DataFrame(found)
+        return pd.DataFrame(found).set_axis(index)
 
     def follows(self, before: pd.DataFrame, after: pd.DataFrame) -> np.ndarray:
         return remedies.follows_the_run(self.fit, before, after)
 
     def measured_dips(self, priced: pd.DataFrame) -> pd.DataFrame:
         positions = priced.position[priced.position >= 0]
-        found = remedies.instead(self.fit, np.unique(positions))
+        found = remedies.instead(self.fit, np.unique(positions).astype(int))
         found = positions.to_frame().join(found, "position", "inner")
         if found.empty:
             return super().measured_dips(priced)

@@ -28,6 +28,7 @@ SIZE_COLUMNS = {
     "module": "Where most of that time is spent.",
     "modules": "Every module that holds one of those shapes.",
     "not_counted": "The operations with this size that could not be timed.",
+    "worst": "The sizes, type and layout of the call that loses most, with `new_m` and so on.",
     "partners": "The sizes that must change with it. They share the saving.",
     "saving": "The seconds that all calls save together; NaN if that is not known.",
     "low": "The lower end of the saving's 90% interval.",
@@ -199,8 +200,12 @@ def _described(uses: list[Any], calls: list[Any]) -> dict[str, Any]:
         "calls": sum(call.calls for _, call in losing),
         "seconds": seconds.sum(min_count=1),
         "module": seconds.groupby(level=0).sum().idxmax(),
-        "modules": sorted(set(seconds.index) - {""}),
+        "modules": list(
+            size.modules or dict.fromkeys(m for _, call in losing for m in call.modules)
+        ),
         "not_counted": sorted({c.op for u, c in zip(uses, calls, strict=True) if pd.isna(u.new)}),
+        "worst": {name: getattr(losing[0][1], name) for name in [*SIZES, "dtype", "contiguous"]}
+        | {name: getattr(worst, name) for name in NEW_SIZES},
         "partners": sorted({partner.value for use, _ in losing for partner in use.partners}),
     }
 

@@ -1,9 +1,12 @@
-"""A transformer's sizes, and the GEMMs that it runs on one GPU."""
+"""A transformer's sizes, and the calls that it runs on one GPU."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from analysis_utils.gemm.shapes import LINEAR
+
+_WIDE_PRODUCTS = ("attention scores", "attention values", "router")
 
 
 class Gemm(NamedTuple):
@@ -18,14 +21,22 @@ class Gemm(NamedTuple):
     """For a backward product, the `op` of its forward one."""
     grows_with: tuple[str, ...] = ("sequence", "", "")
     """For m, n and k: the size of the model that it is proportional to, if that can be padded."""
+    kind: str = "matmul"
+    """One of `calls.KINDS`."""
+    fused: tuple[tuple[str, int], ...] = ()
+    """The further columns of attention or of experts."""
 
     @property
     def keeps_16_bits(self) -> bool:
         """Whether it does so in a model whose linear layers are narrower."""
-        return (self.layer or self.op) in ("attention scores", "attention values", "router")
+        is_attention = self.kind in ("attention", "softmax")
+        return is_attention or (self.layer or self.op) in _WIDE_PRODUCTS
 
     def gradients(self) -> list["Gemm"]:
         """For C = A @ B, the products dC @ Bᵀ and Aᵀ @ dC, on the matrices as they lie."""
+        if self.kind != "matmul":
+            calls = 2 * self.calls if self.kind == "experts" else self.calls
+            return [self._replace(op=f"{self.op}, backward", calls=calls, layer=self.op)]
         a, b, c = list(self.contiguous)
         first, second = ("input", "weight") if self.batch == 1 else ("left", "right")
         found = [self._renamed(f"{first} gradient", "mkn", c + b + a)]
@@ -79,6 +90,10 @@ class Transformer:
     latent: Latent | None = None
     experts: Experts | None = None
     tensor_parallel: int = 1
+    causal: bool = True
+    window: int = 0
+    """The most keys that a query sees in the `windowed_layers`."""
+    windowed_layers: int = 0
 
     @property
     def expert_mlp(self) -> int:
@@ -108,7 +123,7 @@ class Transformer:
         if self.tensor_parallel > 1:
             return replace(self, tensor_parallel=1).parameters
         enough = self.experts.count if self.experts else 1  # tokens, to reach every expert
-        weights = sum(g.calls * g.n * g.k for g in self._projections(1) + self._mlps(enough))
+        weights = sum(g.calls * g.n * g.k for g in self._projections(1) + self._mlps(enough, False))
         return weights + ((2 - self.tied) * self.vocabulary + self.positions) * self.hidden
 
     @property
@@ -129,32 +144,84 @@ class Transformer:
                 return f"A tensor parallelism of {split} does not divide the {size:,} {name}."
         return ""
 
-    def gemms(self, sequence: int, micro_batch: int, training: bool = False) -> list[Gemm]:
-        tokens, heads = sequence * micro_batch, micro_batch * self.heads // self.tensor_parallel
+    def gemms(
+        self,
+        sequence: int,
+        micro_batch: int,
+        training: bool = False,
+        *,
+        attention: str = "products",
+        recompute: bool = False,
+        is_decoding: bool = False,
+    ) -> list[Gemm]:
+        """`attention` is "fused", "eager", or "products" for a source that times only matmuls.
+
+        In decoding, each sequence gets one new token, and `sequence` is the length of its cache.
+        """
+        queries = 1 if is_decoding else sequence
+        tokens = queries * micro_batch
         *inputs, output = self._projections(tokens)
-        scores = Gemm("attention scores", self.layers, heads, sequence, sequence, self.head_size)
-        values = Gemm("attention values", self.layers, heads, sequence, self._value_size, sequence)
-        logits = Gemm(
-            "logits", 1, 1, tokens, -(-self.vocabulary // self.tensor_parallel), self.hidden
-        )
-        forward = [
-            *inputs,
-            scores._replace(grows_with=("sequence", "sequence", "")),
-            values._replace(grows_with=("sequence", "", "sequence"), contiguous="knn"),
-            output,
-            *self._mlps(tokens),
-            logits._replace(grows_with=("sequence", "vocabulary", "")),
+        mixing = self._fused_attention if attention == "fused" else self._unfused_attention
+        inner = [
+            g
+            for g in mixing(queries, sequence, micro_batch)
+            if g.kind != "softmax" or attention == "eager"
         ]
+        layers = [*inputs, *inner, output, *self._mlps(tokens, attention != "products")]
+        logits = Gemm("logits", 1, 1, tokens, self._per_gpu(self.vocabulary), self.hidden)
+        forward = [*layers, logits._replace(grows_with=("sequence", "vocabulary", ""))]
+        if is_decoding:  # where only the keys grow with the sequence, and no one pads a cache
+            unpadded = {"sequence": ""}
+            return [
+                g._replace(grows_with=tuple(unpadded.get(s, s) for s in g.grows_with))
+                for g in forward
+            ]
         backward = [gradient for gemm in forward for gradient in gemm.gradients()]
+        if recompute:
+            forward = [*(gemm._replace(calls=2 * gemm.calls) for gemm in layers), forward[-1]]
         return forward + backward if training else forward
+
+    def _per_gpu(self, size: int) -> int:
+        """Rounded up, so each GPU keeps a copy of a key-value head if there are too few."""
+        return -(-size // self.tensor_parallel)
+
+    def _fused_attention(self, queries: int, keys: int, micro_batch: int) -> list[Gemm]:
+        heads, size = self._per_gpu(self.heads), self.head_size
+        kv_heads = math.gcd(self._per_gpu(self.kv_heads), heads)
+        if self.latent and queries == 1:  # all heads read one cache, which holds keys and values
+            kv_heads, size = 1, (self.latent.kv_rank + self.latent.rope_size) // 2
+        layers = {"attention": (self.layers - self.windowed_layers, 0)}
+        layers["sliding attention"] = (self.windowed_layers, self.window)
+        about = {"heads": heads, "kv_heads": kv_heads, "causal": self.causal}
+        return [
+            Gemm(op, count, micro_batch, queries, keys, size, "kkk")._replace(
+                grows_with=("sequence", "sequence", ""),
+                kind="attention",
+                fused=(*about.items(), ("window", window)),
+            )
+            for op, (count, window) in layers.items()
+            if count
+        ]
+
+    def _unfused_attention(self, queries: int, keys: int, micro_batch: int) -> list[Gemm]:
+        heads = micro_batch * self._per_gpu(self.heads)
+        scores = Gemm("attention scores", self.layers, heads, queries, keys, self.head_size)
+        scores = scores._replace(grows_with=("sequence", "sequence", ""))
+        values = Gemm(
+            "attention values", self.layers, heads, queries, self._value_size, keys, "knn"
+        )
+        return [
+            scores,
+            scores._replace(op="softmax", k=1, contiguous="kkk", kind="softmax"),
+            values._replace(grows_with=("sequence", "", "sequence")),
+        ]
 
     @property
     def _value_size(self) -> int:
         return self.latent.value_size if self.latent else self.head_size
 
     def _projections(self, tokens: int) -> list[Gemm]:
-        heads = self.heads // self.tensor_parallel
-        kv_heads = max(self.kv_heads // self.tensor_parallel, 1)  # or each GPU keeps a copy of one
+        heads, kv_heads = self._per_gpu(self.heads), self._per_gpu(self.kv_heads)
         sizes = {"qkv": ((heads + 2 * kv_heads) * self.head_size, self.hidden)}
         if latent := self.latent:
             sizes = {
@@ -169,19 +236,27 @@ class Transformer:
         sizes["attention output"] = (self.hidden, heads * self._value_size)
         return [Gemm(op, self.layers, 1, tokens, n, k) for op, (n, k) in sizes.items() if n]
 
-    def _mlps(self, tokens: int) -> list[Gemm]:
+    def _mlps(self, tokens: int, is_fused: bool) -> list[Gemm]:
         found = self._mlp("mlp", self.dense_layers, tokens, self.mlp, "mlp")
         if (experts := self.experts) and experts.layers:
-            each = -(-tokens * experts.active // experts.count)  # an even split
             found.append(Gemm("router", experts.layers, 1, tokens, experts.count, self.hidden))
-            busy = min(experts.count, tokens * experts.active)
-            found += self._mlp("expert", experts.layers * busy, each, experts.mlp, "expert_mlp")
+            found += self._routed(experts, tokens, is_fused)
             follows = "" if experts.shared_mlp % experts.mlp else "expert_mlp"  # as in `resized`
             found += self._mlp("shared expert", experts.layers, tokens, experts.shared_mlp, follows)
         return found
 
+    def _routed(self, experts: Experts, tokens: int, is_fused: bool) -> list[Gemm]:
+        if not is_fused:
+            each = -(-tokens * experts.active // experts.count)  # an even split
+            busy = min(experts.count, tokens * experts.active)
+            return self._mlp("expert", experts.layers * busy, each, experts.mlp, "expert_mlp")
+        about = {"experts": experts.count, "top_k": experts.active, "gated": self.gated}
+        layer = Gemm("experts", experts.layers, 1, tokens, self._per_gpu(experts.mlp), self.hidden)
+        grows_with = ("sequence", "expert_mlp", "")
+        return [layer._replace(grows_with=grows_with, kind="experts", fused=(*about.items(),))]
+
     def _mlp(self, name: str, calls: int, tokens: int, size: int, grows_with: str) -> list[Gemm]:
-        size //= self.tensor_parallel
+        size = self._per_gpu(size)
         if not (calls and size):
             return []
         up = Gemm(f"{name} up", calls * (1 + self.gated), 1, tokens, size, self.hidden)

@@ -47,7 +47,7 @@ def trims(priced: pd.DataFrame, sms: int | None, prices: Prices) -> pd.DataFrame
     new = np.clip(after.predicted, fastest, slowest)
     found = found.assign(
         **{"old": old, "old_worst": old, "old_best": old, "level": 0.0},
-        **{"new": new, "new_worst": slowest, "new_best": fastest},
+        **{"new": new, "new_worst": slowest, "new_best": fastest, "floor": fastest},
         evidence="grid",
         cause=found.cause.where(new.notna()),
     )
