@@ -173,7 +173,7 @@ def main(names):
             borrowed=profile.borrowed | lent,
         )
         profiles.save(profile, path)
-        print(f"{path.name}: {path.stat().st_size / 1000:.0f} KB")
+        profiles.save_fused(profile)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import os
 import shutil
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
@@ -46,3 +47,10 @@ def page():
         page.on("pageerror", lambda error: page.errors.append(str(error)))
         yield page
         browser.close()
+
+
+def pytest_collection_modifyitems(items):
+    if not find_spec("torch"):
+        for item in items:
+            if item.path.name == "pad_model.ipynb":
+                item.add_marker(pytest.mark.skip("PyTorch is optional: pip install torch"))

@@ -7,9 +7,9 @@
 from analysis_utils.batching.reports import batch
 from analysis_utils.comparing import compare
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.advice import advise
+from analysis_utils.gemm.advice import advise, pad
 from analysis_utils.kinds import analyse, load
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.runs import Run
 
-__all__ = ["Analysis", "InputError", "Run", "advise", "analyse", "batch", "compare", "load"]
+__all__ = ["Analysis", "InputError", "Run", "advise", "analyse", "batch", "compare", "load", "pad"]

@@ -1,6 +1,7 @@
 """Advice for the models that people train, from a config and the name of a GPU."""
 
 import json
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -23,7 +24,8 @@ def gemms(config, split=1):
     return {g.op: g for g in from_config(read_config(config), split).model.gemms(1024, 4)}
 
 
-def test_every_public_config_is_counted_right_or_refused():
+def test_every_public_config_is_counted_right_or_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "analysis_utils.gemm.pytorch.capture", None)
     folder, refused = shared("corpus/configs"), {}
     for name, count in json.loads((folder / "PARAMETERS.json").read_text()).items():
         try:
@@ -31,7 +33,7 @@ def test_every_public_config_is_counted_right_or_refused():
         except au.InputError as error:
             refused[name.partition("--")[2][:5]] = str(error)
     assert set(refused) == {"Qwen3", "flan-", "Nemot"}
-    assert "linear_attention" in refused["Qwen3"] and "encoder" in refused["flan-"]
+    assert "linear_attention" in refused["Qwen3"] and "transformers installed" in refused["flan-"]
 
 
 @pytest.mark.parametrize(
@@ -133,6 +135,12 @@ def test_an_untimed_model_is_never_kept_and_is_still_flagged():
         ({"config": GPT2}, "either a run, or a GPU"),
         ({"gpu": "h100", "shape": "8x8x8", "training": True}, "--training is for a model"),
         ({"gpu": "h100", "config": {"model_type": "x", "moe_topk": 2}}, "unknown form"),
+        ({"gpu": "h100", "config": GPT2, "recompute": True}, "add --training"),
+        ({"gpu": "h100", "config": GPT2, "decode": 64, "training": True}, "neither"),
+        ({"gpu": "h100", "config": GPT2, "attention": "flash"}, "fused or eager"),
+        ({"gpu": "h100", "config": GPT2, "moe_intermediate_size": 64}, "no experts"),
+        ({"gpu": "h100", "shape": "8x8x8", "contiguous": "abc"}, "names a size of A"),
+        ({"gpu": "h100", "shape": "8x8x8", "decode": 8}, "Only a config takes"),
         ({"gpu": "h100", "config": GPT2 | {"n_embd": "768"}}, "n_embd must be a positive"),
     ],
 )
@@ -173,12 +181,15 @@ def test_one_token_reaches_only_its_own_experts():
 def test_attention_and_routers_stay_in_16_bits():
     wide, narrow = (advise({"model_type": "mixtral"}, dtype=dtype) for dtype in ("bf16", "fp8"))
     same = [a["op"] for a, b in zip(wide["gemms"], narrow["gemms"], strict=True) if a == b]
-    assert same == ["attention scores", "attention values", "router"] and not narrow["misaligned"]
+    assert same == ["router"] and wide["attention"] == narrow["attention"]
+    assert [advice["experts"][0]["dtype"] for advice in (wide, narrow)] == ["bfloat16", "fp8"]
+    assert not narrow["misaligned"]
 
 
 def test_a_misaligned_sequence_is_padded():
-    advice = advise({"model_type": "llama"}, sequence_length=2047, training=True)
+    advice = advise({"model_type": "llama"}, sequence_length=2047, attention="eager")
     assert advice["findings"][0].startswith("Pad sequence_length from 2,047 to 2,048")
+    assert advise({"model_type": "llama"}, sequence_length=2047)["sizes"] == []  # fused
 
 
 def test_a_gain_that_is_not_sure_is_neither_proposed_nor_called_fine():
@@ -187,3 +198,56 @@ def test_a_gain_that_is_not_sure_is_neither_proposed_nor_called_fine():
         advice["findings"][0].startswith("Try padding intermediate_size")
         and not advice["candidates"]
     )
+
+
+def test_a_shape_a_config_and_a_trace_get_one_size():
+    shape = au.advise(gpu="h100", shape="8192x50257x768").candidates[0]["n"]
+    trace = au.analyse(au.load("gpt2-trace"), gpu="h100").summary["job"]["sizes"][0]
+    config = advise(GPT2, training=True)["sizes"][0]
+    assert shape == trace["instead"] == config["instead"] == 50304
+    assert trace["saving"] == pytest.approx(config["saving"])
+    assert config["exact"] and config["modules"] == ["transformer.wte", "lm_head"]
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_trained_model_is_padded_and_never_shrunk(batch):
+    advice = advise({"model_type": "llama", "intermediate_size": 9907}, micro_batch=batch)
+    best = advice["candidates"][0]
+    assert best["intermediate_size"] == 9920 and best["same_function"]
+    assert "of the step" in advice["findings"][0] and "measure --m" in " ".join(advice["findings"])
+
+
+@pytest.mark.parametrize("split", [2, 8])
+def test_a_new_design_gets_one_config_with_every_size_mended(split):
+    sizes = {"model_type": "llama", "hidden_size": 3000, "num_attention_heads": 24}
+    sizes |= {"num_key_value_heads": 8, "intermediate_size": 8100, "vocab_size": 100277}
+    advice = advise(sizes, training=True, tensor_parallel=split)
+    design = next(found for found in advice["candidates"] if not found["same_function"])
+    model = from_config(sizes | design, split).model
+    assert (model.heads, model.head_size, model.flaw) == (24, 128, "")
+    assert advise(sizes | design, training=True, tensor_parallel=split)["misaligned"] == []
+
+
+def test_the_step_follows_the_options():
+    def seconds(**options):
+        step = advise({"model_type": "mistral", "sliding_window": 4096}, **options)["step"]
+        assert step["low"] < step["seconds"] < step["high"]
+        return step["seconds"]
+
+    forward, training = seconds(), seconds(training=True)
+    assert 2.5 < training / forward < 3.5
+    assert seconds(training=True, recompute=True) == pytest.approx(training + forward, rel=0.05)
+    assert seconds(attention="eager") > 1.2 * forward
+    assert 2 * 7.1e9 / 3.35e12 < seconds(decode=1024) < 0.012  # each token reads every weight
+    assert seconds(decode=4096, micro_batch=32) > 1.3 * seconds(decode=512, micro_batch=32)
+    assert seconds(decode=4096) == pytest.approx(seconds(decode=65536), rel=0.02)  # the window
+
+
+def test_a_step_in_the_profiles_own_times_is_a_loss():
+    advice = advise({"model_type": "qwen3"}, sequence_length=264, micro_batch=1)
+    assert max(gemm["loss"] for gemm in advice["gemms"]) > 0.05
+
+
+def test_no_batch_is_filled_in():
+    advice = au.advise(gpu="rtx-pro-6000", shape="4096x4096x4096", dtype="fp8_block").summary
+    assert advice["shape"]["batch"] == 1 and "batch" not in advice["findings"][0]

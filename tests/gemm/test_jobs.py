@@ -1,5 +1,6 @@
 """What a trace's shapes cost, and what a change saves."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import ROOT, analysed, h200
+from samples import FIXTURES, ROOT, analysed, h200
 from simulate_trace import ALIGNED, FALLBACK, Trace, gpt2_head
 
 import analysis_utils as au
@@ -26,8 +27,10 @@ def public(name):
 
 def test_a_sequence_of_5185_is_said_once():
     analysis = public("owlv2_h100")
-    assert "5,185, in 2 shapes and 240 calls of Owlv2" in analysis.findings[0]
-    assert "229 ms (42% of all GPU time) into fallback kernels" in analysis.findings[0]
+    fusing, padding = analysis.findings[:2]
+    assert fusing.startswith("Fuse attention") and "do not add up" in fusing
+    assert "5,185, in 2 shapes and 240 calls of Owlv2" in padding
+    assert "229 ms (42% of all GPU time) into fallback kernels" in padding
     first, second, *rest = analysis.summary["job"]["shapes"]
     for shape in (first, second):
         assert shape["cause"] == "alignment" and shape["instead"]["m"] % 8 == 0
@@ -116,8 +119,8 @@ def test_a_saving_is_possible_and_its_fix_is_aligned(tmp_path_factory, n, k, us,
 
 def test_times_from_the_meta_device_are_predicted_or_absent():
     bare = analysed("gpt2-trace").summary
-    assert (bare["rows"], bare["job"]["matmul_seconds"]) == (219, None)
-    assert "--gpu" in bare["findings"][-1]
+    assert (bare["rows"], bare["job"]["matmul_seconds"]) == (147, None)
+    assert "--gpu" in bare["findings"][1]
     analysis = au.analyse(au.load("gpt2-trace"), gpu="h200")
     assert "save a predicted" in analysis.findings[0] and "in 3 shapes" in analysis.findings[0]
     found = analysis.summary["job"]
@@ -129,7 +132,9 @@ def test_the_recipe_in_the_docs(tmp_path):
     pytest.importorskip("torch", reason="PyTorch is optional: pip install torch")
     path = tmp_path / "trace.json.gz"
     subprocess.run([sys.executable, ROOT / "docs" / "record_trace.py", path], check=True)
-    assert au.analyse(au.load(path), gpu="h100").findings[0].startswith("Pad 50,257")
+    assert (
+        au.analyse(au.load(path), gpu="h100").findings[0].startswith("Pad 50,257 to 50,304 in head")
+    )
 
 
 def test_options_that_do_not_apply_are_refused(job):
@@ -183,3 +188,79 @@ def test_the_explorer_predicts_for_the_chosen_gpu():
     before = view.image.value
     view.controls["gpu"].value = "a100"
     assert "predicted by the a100 profile" in view.below.value and view.image.value != before
+
+
+def case(name, **options):
+    return au.analyse(au.load(FIXTURES / "traces" / name), **options).summary
+
+
+def test_attention_on_the_meta_device_is_one_fused_call():
+    summary = case("vit_meta.json.gz", gpu="h100")
+    assert summary["job"]["sizes"] == [] and "are fine" in summary["findings"][0]
+    found = {(c["queries"], c["backward"], c["calls"]) for c in summary["job"]["attention"]}
+    assert found == {(197, False, 12), (197, True, 12)}
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("grouped_mm_meta.json", (64, 1024, 2048, 2048)),
+        ("grouped_mm_gpu.json", (64, 1024, 2048, 2048)),
+        ("int_mm_meta.json", (1, 8192, 4104, 4096)),
+        ("scaled_mm_v2.json", (1, 4096, 4096, 4096)),
+        ("transformer_engine.json", (1, 8192, 4096, 4096)),
+    ],
+)
+def test_other_products_are_read(name, shape):
+    job = case(name)["job"]
+    assert shape in {(s["batch"], s["m"], s["n"], s["k"]) for s in job["shapes"]}
+    assert job["unread"] == []
+
+
+def test_what_is_not_judged_is_listed_with_its_share(job):
+    trace = Trace().matmul(4096, 4096, 4096, 200)
+    trace.span("mine::fancy_gemm", 8).kernel("my_kernel", 600).span(
+        "aten::mm", 0, **{"Input Dims": 7}
+    )
+    summary = job(trace).summary
+    assert summary["job"]["unread"] == [{"op": "mine::fancy_gemm", "calls": 1, "seconds": 6e-4}]
+    assert any("could be judged are fine" in f and "25%" in f for f in summary["findings"])
+
+
+def test_strides_and_hoppers_names_decide_alignment():
+    assert [shape["saving"] for shape in case("padded_stride_h200.json")["job"]["shapes"]] == [0]
+    assert "rows lie 4,100 elements apart" in case("aligna4_view.json")["findings"][0]
+
+
+def test_a_trace_counts_once_and_merged_recordings_apart(write):
+    text = (FIXTURES / "traces" / "plain.json").read_text()
+    folder = write(text, "job/a.json").parent
+    write(gzip.compress(json.dumps(json.loads(text), indent=3).encode()), "job/b.json.gz")
+    run = au.load(folder)
+    assert len(run.table) == 1 and "is a copy of a.json" in run.notes[-1]
+    merged = case("two_recordings.json")["job"]
+    assert merged["shapes"][0]["calls"] == 2 and merged["breakdown"]["idle"] == 0
+    assert au.advise(run, "8192x50257x768").candidates[0]["n"] == merged["sizes"][0]["instead"]
+
+
+@pytest.mark.parametrize("name", [r"torch\cuda\__init__.py(2): f", 'a.py(1): <lambda "x">'])
+def test_names_that_pytorch_does_not_escape(write, name):
+    text = gpt2_head().span("NAME", 1, "python_function").text().replace("NAME", name)
+    run = au.load(write(text))
+    assert len(run.table) == 52 and run.notes[0].startswith("Escaped 1 name")
+
+
+def test_overlapping_streams_count_once(job):
+    trace = Trace().matmul(4096, 4096, 4096, 100)  # its kernel runs from 1,002 to 1,102
+    trace.now = 1051.0
+    trace.kernel("ncclDevKernel_AllReduce", 150)  # to 1,202
+    trace.now = 1231.0
+    found = job(trace.kernel("relu", 10)).summary["job"]["breakdown"]
+    expected = {"matmul": 100, "attention": 0, "communication": 100, "other": 10, "idle": 30}
+    assert found == pytest.approx({name: us / 1e6 for name, us in expected.items()})
+
+
+def test_the_first_finding_is_where_most_can_be_gained():
+    assert "37% to communication" in public("training_a100").findings[0]
+    assert "names no modules" in public("training_a100").findings[-1]
+    assert "85% goes to communication" in analysed("corpus/traces/dlrm_8_ranks").findings[0]

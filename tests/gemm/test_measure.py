@@ -12,6 +12,7 @@ from simulate_trace import FALLBACK, Trace
 import analysis_utils as au
 from analysis_utils.cli import main
 from analysis_utils.gemm import pytorch as package
+from analysis_utils.gemm.model.profiles import for_device
 from analysis_utils.gemm.pytorch import plan
 
 needs_torch = pytest.mark.skipif(
@@ -50,17 +51,19 @@ def test_a_sweep_is_shuffled_and_loads_with_no_option(measure, output):
 
 @needs_torch
 @pytest.mark.parametrize("contiguous", ["kkn", "knn", "mnn", "mkm"])
-def test_what_runs_is_what_the_row_says(tmp_path, contiguous):
+@pytest.mark.parametrize(("strides", "bias"), [("", ""), ("12x0x0", "yes")])
+def test_what_runs_is_what_the_row_says(tmp_path, contiguous, strides, bias):
     import torch
 
     from analysis_utils.gemm.pytorch.device import Device
 
-    device, shape = Device("cpu"), plan.Shape(3, 5, 6, 7, "bfloat16", contiguous)
+    device, shape = Device("cpu"), plan.Shape(3, 5, 6, 7, "bfloat16", contiguous, strides, bias)
     with torch.profiler.profile(record_shapes=True) as profiler:
         device.time(shape)
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
-    ran = au.load(tmp_path / "trace.json").table[list(shape._fields)]
-    assert set(ran.itertuples(index=False, name=None)) == {shape}
+    ran = au.load(tmp_path / "trace.json").table
+    assert set(ran[list(shape._fields[:-1])].itertuples(index=False, name=None)) == {shape[:-1]}
+    assert set(ran.op) == {"baddbmm" if bias else "bmm"}
     assert device.kernel(shape) == {"kernel": "", "grid": ""}
 
 
@@ -158,10 +161,65 @@ def test_the_order_tells_throttling_from_a_kernel_switch(repeats, seed):
     assert "kernel_switch" not in set(hot.dips.cause)
     switch = analysed(lambda rows: rows.k.between(2048, 3500))
     assert set(switch.dips.cause) == {"kernel_switch"} and not switch.dips.throttling.any()
-    assert not switch.spell_loss.any()
+    assert not switch.period_loss.any()
 
 
 def test_a_low_clock_keeps_throttling_in_play():
     rows = shuffled_sweep(lambda rows: rows.k.between(2048, 3500), 2)
     analysis = au.analyse(au.load(rows.assign(clock_mhz=np.where(rows.tflops < 550, 1500, 1980))))
     assert analysis.dips.throttling.all() and "1,500 MHz" in analysis.findings[1]
+
+
+@needs_torch
+def test_the_sizes_are_echoed(measure):
+    assert "m = 8 and 192; n = 8; k = 8" in measure("--m", "8,192", "--n", "8", "--k", "8").stderr
+
+
+@needs_torch
+def test_a_file_without_the_last_two_columns_is_resumed(measure, output):
+    measure(*SWEEP)
+    pd.read_csv(output).iloc[:5, :-2].to_csv(output, index=False)
+    assert "5 of those rows" in measure(*SWEEP).stderr and len(au.load(output).table) == 24
+
+
+@needs_torch
+def test_an_old_driver_gets_one_message(measure, monkeypatch):
+    import torch
+
+    def refuse(_):
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", refuse)
+    result = measure(*SWEEP, "--device", "cuda")
+    assert result.exit_code == 2 and "driver on your system is too old" in result.stderr
+
+
+def test_the_plan_for_a_trace_replays_strides_and_the_bias(write):
+    trace = Trace().matmul(4096, 4096, 4096, 900, FALLBACK, op="addmm", stride=4099)
+    (fix,) = plan.of_a_run(au.load(write(trace.text())), None).fixes
+    assert (fix.before.strides, fix.after.strides, fix.after.bias) == ("4099x0x0", "", "yes")
+
+
+@needs_torch
+def test_predicted_gains_hold_on_this_gpu():
+    import torch
+
+    from analysis_utils.gemm.pytorch.device import Device
+
+    if not torch.cuda.is_available() or not (gpu := for_device(torch.cuda.get_device_name())):
+        pytest.skip("This needs one of the bundled GPUs")
+    device, inside = Device("cuda"), []
+    for sizes in [(8192, 50257, 768), (4096, 9907, 4096), (4096, 4096, 10922), (2048, 30522, 768)]:
+        best = au.advise(gpu=gpu, shape=sizes).candidates[0]
+        shapes = [sizes, [best[name] for name in "mnk"]]
+        before, after = (device.time(plan.Shape(1, *s, "bfloat16", "kkn"))[0] for s in shapes)
+        inside.append(best["low"] <= before / after <= best["high"])
+    assert sum(inside) >= 3
+
+
+def test_advice_from_a_noisy_run_says_so():
+    rows = shuffled_sweep(lambda rows: rows.k < 0, 2)
+    noisy = rows.assign(tflops=rows.tflops * np.random.default_rng(0).lognormal(0, 0.1, len(rows)))
+    said = [au.advise(au.load(t), "8192x8192x1024").findings[-1] for t in (rows, noisy)]
+    assert ["is noisy" in text for text in said] == [False, True]

@@ -26,7 +26,7 @@ def shapes(**sizes):
 def test_the_bundled_gpus_are_small_and_credited():
     listed = gemm.profiles().set_index("name")
     assert listed.index.tolist() == GPUS and listed.source.str.contains("aiconfigurator").all()
-    assert listed.index[listed.borrowed == ""].tolist() == ["a100", "h200"]
+    assert listed.index[~listed.borrowed.str.contains("misalignment")].tolist() == ["a100", "h200"]
     assert "nvfp4" in listed["dtypes"]["b200"]
     assert max(path.stat().st_size for path in profiles.FOLDER.iterdir()) < 200_000
 

@@ -150,6 +150,8 @@ AS_FAST = 0.03
 """Sizes whose times differ by less are equally fast: another GPU or batch reverses their order."""
 MOST_PADDED = 0.125
 """Nobody grows a size by more than this just to make it rounder."""
+NOISY = 0.03
+"""From this scatter on, advice says that the run is noisy."""
 WORTHWHILE = 1.01
 """A smaller speed-up is not worth a change, however sure it is."""
 PROMISING = 1.03
@@ -164,6 +166,8 @@ THIN_MISALIGNED = 0.4
 UNTESTED = 0.15
 """The least log error to allow where a run is too small to hold any shapes out."""
 
+NEAR_THE_LIMIT = 1.03
+"""No kernel is expected to come closer than this to the least time that the data sheet allows."""
 PADDING_ALLOWED = 1.1
 """A profile never predicts a shape to take longer than this times a shape of twice its size."""
 BACKWARD = 3.0

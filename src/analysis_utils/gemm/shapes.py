@@ -61,6 +61,7 @@ TRACE_COLUMNS = {
     "in_attention": "Whether it is a product of attention that was not fused.",
     "leading": "The worse aligned of A's and B's leading dimensions; 0 if it is not recorded.",
     "result_leading": "The result's leading dimension, likewise.",
+    "strides": "Those of A, B and C, as in 4100x0x0, where 0 is dense; empty if all are.",
 }
 """A trace's table also has these. Its `line` counts events, and its times are NaN with no GPU."""
 

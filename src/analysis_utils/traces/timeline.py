@@ -63,6 +63,7 @@ class Timeline:
         self.rank = rank if rank is not None and 0 <= rank < 2**31 else None
         self.world_size = process.world_size if process else None
         self.steps = steps
+        self.has_paths = any(module.cat == "user_annotation" for module in modules)
         self.step_count = len({step.name for step in steps})
         self._steps, self._modules = Spans(steps, any_thread=True), Spans(modules)
 

@@ -1,4 +1,4 @@
-"""`advise`: from a run or a GPU, and a question, to the advice."""
+"""`advise` and `pad`: from a run or a GPU, and a question, to the advice."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from analysis_utils.errors import InputError
 from analysis_utils.runs import Run
 
 if TYPE_CHECKING:
+    from analysis_utils.gemm.advice.module import Padding
     from analysis_utils.gemm.advice.result import Advice
     from analysis_utils.gemm.model.fitted_model import Model
     from analysis_utils.gemm.model.profiles import Profile
@@ -139,12 +140,64 @@ def advise(
         prices, provenance = prices_from(run, gpu, setup)
         advice = advise_module(prices, model, inputs, bool(training), dtype)
     else:
-        from analysis_utils.gemm.advice.config import advise_config, understand
-
-        understood = understand(config, sizes, tensor_parallel)
         prices, provenance = prices_from(run, gpu, setup)
-        advice = advise_config(prices, understood, training=bool(training), **workload)
+        options = workload | _given(tensor_parallel=tensor_parallel, dtype=dtype)
+        advice = _for_a_config(prices, config, sizes, bool(training), options)
     return replace(advice, subject=f"{advice.subject}, from {prices.name}", provenance=provenance)
+
+
+def _for_a_config(
+    prices: Prices, config: Any, sizes: dict[str, Any], training: bool, options: dict[str, Any]
+) -> Advice:
+    from analysis_utils.gemm.advice.config import advise_config, understand
+    from analysis_utils.gemm.sizing.configs import NotModelled, overridden, read_config
+
+    content = overridden(read_config(config), sizes)
+    workload = {name: options[name] for name in options.keys() - {"tensor_parallel", "dtype"}}
+    try:
+        understood = understand(content, sizes, options.get("tensor_parallel"))
+    except NotModelled as refusal:
+        from analysis_utils.gemm.advice.module import advise_by_transformers
+
+        return advise_by_transformers(prices, content, refusal, training, options)
+    return advise_config(prices, understood, training=training, **workload)
+
+
+def pad(
+    model: Any,
+    inputs: tuple[Any, ...] | Mapping[str, Any],
+    *,
+    gpu: str | os.PathLike[str] | Profile,
+    training: bool = False,
+) -> Padding:
+    """Pad a PyTorch model's misaligned sizes with zeros, in place, where that keeps its outputs.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        With real weights. It runs on the inputs, to check each change. After an error it is
+        unchanged.
+    inputs : tuple or dict
+        The arguments of one forward pass, by position or by keyword. Their sizes decide what gains.
+    gpu : str
+        One of ``gemm.profiles()``.
+    training : bool, optional
+        Whether to count the backward pass in the gains. The padded model can be trained either way.
+
+    Returns
+    -------
+    Padding
+        With ``changes`` (``module, size, instead``), the sizes that were ``left`` and why,
+        ``findings``, and ``undo()``. Make the optimizer after padding, and again after undoing.
+
+    Examples
+    --------
+    >>> padding = au.pad(model, inputs=(ids,), gpu="h100")
+    >>> padding.undo()
+    """
+    from analysis_utils.gemm.advice.module import pad_module
+
+    return pad_module(prices_from(None, gpu, {})[0], model, inputs, bool(training))
 
 
 def prices_from(run: Any, gpu: Any, setup: dict[str, str]) -> tuple[Prices, str]:

@@ -22,7 +22,7 @@ from analysis_utils.gemm.shapes import (
     vector_length,
 )
 from analysis_utils.gemm.sizing import designs, gains
-from analysis_utils.gemm.sizing.configs import Config, from_config, overridden, read_config
+from analysis_utils.gemm.sizing.configs import Config, from_config
 from analysis_utils.gemm.sizing.prices import Prices
 from analysis_utils.gemm.sizing.workload import SEQUENCE, Workload, best_covered
 from analysis_utils.runs import Finding
@@ -37,9 +37,10 @@ _ATTENTION = {
 }
 
 
-def understand(config: Any, sizes: dict[str, Any], tensor_parallel: int | None) -> Config:
-    """The config with these sizes. A size that the model does not have is refused."""
-    content = overridden(read_config(config), sizes)
+def understand(
+    content: dict[str, Any], sizes: dict[str, Any], tensor_parallel: int | None
+) -> Config:
+    """For a config that holds these sizes. One that the model does not have is refused."""
     found = from_config(content, 1 if tensor_parallel is None else tensor_parallel)
     model = found.model
     if "intermediate_size" in sizes and sizes["intermediate_size"] not in model.mlp_sizes:
@@ -78,10 +79,7 @@ def advise_config(
     sure = [design for design in redesigns if design["is_sure"]][:_SHOWN]
     misaligned = _misaligned(workload, model.priced)
 
-    changes = [
-        size_words.finding(size, model.whole, by_name=True)
-        for size in padded.itertuples(index=False)
-    ]
+    changes = [size_words.finding(size, model.whole) for size in padded.itertuples(index=False)]
     if config.model.flaw:
         changes.insert(0, _divisible(config, sure, budget))
     else:
@@ -104,7 +102,7 @@ def advise_config(
     paddings = [] if config.model.flaw else _paddings(config, padded, model.timed_seconds)
     candidates = [_as_candidate(found, workload, model) for found in paddings + sure]
     tables = {
-        "Sizes to pad, which keeps the model's outputs": size_words.table(padded),
+        "Sizes to change": size_words.table(padded),
         "Whole configs, for a model that is not trained yet": _design_table(candidates, config),
         "What the GPU runs": model.table(),
     }

@@ -73,9 +73,9 @@ def gain_sentence(candidate: dict[str, Any]) -> str:
 
 
 def source_of_times(prices: Prices, priced: pd.DataFrame) -> list[Finding]:
-    """What a reader must know about a profile's times. A run's are the reader's own."""
+    """What a reader must know about these times."""
     if not isinstance(prices, ProfilePrices):
-        return []
+        return [Finding("This run is noisy", text) for text in prices.caveats(priced)]
     in_type = f" in {prices.dtype}" if prices.dtype else ""
     detail = sentences(*prices.caveats(priced), _UNSEEN)
     numbers = {"profile": prices.profile.name, "dtype": prices.dtype}

@@ -202,7 +202,8 @@ def attention(
         is_beyond = (head < min(steps.compiled)) | (head > max(*steps.compiled, *kernel.head_sizes))
         found.loc[alike.index, "outside"] = (distance > 0) | is_beyond | is_unlike | alike.backward
     floor = limits.seconds(attention_flops(calls), attention_bytes(calls), width=2)
-    seconds = np.maximum(found.seconds, floor) * np.where(calls.backward, settings.BACKWARD, 1)
+    seconds = np.maximum(found.seconds, settings.NEAR_THE_LIMIT * floor)
+    seconds *= np.where(calls.backward, settings.BACKWARD, 1)
     return found.assign(seconds=seconds, floor=floor * np.where(calls.backward, 2, 1))
 
 
@@ -254,7 +255,7 @@ def experts(calls: pd.DataFrame, kernel: Roofline, width: float, limits: Limits)
     multiple = vector_length("")
     is_misaligned = (calls.hidden_size % multiple != 0) | (calls.expert_size % multiple != 0)
     found = {
-        "seconds": np.maximum(kernel.seconds(work), floor),
+        "seconds": np.maximum(kernel.seconds(work), settings.NEAR_THE_LIMIT * floor),
         "margin": np.hypot(kernel.margin, settings.SCALING_ERROR * distance),
         "outside": (distance > 0) | is_misaligned,
         "floor": floor,

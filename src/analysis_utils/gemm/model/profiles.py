@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -316,7 +316,8 @@ def _names() -> list[str]:
 
 @cache
 def _bundled(name: str) -> Profile:
-    return load(FOLDER / f"{name}.json")
+    fused_kernels = json.loads((FOLDER / "fused" / f"{name}.json").read_text(encoding="utf-8"))
+    return replace(load(FOLDER / f"{name}.json"), **_fused(fused_kernels))
 
 
 # A profile as versioned JSON. Opening one checks it, and never runs code from it.
@@ -330,14 +331,6 @@ def save(profile: Profile, path: str | os.PathLike[str]) -> None:
     }
     content |= {"source": profile.source, "measured": profile.measured}
     content |= {"borrowed": profile.borrowed, "parts": list(map(_part_data, profile.parts))}
-    if profile.limits and profile.head_steps:
-        content["fused"] = {
-            "limits": asdict(profile.limits),
-            "attention": {name: _roofline_data(fit) for name, fit in profile.attention.items()},
-            "head_steps": asdict(profile.head_steps)
-            | {"compiled": list(profile.head_steps.compiled.items())},
-            "experts": {name: _roofline_data(fit) for name, fit in profile.experts.items()},
-        }
     content["checksum"] = _checksum(content)
     write_text(Path(path), json.dumps(content, separators=(",", ":"), allow_nan=False) + "\n")
 
@@ -355,7 +348,7 @@ def load(path: Path) -> Profile:
             raise ValueError("it no longer matches its checksum")
         name, credit, measured = (str(content[key]) for key in ("name", "source", "measured"))
         parts = [_part(data) for data in content["parts"]]
-        return Profile(name, parts, credit, measured, dict(content["borrowed"]), **_fused(content))
+        return Profile(name, parts, credit, measured, dict(content["borrowed"]))
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it has no {error.args[0]}" if isinstance(error, KeyError) else error
         raise source.error(f"is damaged: {cause}. Fit the profile again.") from None
@@ -406,11 +399,21 @@ def _roofline_data(fit: Roofline) -> dict[str, Any]:
     return numbers | {"correction": surfaces, "head_sizes": list(fit.head_sizes)}
 
 
-def _fused(content: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a `Profile` that only a bundled one has."""
-    if not (data := content.get("fused")):
-        return {}
+def save_fused(profile: Profile) -> None:
+    """What only a bundled profile has is kept in a file of its own, beside format 1."""
+    assert profile.limits and profile.head_steps
+    steps = asdict(profile.head_steps) | {"compiled": list(profile.head_steps.compiled.items())}
+    content = {
+        "limits": asdict(profile.limits),
+        "attention": {name: _roofline_data(fit) for name, fit in profile.attention.items()},
+        "head_steps": steps,
+        "experts": {name: _roofline_data(fit) for name, fit in profile.experts.items()},
+    }
+    text = json.dumps(content, separators=(",", ":"), allow_nan=False)
+    write_text(FOLDER / "fused" / f"{profile.name}.json", text + "\n")
 
+
+def _fused(data: dict[str, Any]) -> dict[str, Any]:
     def roofline(fit: dict[str, Any]) -> Roofline:
         surfaces, sizes = list(map(_surface, fit["correction"])), tuple(fit["head_sizes"])
         return Roofline(fit["launch"], fit["flop"], fit["byte"], surfaces, fit["margin"], sizes)

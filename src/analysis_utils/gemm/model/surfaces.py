@@ -7,7 +7,6 @@ three features of a shape.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -195,7 +194,8 @@ class Part:
         floor = 0 * seconds
         if limits:
             floor = limits.seconds(flops(shapes), self.width * elements(shapes), self.width)
-            seconds = np.maximum(np.minimum(seconds, self._of_twice_the_work(shapes)), floor)
+            seconds = np.minimum(seconds, self._of_twice_the_work(shapes, full.total))
+            seconds = np.maximum(seconds, settings.NEAR_THE_LIMIT * floor)
             faster = np.minimum(faster, np.log(seconds / floor))
         aligned = terms._replace(misalignment=0 * terms.k)
         return pd.DataFrame(
@@ -213,17 +213,21 @@ class Part:
             shapes.index,
         )
 
-    def _of_twice_the_work(self, shapes: pd.DataFrame) -> Floats:
+    def _of_twice_the_work(self, shapes: pd.DataFrame, log_seconds: Floats) -> Floats:
         """The least time with one size doubled or more, at the same alignments.
 
         A surface may follow a slow kernel of one library, but a small shape can always be padded.
         """
         least = np.full(len(shapes), np.inf)
-        for name, factor in product(DIMENSIONS, (2, 4)):
-            larger = shapes.assign(**{name: factor * shapes[name].to_numpy(float)})
-            features = self.features(larger)
-            modelled = waits(self.costs, self._terms(larger, features)).total
-            least = np.minimum(least, np.exp(modelled + total(self.correction, features)))
+        for name in DIMENSIONS:
+            rows, factor = np.arange(len(shapes)), 2.0
+            while len(rows):  # until the larger shapes are far slower, and stay so
+                larger = shapes.iloc[rows].assign(**{name: factor * shapes[name].to_numpy()[rows]})
+                features = self.features(larger)
+                modelled = waits(self.costs, self._terms(larger, features)).total
+                seconds = np.exp(modelled + total(self.correction, features))
+                least[rows] = np.minimum(least[rows], seconds)
+                rows, factor = rows[modelled < log_seconds[rows] + np.log(1.8)], 2 * factor
         return settings.PADDING_ALLOWED * least
 
     def _terms(self, shapes: pd.DataFrame, features: Features) -> Terms:

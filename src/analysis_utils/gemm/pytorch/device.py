@@ -7,7 +7,7 @@ import timeit
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,9 @@ from analysis_utils.gemm.read.trace import read_rank
 from analysis_utils.gemm.shapes import as_measured
 
 _WARM_UP, _CALLS = 3, 15
+_FLUSHED_BYTES = 2**28
+"""More than any GPU's cache. Triton's benchmarker clears as much before each call."""
+_HEAD_START = 20
 _TYPES = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
@@ -55,8 +58,15 @@ class Device:
         self.about = {"device": "cpu", "sms": "", "torch": str(torch.__version__), "toolkit": ""}
         """What every row records."""
         if self.is_gpu:
-            torch.cuda.set_device(self._device)
-            found = torch.cuda.get_device_properties(self._device)
+            try:
+                torch.cuda.set_device(self._device)
+                found = torch.cuda.get_device_properties(self._device)
+                self._flush = torch.empty(_FLUSHED_BYTES // 4, dtype=torch.int, device=self._device)
+            except (RuntimeError, AssertionError) as error:  # as for a driver that is too old
+                cause = wording.shorten(str(error).partition("\n")[0], 300)
+                raise InputError(
+                    f"PyTorch {torch.__version__} cannot use {name}: {cause}"
+                ) from None
             hip = torch.version.hip
             self.about |= {"device": found.name, "sms": str(found.multi_processor_count)}
             self.about["toolkit"] = f"ROCm {hip}" if hip else f"CUDA {torch.version.cuda}"
@@ -87,16 +97,24 @@ class Device:
         return {name: rows[0][name] if rows else "" for name in ("kernel", "grid")}
 
     def _between_events(self, call: Callable[[], object]) -> tuple[float, int | None]:
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(_CALLS + 1)]
-        marks[0].record()
-        for mark in marks[1:]:
+        """Clearing a buffer evicts the operands from the cache, as the rest of a model would.
+
+        It also keeps the GPU busy while Python queues the call, so that the time between the two
+        events is the kernel's alone. PyTorch's and Triton's benchmarkers do the same.
+        """
+        marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_CALLS)]
+        for _ in range(_HEAD_START):
+            self._flush.zero_()
+        for start, end in marks:
+            self._flush.zero_()
+            start.record()
             call()
-            mark.record()
+            end.record()
         clock = None
         with suppress(Exception):  # it needs a driver library; read while the GPU is still busy
             clock = torch.cuda.clock_rate(self._device)
         torch.cuda.synchronize()
-        return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)) / 1e3, clock
+        return statistics.median(start.elapsed_time(end) for start, end in marks) / 1e3, clock
 
     def _call(self, shape: Shape) -> Callable[[], object]:
         dtype = _TYPES[shape.dtype]
@@ -106,11 +124,15 @@ class Device:
             raise Unmeasurable("does not fit in memory")
         torch.set_float32_matmul_precision("high" if shape.dtype == "tf32" else "highest")
         a, b = (self._matrix(shape, i, dtype) for i in (0, 1))
+        bias_type = dtype if dtype.itemsize > 1 else torch.bfloat16
+        bias = torch.randn(shape.n, dtype=bias_type, device=self._device) if shape.bias else None
         if dtype.itemsize == 1:
             one = torch.ones((), device=self._device)
             scaled_mm = torch._scaled_mm  # noqa: SLF001 (PyTorch 2.4 has no other name for it)
-            return lambda: scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
+            return lambda: scaled_mm(a, b, scale_a=one, scale_b=one, bias=bias, out_dtype=bias_type)
         c, multiply = self._matrix(shape, 2, dtype), torch.mm if shape.batch == 1 else torch.bmm
+        if bias is not None:
+            multiply = partial(torch.addmm if shape.batch == 1 else torch.baddbmm, bias)
         return lambda: multiply(a, b, out=c)
 
     def _matrix(self, shape: Shape, which: int, dtype: Any) -> Any:
@@ -118,11 +140,11 @@ class Device:
         rows, columns = (("m", "k"), ("k", "n"), ("m", "n"))[which]
         is_transposed = shape.contiguous[which] == rows
         stored = (columns, rows) if is_transposed else (rows, columns)
-        sizes = ([shape.batch] if shape.batch > 1 else []) + [
-            getattr(shape, name) for name in stored
-        ]
+        height, width = (getattr(shape, name) for name in stored)
+        leading = max(int((shape.strides or "0x0x0").split("x")[which]), width)
+        sizes = [shape.batch, height, leading] if shape.batch > 1 else [height, leading]
         drawn_as = dtype if dtype.itemsize > 1 else torch.bfloat16
-        matrix = torch.randn(sizes, dtype=drawn_as, device=self._device).to(dtype)
+        matrix = torch.randn(sizes, dtype=drawn_as, device=self._device).to(dtype)[..., :width]
         return matrix.mT if is_transposed else matrix
 
 

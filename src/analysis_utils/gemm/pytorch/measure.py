@@ -8,7 +8,6 @@ import statistics
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -16,6 +15,7 @@ from tqdm import tqdm
 
 from analysis_utils.errors import InputError
 from analysis_utils.files.outputs import to_csv, write_text
+from analysis_utils.gemm.pytorch import with_pytorch
 from analysis_utils.gemm.pytorch.plan import Fix, Plan, Shape
 from analysis_utils.gemm.shapes import SIZES, shape_text
 from analysis_utils.wording import count, duration
@@ -24,9 +24,10 @@ if TYPE_CHECKING:
     from analysis_utils.gemm.pytorch.device import Device
 
 COLUMNS = [
-    *Shape._fields,
+    *Shape._fields[:-2],
     *("time_us", "repeat", "run_order", "clock_mhz", "kernel", "grid"),
     *("device", "sms", "torch", "toolkit", "skipped"),
+    *Shape._fields[-2:],  # last, since a file from before these columns can still be resumed
 ]
 _HEADER = ",".join(COLUMNS) + "\n"
 _SECONDS_BETWEEN_UPDATES = 1.0  # a job's log gets each update too
@@ -34,13 +35,13 @@ _SECONDS_BETWEEN_UPDATES = 1.0  # a job's log gets each update too
 
 def measure(plan: Plan, output: Path, device: str, repeats: int, say: Callable[[str], None]) -> str:
     """Write the table, and return the gains as text. `say` is told what else a user must know."""
-    timer = _with_pytorch()
+    timer = with_pytorch("device", "measure")
     plan, on = plan.with_types(timer.checked_type), timer.Device(device)
     journal, planned = Journal(output, on.about), plan.shuffled(repeats)
     to_do = journal.still_to_do(planned)
     done = len(planned) - len(to_do)
     work = f"{count(len(plan.shapes), 'shape')} {count(repeats, 'time')}"
-    say(f"Timing {work} on {on.about['device']}.")
+    say(f"Timing {work} on {on.about['device']}, with {plan.sizes_text()}.")
     if done:
         say(f"{done:,} of those rows are in {output} already.")
     try:
@@ -61,17 +62,6 @@ def measure(plan: Plan, output: Path, device: str, repeats: int, say: Callable[[
         say(f"The predictions are for the {plan.device}, so they need not hold on this device.")
     say(f"Wrote {output}. To see why shapes differ: analysis-utils report {output}")
     return _gains(plan.fixes, journal) if plan.fixes else ""
-
-
-def _with_pytorch() -> ModuleType:
-    try:
-        from analysis_utils.gemm.pytorch import device
-    except ImportError as error:
-        raise InputError(
-            f"measure needs PyTorch 2.4 or newer ({error}). Install a build for your GPU, as with "
-            "pip install torch."
-        ) from None
-    return device
 
 
 def _name_the_kernels(journal: Journal, on: Device) -> None:
@@ -121,7 +111,7 @@ def _gain(fix: Fix, before: list[float], after: list[float]) -> dict[str, str]:
         measured += f" ({min(before) / max(after):.2f} to {max(before) / min(after):.2f})"
     return {
         "shape": shape_text(fix.before),
-        "instead": ", ".join(changes),
+        "instead": ", ".join(changes) or "dense rows",
         "before": duration(statistics.median(before)) if before else "–",
         "after": duration(statistics.median(after)) if after else "–",
         "predicted": "–" if math.isnan(fix.predicted) else f"{fix.predicted:.2f}×",
@@ -186,11 +176,12 @@ def _earlier(path: Path) -> pd.DataFrame:
     foreign = InputError(f"{path}: exists, and is not as measure wrote it. Name another output.")
     try:
         text = (path.read_text(encoding="utf-8") if path.is_file() else "") or _HEADER
-        if not text.startswith(_HEADER):
+        if not text.startswith((_HEADER, ",".join(COLUMNS[:-2]) + "\n")):
             raise foreign
         whole_lines = text[: text.rindex("\n") + 1]  # a killed process may leave half a row
         rows = pd.read_csv(io.StringIO(whole_lines), dtype=str, keep_default_na=False)
         rows.time_us[rows.skipped == ""].astype(float)  # raises for an edited row
+        rows = rows.reindex(columns=COLUMNS, fill_value="")
         return rows.astype(dict.fromkeys([*SIZES, "repeat", "run_order"], int))
     except (OSError, ValueError):
         raise foreign from None

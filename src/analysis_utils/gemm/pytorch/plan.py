@@ -14,6 +14,7 @@ from analysis_utils.gemm.model.profiles import USUAL_TYPE
 from analysis_utils.gemm.shapes import LARGEST_SIZE, LINEAR, RIVALS, SIZES, checked_layout
 from analysis_utils.gemm.sizing.job import JobResults, changes
 from analysis_utils.runs import Run
+from analysis_utils.wording import listing
 
 _MOST_SHAPES = 1_000_000
 _MOST_QUESTIONS = 20
@@ -27,6 +28,10 @@ class Shape(NamedTuple):
     k: int
     dtype: str
     contiguous: str
+    strides: str = ""
+    """The leading dimensions of A, B and C, as in 4100x0x0. With 0, the rows are dense."""
+    bias: str = ""
+    """It is "yes" if the call adds one."""
 
 
 class Fix(NamedTuple):
@@ -51,6 +56,17 @@ class Plan(NamedTuple):
         shapes = dict.fromkeys(map(retyped, self.shapes))
         return self._replace(shapes=list(shapes), fixes=list(distinct.values()))
 
+    def sizes_text(self) -> str:
+        """So that a user sees it if 8,192 was read as 8 and 192."""
+        texts = []
+        for name in SIZES:
+            values = sorted({getattr(shape, name) for shape in self.shapes})
+            span = f"{values[0]} to {values[-1]} ({len(values):,} sizes)"
+            texts += (
+                [f"{name} = {span if values[3:] else listing(values)}"] if values != [1] else []
+            )
+        return "; ".join(texts) or "all sizes 1"
+
     def shuffled(self, repeats: int) -> list[tuple[Shape, int]]:
         """Each repeat is a pass of its own, so that a shape's repeats lie apart in time."""
         passes = (random.Random(i).sample(self.shapes, len(self.shapes)) for i in range(repeats))
@@ -62,10 +78,9 @@ def of_ranges(ranges: dict[str, str], dtype: str | None, contiguous: str | None)
     sizes = [_sizes(name, ranges.get(name, "1")) for name in SIZES]
     if (count := math.prod(sum(map(len, parts)) for parts in sizes)) > _MOST_SHAPES:
         raise InputError(f"Those ranges make {count:,} shapes, and the limit is {_MOST_SHAPES:,}.")
+    labels = [dtype or USUAL_TYPE, layout, "", ""]
     each = (dict.fromkeys(size for part in parts for size in part) for parts in sizes)
-    return Plan(
-        [Shape._make([*shape, dtype or USUAL_TYPE, layout]) for shape in product(*each)], []
-    )
+    return Plan([Shape._make([*shape, *labels]) for shape in product(*each)], [])
 
 
 def _sizes(name: str, text: str) -> list[range]:
@@ -93,9 +108,12 @@ def of_a_run(run: Run, dtype: str | None) -> Plan:
 
 def _of_a_job(run: Run) -> tuple[list[Fix], list[Shape]]:
     job, fixes = JobResults(run, {}), []
-    for row in filter(changes, job.shapes.itertuples()):
-        before = _shape(row)._replace(dtype=row.runs_as or USUAL_TYPE)
-        after = before._replace(m=row.new_m, n=row.new_n, k=row.new_k)
+    for row in job.shapes.itertuples():
+        if not changes(row) and not (row.evidence == "address" and row.strides):
+            continue
+        how = {"strides": row.strides, "bias": "yes" if "add" in row.op else ""}
+        before = _shape(row)._replace(dtype=row.runs_as or USUAL_TYPE, **how)
+        after = before._replace(m=row.new_m, n=row.new_n, k=row.new_k, strides="")
         fixes.append(Fix(before, after, row.speedup))
     return fixes[:_MOST_QUESTIONS], []
 
@@ -131,5 +149,5 @@ def _shape(row: Any) -> Shape:
 
 def _resized(row: Any, sizes: Any) -> Shape:
     """These sizes, in that row's type and layout."""
-    labels = [row.dtype or USUAL_TYPE, row.contiguous or LINEAR]
+    labels = [row.dtype or USUAL_TYPE, row.contiguous or LINEAR, "", ""]
     return Shape._make([*(int(sizes[name]) for name in SIZES), *labels])

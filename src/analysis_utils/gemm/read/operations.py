@@ -50,10 +50,16 @@ def matmuls(timeline: Timeline) -> list[Event]:
 
 
 def operands(event: Event, kernel: str) -> dict[str, Any] | None:
-    """The sizes, type and layout. None if no shapes were recorded, or they make no product."""
+    """`product` for an event of a trace."""
     op, inputs = event.name, args_of(event, Inputs)
-    if op in TRANSFORMER_ENGINE:
-        op, inputs = "aten::mm", _as_a_product(op, inputs)
+    if op not in TRANSFORMER_ENGINE:
+        return product(op, inputs, kernel)
+    found = product("aten::mm", _as_a_product(op, inputs), kernel)
+    return found and found | {"op": op}
+
+
+def product(op: str, inputs: Inputs, kernel: str = "") -> dict[str, Any] | None:
+    """The sizes, type and layout. None if no shapes were recorded, or they make no product."""
     first = FIRST_MATRIX[op]
     a, b = inputs.sizes(first), inputs.sizes(first + 1)
     is_grouped = "grouped" in op
@@ -63,18 +69,24 @@ def operands(event: Event, kernel: str) -> dict[str, Any] | None:
     if not all(1 <= size <= LARGEST_SIZE for size in sizes.values()):
         return None
     dtype = _dtype("".join(inputs.types[first : first + 1]), kernel)
-    strides = [inputs.strides_of(first + i) for i in range(3)]
+    places = [first, first + 1, max(len(inputs.strides) - 1, first + 2)]  # `out` comes last
+    strides = list(map(inputs.strides_of, places))
     if min(map(len, strides[:2])) < 2:
         contiguous = kernel_names.named_contiguous(kernel)
-        layout: dict[str, Any] = {"contiguous": contiguous, "leading": 0, "result_leading": 0}
+        layout: dict[str, Any] = {
+            "contiguous": contiguous,
+            "leading": 0,
+            "result_leading": 0,
+            "strides": "",
+        }
     else:
-        layout = _layout(sizes, strides, has_result=op in ("aten::mm", "aten::bmm"))
+        layout = _layout(sizes, strides, has_result=op.endswith(("::mm", "bmm", "addmm")))
     if dtype.startswith("float4"):  # two numbers in each element
         sizes["k"] *= 2
         layout["leading"] *= 2
     if is_grouped:
         sizes = _in_groups(sizes, (len(a), len(b)), inputs)
-    return {"op": event.name.removeprefix("aten::"), **sizes, "dtype": dtype, **layout}
+    return {"op": op.removeprefix("aten::"), **sizes, "dtype": dtype, **layout}
 
 
 def _as_a_product(op: str, inputs: Inputs) -> Inputs:
@@ -110,8 +122,14 @@ def _layout(sizes: dict[str, int], strides: list[list[int]], has_result: bool) -
     is_given = has_result and len(strides[2]) >= 2  # as `out`
     c, c_leading = _matrix("mn", sizes, strides[2]) if is_given else ("n", sizes["n"])
     leading = min(a_leading, b_leading, key=lambda length: alignment(min(length, LARGEST_SIZE)))
-    lengths = {"leading": leading, "result_leading": c_leading}
-    return {"contiguous": a + b + c} | {name: min(n, LARGEST_SIZE) for name, n in lengths.items()}
+    lengths = {
+        "leading": min(leading, LARGEST_SIZE),
+        "result_leading": min(c_leading, LARGEST_SIZE),
+    }
+    each = zip([a, b, c], [a_leading, b_leading, c_leading], strict=True)
+    wider = [length if length > sizes[name] else 0 for name, length in each]
+    text = "x".join(map(str, wider)) if any(wider) else ""
+    return {"contiguous": a + b + c, "strides": text} | lengths
 
 
 def _matrix(names: str, sizes: dict[str, int], strides: list[int]) -> tuple[str, int]:
@@ -146,29 +164,29 @@ def attention(timeline: Timeline, products: list[Event]) -> list[Attention]:
     calls = Spans(event for event in timeline.operations if _ATTENTION.fullmatch(event.name))
     asked = {id(e): Attention(sizes, [e]) for e in calls.outermost() if (sizes := _asked_for(e))}
     outside = []
-    for product in products:
-        around = calls.around(product)
+    for matmul in products:
+        around = calls.around(matmul)
         if around and id(around[-1]) in asked:
-            asked[id(around[-1])].products.append(product)
+            asked[id(around[-1])].products.append(matmul)
         else:
-            outside.append(product)
+            outside.append(matmul)
     forward = [*asked.values(), *_written_out(timeline, outside)]
     return forward + _backward_passes(timeline, forward, outside)
 
 
 def _asked_for(event: Event) -> dict[str, Any] | None:
     inputs, is_backward = args_of(event, Inputs), "backward" in event.name
-    query, key = inputs.sizes(is_backward), inputs.sizes(is_backward + 1)  # after the gradient
-    if (
-        len(query) < 3
-        or len(key) != len(query)
-        or not 0 < min(query + key) <= max(query + key) < 2**31
-    ):
-        return None
+    sizes = attention_sizes(inputs.sizes(is_backward), inputs.sizes(is_backward + 1))
     # In every signature, is_causal is the first flag after the dropout.
-    flags = re.search(
-        r"\d\.\d*(?:e-\d+)? (?:\S* )*?(True|False)", " ".join(map(str, inputs.values))
-    )
+    values = " ".join(map(str, inputs.values))[:2000]
+    flag = re.search(r"\d\.\d*(?:e-\d+)? .*?(True|False)", values)
+    return sizes and sizes | {"causal": bool(flag and flag[1] == "True"), "backward": is_backward}
+
+
+def attention_sizes(query: list[int], key: list[int]) -> dict[str, Any] | None:
+    """From the shapes of two tensors, which end in heads, tokens and the head size."""
+    if min(len(query), len(key)) < 3 or not 0 < min(query + key) <= max(query + key) < 2**31:
+        return None
     return {
         "batch": min(math.prod(query[:-3]), LARGEST_SIZE),
         "heads": query[-3],
@@ -176,8 +194,6 @@ def _asked_for(event: Event) -> dict[str, Any] | None:
         "queries": query[-2],
         "keys": key[-2],
         "head_size": query[-1],
-        "causal": bool(flags and flags[1] == "True"),
-        "backward": is_backward,
     }
 
 
@@ -214,7 +230,7 @@ def _backward_passes(
     for node in timeline.backward_nodes if passes else ():
         if found := passes.get(sequence_of(node)):
             found.spans.append(node)
-    for product in products if passes else ():
-        if found := passes.get(timeline.differentiates(product)):
-            found.products.append(product)
+    for matmul in products if passes else ():
+        if found := passes.get(timeline.differentiates(matmul)):
+            found.products.append(matmul)
     return list({id(call): call for call in passes.values() if call.products}.values())

@@ -21,7 +21,7 @@ from analysis_utils.traces.timeline import Launched, Spans, Timeline, sequence_o
 
 _LABELS = ["dtype", "contiguous", "device", "sms", "kernel", "grid"]
 _COLUMN_TYPES = {
-    **dict.fromkeys(["op", *_LABELS, "module", "neighbours"], "str"),
+    **dict.fromkeys(["op", *_LABELS, "module", "neighbours", "strides"], "str"),
     **dict.fromkeys([*SIZES, "line", "rank", "leading", "result_leading"], "int64"),
     **{"seconds": "float64", "step": "Int64", "in_attention": "bool"},
 }
@@ -59,6 +59,7 @@ class Rank:
     """The name and the seconds of each call that multiplies matrices, but gave no row."""
     breakdown: dict[str, float] = field(default_factory=dict)
     has_shapes: bool = False
+    has_paths: bool = False
     identity: tuple[object, ...] = ()
     notes: list[str] = field(default_factory=list)
 
@@ -98,7 +99,7 @@ def read_rank(source: Source) -> Rank:
         )
     counts = len(timeline.operations), timeline.step_count
     rank = Rank(timeline.rank, timeline.device, bool(timeline.kernels), *counts)
-    rank.identity, rank.notes = timeline.identity, notes
+    rank.identity, rank.notes, rank.has_paths = timeline.identity, notes, timeline.has_paths
     rank.has_shapes = any(args_of(event, Inputs).dims for event in timeline.operations[:200])
     if timeline.restarts:
         rank.notes.append(f"The file holds {len(timeline.restarts) + 1} recordings, merged.")
@@ -264,6 +265,7 @@ def _context(ranks: list[Rank]) -> dict[str, Any]:
         "unread": _totals([{"op": op, "seconds": t} for rank in ranks for op, t in rank.unread]),
         "breakdown": dict(pd.DataFrame(rank.breakdown for rank in ranks).sum().items()),
         "without_shapes": sum(len(rank.left_out.get("no shapes", [])) for rank in ranks),
+        "has_paths": any(rank.has_paths for rank in ranks),
         "has_shapes": any(rank.has_shapes for rank in ranks),
         "operations": sum(rank.operations for rank in ranks),
         "others": others.groupby(["purpose", "kernel"], as_index=False).sum().to_dict("records"),

@@ -71,7 +71,9 @@ def _size(job: JobResults, size: Any) -> AtStake:
     """Sizes come best first, so none may rank above the one before it."""
     best = job.sizes.saving.fillna(job.sizes.seconds / 2).fillna(np.inf).cummin()
     stake = best[(job.sizes["size"] == size.size) & (job.sizes.instead == size.instead)].iloc[0]
-    return stake, sizes.finding(size, whole_of(job), _harm(job, size))
+    return stake, sizes.finding(
+        size, whole_of(job), _harm(job, size), job.trace.get("has_paths", False)
+    )
 
 
 def _harm(job: JobResults, size: Any) -> str:
@@ -189,7 +191,9 @@ def _where_the_time_went(job: JobResults) -> list[AtStake]:
     with_shapes = " with shapes" if len(job.unread) else ""
     title = f"Matmuls{with_shapes} are {percent(share)} of this job's GPU time"
     if larger := [name for name in others.index[:2] if others[name] > job.matmul_seconds]:
-        shares = (f"{percent(others[name] / job.gpu_seconds)} to {PURPOSES[name]}" for name in larger)
+        shares = (
+            f"{percent(others[name] / job.gpu_seconds)} to {PURPOSES[name]}" for name in larger
+        )
         title += f", while {listing(shares).replace(' to ', ' goes to ', 1)}"
     if job.shapes.empty:
         title = f"Its kernels take {duration(job.gpu_seconds)}"
@@ -224,7 +228,9 @@ def _no_modules(job: JobResults, named: Any) -> list[Finding]:
     if not job.is_measured:
         how = 'wrap each one in record_function("nn.Module: " + its path)'
     detail = sentences(
-        f"{size:,} occurs in {'; and in '.join(shorten(text, 90) for text in places[:2])}." if len(places) else "",
+        f"{size:,} occurs in {'; and in '.join(shorten(text, 90) for text in places[:2])}."
+        if len(places)
+        else "",
         f"To see the modules, {how}.",
     )
     return [Finding("The trace names no modules", detail)]

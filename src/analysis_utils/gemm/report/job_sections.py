@@ -222,7 +222,10 @@ def where_the_time_goes(job: JobResults) -> Figure | None:
 
 def _bars(job: JobResults) -> pd.DataFrame:
     shapes = job.shapes.dropna(subset="seconds")
-    is_open, saved = ~(shapes.low > 0) & (shapes.saving != 0), shapes.saving.where(shapes.low > 0, 0)
+    is_open, saved = (
+        ~(shapes.low > 0) & (shapes.saving != 0),
+        shapes.saving.where(shapes.low > 0, 0),
+    )
     if saved.any():  # less what the padding adds to other shapes, so that it is the findings' sum
         saved *= min(job.sizes.saving[job.sizes.low > 0].sum() / saved.sum(), 1)
     parts = [(shapes.seconds - saved) * ~is_open, saved, shapes.seconds * is_open, 0 * saved]

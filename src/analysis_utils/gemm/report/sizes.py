@@ -40,23 +40,20 @@ class Whole:
         return f"{duration(seconds)} ({percent(seconds / self.seconds)} of {self.name})"
 
 
-def finding(size: Any, whole: Whole, harm: str = "", by_name: bool = False) -> Finding:
+def finding(size: Any, whole: Whole, harm: str = "", in_modules: bool = False) -> Finding:
     """For a row of `sizes.SIZE_COLUMNS`. `harm` says what the size does, if kernels show that.
 
-    With `by_name`, the title has the config's key. Otherwise it has the modules, if they are paths.
+    With `in_modules`, the title has the paths of the modules. Otherwise it has the config's key.
     """
-    has_paths = bool(size.modules) and not any("/" in module for module in size.modules)
-    place = modules_text(size.modules) if has_paths else ""
-    is_placed = bool(place) and not by_name
+    place = modules_text(size.modules)
+    is_placed = bool(place) and in_modules
     where = f"{count(size.shapes, 'shape')} and {count(size.calls, 'call')}"
     if size.module and not is_placed:
         where += f" of {place or size.module}"
     detail = sentences(
         f"The size {size.size:,}, in {where}, {harm or usual_harm(size)}.",
         f"It is {size.name}." if size.name and is_placed else "",
-        _EXACT
-        if size.exact
-        else "",
+        _EXACT if size.exact else "",
         _partners(size),
         _interval(size),
         "" if np.isnan(size.saving) else as_good(size.as_good),
@@ -75,7 +72,8 @@ def _title(size: Any, whole: Whole, place: str) -> str:
         subject = f"{size.name} {flaw} at {size.size:,}" if size.name else f"{size.size:,} {flaw}"
         return f"{subject}{place}, at a cost that is not known here: try {size.instead:,}"
     if not is_sure(size):
-        return f"Try {_change(size, 'padding', 'cutting')}{place}, which may save {whole.share(size.saving)}"
+        change = _change(size, "padding", "cutting")
+        return f"Try {change}{place}, which may save {whole.share(size.saving)}"
     saves = "save" if whole.is_measured else "save a predicted"
     return f"{capital(_change(size, 'pad', 'cut'))}{place} to {saves} {whole.share(size.saving)}"
 

@@ -75,8 +75,8 @@ class Size:
     """Empty in a trace, where equal numbers are taken for one size."""
     parts: int = 1
     """The number of GPUs over which it is split."""
-    exact: bool | None = None
-    """Whether padding it with zeros keeps the model's outputs; None if that is not known."""
+    exact: bool = False
+    """Whether padding it with zeros is known to keep the model's outputs."""
     modules: tuple[str, ...] = ()
     """The paths of the modules that hold it, where more is known of them than their calls say."""
 

@@ -55,6 +55,10 @@ _FULL_ATTENTION_EVERY = {"gemma2": 2, "gpt_oss": 2, "modernbert": 3, "llama4": 4
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 
 
+class NotModelled(InputError):
+    """The table of families cannot describe this model, though transformers may build it."""
+
+
 @dataclass(frozen=True)
 class Config:
     """A config as it was understood."""
@@ -176,10 +180,7 @@ def _refuse_what_is_not_modelled(config: Mapping[str, Any]) -> None:
         unread = [key for key in used if re.search("expert|moe", key) and not is_known]
         found += [("a mixture of experts of an unknown form", key) for key in unread]
     if found:
-        raise InputError(
-            f"This is {found[0][0]} (see {found[0][1]}), which is not modelled. Advise on its "
-            "shapes one by one, with --shape."
-        )
+        raise NotModelled(f"This is {found[0][0]} (see {found[0][1]}), which no family describes.")
 
 
 def _attention(sizes: dict[str, int], names: dict[str, str]) -> dict[str, Any]:

@@ -30,8 +30,11 @@ def compare(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     gap = np.log(before.seconds / before.predicted)
     shared = before.machine**2 / (before.machine**2 + before.margin**2)
     doubt = np.hypot(before.machine * np.sqrt(1 - shared), np.minimum(shared, 1 - shared) * gap)
-    floor = np.fmin(after.floor.fillna(0), before.seconds)
-    old, new = before.seconds, np.maximum(after.predicted * np.exp(shared * gap), floor)
+    floor = np.fmin(after.floor.fillna(0), before.seconds / settings.NEAR_THE_LIMIT)
+    old, new = (
+        before.seconds,
+        np.maximum(after.predicted * np.exp(shared * gap), settings.NEAR_THE_LIMIT * floor),
+    )
     old_margin = before.margin.mask(is_measured, 0)
     new_margin = np.hypot(after.margin, doubt.where(is_measured, 0))
     # At an end of the interval, each of the two errors bears its share of the variance.

@@ -26,6 +26,8 @@ JOB_COLUMNS = {
     "grid": "The launch grid of its longest call.",
     "leading": "The leading dimension in that call.",
     "module": "The nn.Modules around that call.",
+    "op": "The operation of that call.",
+    "strides": "Its leading dimensions, where they are wider than the matrices.",
     "neighbours": "The operation around that call, and the one after it.",
     "in_attention": "Whether that call is a product of attention that was not fused.",
     "cause": "alignment, tile or wave; missing unless that is shown.",
@@ -37,7 +39,7 @@ JOB_COLUMNS = {
     "high": "Its upper end.",
 }
 """What `analysis.shapes` holds beside the `KEY`."""
-_ADDED_COLUMNS = {"neighbours": "", "in_attention": False, "result_leading": 0}
+_ADDED_COLUMNS = {"neighbours": "", "in_attention": False, "result_leading": 0, "strides": ""}
 _ATTENTION = [*ATTENTION_SIZES, "causal", "backward", "fused", "calls", "seconds"]
 _SAVINGS = ["saving", "low", "high"]
 _OF_A_SWEEP = [
@@ -224,7 +226,7 @@ def _as_laid_out(rows: pd.DataFrame) -> pd.DataFrame:
     A compiler pads the rows of a matrix in memory and leaves its size alone. The strides show
     that, unless the kernel's name says otherwise. A group's share of the tokens is no size at all.
     """
-    multiple, rows = rows.dtype.map(vector_length), rows.copy()
+    multiple, rows = rows.dtype.map(vector_length).astype(int), rows.copy()
     is_slow = rows.kernel.map(kernel_names.named_alignment).astype(float) < multiple
     has_aligned_inputs = (rows.leading > 0) & (rows.leading % multiple == 0) & ~is_slow
     for name in DIMENSIONS if len(rows) else ():

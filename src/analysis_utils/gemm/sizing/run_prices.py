@@ -13,6 +13,7 @@ from analysis_utils.gemm.model.prediction import locate, predict
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES
 from analysis_utils.gemm.sizing import remedies
 from analysis_utils.gemm.sizing.prices import Prices
+from analysis_utils.wording import percent
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,14 @@ class RunPrices(Prices):
             "position": query.nearest.where(is_fitted, -1),
         }
         return pd.DataFrame(found).set_axis(index)
+
+    def caveats(self, priced: pd.DataFrame) -> list[str]:
+        if (noise := self.fit.noise.sigma or 0) < settings.NOISY:
+            return []
+        return [
+            f"Its timings scatter by {percent(noise)}, which hides smaller gains. Measure again on "
+            "an idle GPU, or with more --repeats."
+        ]
 
     def follows(self, before: pd.DataFrame, after: pd.DataFrame) -> np.ndarray:
         return remedies.follows_the_run(self.fit, before, after)

@@ -61,8 +61,8 @@ class Workload:
         return model.gemms(*sizes, self.training, **how, is_decoding=bool(self.decode))
 
     def _sizes(self, model: Transformer) -> dict[str, Size]:
-        """Those that can be padded with no change to the model's outputs."""
-        found = {"sequence": Size(self.sequence_length, SEQUENCE, exact=True)}
+        """Those that can be padded with no change to what the model has learnt."""
+        found = {"sequence": Size(self.sequence_length, SEQUENCE)}
         for name in ("vocabulary", "mlp", "expert_mlp"):
             key, modules = self.config.names[name], self.config.modules.get(name, ())
             found[name] = Size(getattr(model, name), key, model.tensor_parallel, True, modules)

@@ -1,0 +1,106 @@
+"""A model's stand-in on the meta device, where tensors have shapes and no values."""
+
+import copy
+import types
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from analysis_utils.gemm.read.operations import FIRST_MATRIX
+
+_MOST_KEPT = 2**24
+_COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, partial)
+"""The attributes of a module that may lead back to it. Its stand-in shares all others."""
+
+
+def tensors_in(nested: Any) -> list[Any]:
+    leaves = pytree.tree_leaves(nested)
+    held = (
+        vars(leaf).values() if hasattr(leaf, "__dataclass_fields__") else [leaf] for leaf in leaves
+    )
+    return [leaf for group in held for leaf in group if isinstance(leaf, torch.Tensor)]
+
+
+def moved(is_real: bool, tensor: Any) -> Any:
+    """Masks and indices keep their values, which a model often looks at."""
+    if is_real or not tensor.is_floating_point():
+        device = tensor.device if is_real or tensor.is_meta else "cpu"
+        return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+    empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return empty.requires_grad_(tensor.requires_grad)
+
+
+def stand_in_for(model: Any, is_real: bool) -> Any:
+    """A copy of the modules, but not of the weights: those are on the meta device, or shared."""
+    known: dict[int, Any] = {}
+    for weight in model.parameters():
+        data = (
+            weight.detach()
+            if is_real
+            else torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        )
+        known[id(weight)] = nn.Parameter(data, weight.requires_grad)
+    for module in model.modules():
+        for value in [*vars(module).values(), *module.buffers(recurse=False)]:
+            if isinstance(value, torch.Tensor) and id(value) not in known:
+                known[id(value)] = moved(is_real, value)
+            elif not isinstance(value, _COPIED):
+                known.setdefault(id(value), value)
+    return copy.deepcopy(model, known)
+
+
+class MetaDevice:
+    """Runs operations on shapes alone, but keeps the values of small masks and positions."""
+
+    def __init__(self) -> None:
+        self._overwritten: dict[int, Any] = {}
+        """By their storage, real tensors that an operation on unknown values has written to."""
+
+    def call(self, op: Any, arguments: Any, named: dict[str, Any], inputs: list[Any]) -> Any:
+        name = op.overloadpacket.__name__
+        if "grouped_mm" in name:  # whose meta kernel insists on bfloat16 and aligned rows
+            return _grouped_result(inputs[0], inputs[1], offsets=inputs[-1])
+        if self._can_be_real(op, arguments, named, inputs):
+            return op(*arguments, **named | ({"device": "cpu"} if named.get("device") else {}))
+        if name.endswith("_") and inputs and not inputs[0].is_meta:
+            self._overwritten[inputs[0].untyped_storage().data_ptr()] = inputs[0]
+        if name.startswith("index") and inputs[0].is_meta:  # a real mask gives the result's shape
+            return op(*arguments, **named)
+        return _on_meta(op, arguments, named, inputs)
+
+    def _can_be_real(
+        self, op: Any, arguments: Any, named: dict[str, Any], inputs: list[Any]
+    ) -> bool:
+        is_filled = op.overloadpacket.__name__ in ("arange", "ones", "full")
+        if not inputs and not is_filled and str(named.get("device")) == "meta":
+            return False
+        if any(x.is_meta or x.untyped_storage().data_ptr() in self._overwritten for x in inputs):
+            return False
+        try:
+            results = tensors_in(_on_meta(op, arguments, named, inputs))
+        except (RuntimeError, NotImplementedError):  # it needs the values
+            return True
+        return all(result.numel() <= _MOST_KEPT for result in results)
+
+
+def _on_meta(op: Any, arguments: Any, named: dict[str, Any], inputs: list[Any]) -> Any:
+    """Autocast does not reach the meta device, so a product takes its first operand's type."""
+    is_product = op.name().partition(".")[0] in FIRST_MATRIX or "convolution" in op.name()
+
+    def on_meta(tensor: Any) -> Any:
+        is_cast = is_product and tensor.is_floating_point() and tensor.element_size() > 1
+        return tensor.to(
+            "meta", inputs[0].dtype if is_cast and inputs[0].element_size() > 1 else None
+        )
+
+    if is_product or not all(tensor.is_meta for tensor in inputs):
+        arguments, named = pytree.tree_map_only(torch.Tensor, on_meta, (arguments, named))
+    return op(*arguments, **named | ({"device": "meta"} if named.get("device") else {}))
+
+
+def _grouped_result(a: Any, b: Any, offsets: Any) -> Any:
+    groups = {(2, 2): offsets.shape[:1], (3, 3): a.shape[:1]}.get((a.ndim, b.ndim), ())
+    return a.new_empty([*groups, a.shape[-2], b.shape[-1]])
