@@ -17,7 +17,7 @@ TRACE = SHARED / "corpus" / "traces" / "owlv2_h100.json.gz"
 BARE = "import gzip, json, sys; json.loads(gzip.open(sys.argv[1]).read())"
 
 
-def ten_times(path, copy):
+def repeated(path, copy, copies):
     """The same events over and over, each time later and with correlations of their own."""
     trace = json.loads(gzip.decompress(path.read_bytes()))
     events = trace.pop("traceEvents")
@@ -25,7 +25,7 @@ def ten_times(path, copy):
     length = 2 * (max(times) - min(times))
     with gzip.open(copy, "wt", compresslevel=6) as file:
         file.write(json.dumps(trace)[:-1] + ', "traceEvents": [{}')
-        for _ in range(10):
+        for _ in range(copies):
             file.write("," + json.dumps(events, indent=1)[1:-1])
             for event in events:
                 event["ts"] = event.get("ts", 0) + length
@@ -47,7 +47,7 @@ def peak_megabytes(*arguments):
 def main(folder):
     tiny, large = folder / "tiny.json.gz", folder / "large.json.gz"
     tiny.write_bytes(gzip.compress(gpt2_head().text().encode()))
-    ten_times(TRACE, large)
+    repeated(TRACE, large, 10)
     summary, bare = ["-m", "analysis_utils", "summary"], ["-c", BARE]
     commands = [
         [*summary, tiny],

@@ -98,6 +98,19 @@ def test_a_batch_never_overwrites_an_input(write, tmp_path, runs, folder, messag
     assert {path.read_text() for path in inputs} == {requests(1)}
 
 
+def started(batch, moment):
+    """The processes of a batch, once one has `moment` in its command line."""
+    with suppress(psutil.NoSuchProcess):
+        children = psutil.Process(batch.pid).children(recursive=True)
+        return any(moment in " ".join(child.cmdline()) for child in children) and children
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def kernel_parent(process):
     """A process of ours that is in the middle of a report."""
     try:
@@ -117,16 +130,6 @@ def test_a_local_process_that_is_killed_costs_no_report(write, tmp_path):
 
 @pytest.mark.parametrize("moment", ["spawn_main", "ipykernel_launcher"])
 def test_ctrl_c_stops_a_batch_and_all_its_processes(write, tmp_path, moment):
-    def started():
-        with suppress(psutil.NoSuchProcess):
-            children = psutil.Process(batch.pid).children(recursive=True)
-            return any(moment in " ".join(child.cmdline()) for child in children) and children
-
-    def is_gone(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE
-        return True
-
     runs = [write(requests(i + 1), f"run{i}") for i in range(3)]
     with subprocess.Popen(
         [COMMAND, "batch", *runs, "-o", tmp_path / "out", "-j", "1"],
@@ -134,12 +137,20 @@ def test_ctrl_c_stops_a_batch_and_all_its_processes(write, tmp_path, moment):
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a CI job may ignore it
     ) as batch:
-        children = wait_for(started)
+        children = wait_for(lambda: started(batch, moment))
         os.killpg(batch.pid, signal.SIGINT)  # as a terminal does
         assert batch.communicate()[1] == b"Interrupted.\n"
     assert batch.returncode == 130
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["index.html"]
     wait_for(lambda: all(map(is_gone, children)))
+
+
+def test_the_workers_of_a_killed_batch_end_too(write, tmp_path):
+    runs = [write(requests(i + 1), f"run{i}") for i in range(3)]
+    with subprocess.Popen([COMMAND, "batch", *runs, "-o", tmp_path / "out", "-j", "1"]) as batch:
+        children = wait_for(lambda: started(batch, "ipykernel"))
+        batch.kill()
+    wait_for(lambda: all(map(is_gone, children)), seconds=30)
 
 
 def test_a_dask_worker_that_is_killed_half_way_costs_no_report(write, tmp_path):

@@ -21,7 +21,7 @@ from analysis_utils.files.outputs import check_output, replacing, to_csv, write_
 from analysis_utils.files.paths import NOTEBOOKS
 from analysis_utils.files.sources import check_rereadable
 from analysis_utils.gemm.advice import advise
-from analysis_utils.kinds import analyse, load
+from analysis_utils.kinds import KINDS, analyse, load
 from analysis_utils.report.analysis import Analysis
 
 Command = Callable[..., None]
@@ -51,6 +51,11 @@ _READING = {
         help="Any other log of GEMMs: a regular expression with named groups such as m and tflops.",
     ),
 }
+_READING["kind"] = click.option(
+    "--kind",
+    type=click.Choice(list(KINDS)),
+    help="Where the content leaves it open. With ring, traces are read as waits between ranks.",
+)
 _READING_GEMM = {name: _READING[name] for name in ("order", "columns", "unit", "pattern")}
 _ANALYSING = {
     "tile": click.option("--tile", metavar="MxN", help="GEMM: pin the tile, as in 256x128."),

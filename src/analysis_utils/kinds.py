@@ -29,7 +29,7 @@ KINDS = {
     "collectives": "a hung job's log, Flight Recorder dumps or a pasted table of collectives",
     "gemm": "a PyTorch profiler trace, a GEMM sweep (a log with TFLOP/s lines, or a table with m, "
     "n, k and a time)",
-    "ring": "ring-attention waits",
+    "ring": "ring-attention waits or per-rank timers",
     "latency": "request times as JSON or CSV",
 }
 """What each takes, in the order in which they are asked whether they recognise a file."""
@@ -108,7 +108,8 @@ def load(
     run : str, path or DataFrame
         A bundled run's name, a file, a folder, a glob, or a table of timings.
     kind : {"gemm", "collectives", "ring", "latency"}, optional
-        Settles the kind where the content leaves it open, and refuses any other.
+        Settles the kind where the content leaves it open, and refuses any other. With "ring",
+        profiler traces are read as waits.
     order : {"pytorch", "cutlass"}, optional
         GEMM logs: whether a label AxBxC is m, k, n or m, n, k. Detected by default.
     columns : dict or str, optional
@@ -155,7 +156,7 @@ def load(
 
 
 def _load_files(run: str | os.PathLike[str], kind: str | None, options: dict[str, Any]) -> Run:
-    from analysis_utils.files import archives, frames, store
+    from analysis_utils.files import store
 
     name, given = name_of(run), [read_source(path) for path in find_files(run)]
     with ThreadPoolExecutor(1) as thread:  # checksums of a long log take as long as reading it
@@ -171,13 +172,29 @@ def _load_files(run: str | os.PathLike[str], kind: str | None, options: dict[str
         if is_known and (cached := store.recall(name, files.result(), options, kind)):
             return cached
 
-        sources = [member for source in given for member in archives.unpack(source)]
-        sources = [table for source in sources for table in frames.opened(source)]
-        loaded = replace(_read(sources, run, kind, options), name=name, files=files.result())
+        sources, skipped = _opened(given)
+        loaded = _read(sources, run, kind, options)
+        loaded = replace(loaded, name=name, files=files.result(), notes=loaded.notes + skipped)
     sources.clear()  # their text is the larger part of the memory in use
     given.clear()
     store.remember(loaded, kind)
     return loaded
+
+
+def _opened(given: list[Source]) -> tuple[list[Source], list[str]]:
+    """The files inside archives and workbooks. One rank's cut-off trace only gets a note."""
+    from analysis_utils.files import archives, frames
+    from analysis_utils.traces.events import is_trace
+
+    sources, refusals = [], []
+    for source in given:
+        try:
+            sources += [table for file in archives.unpack(source) for table in frames.opened(file)]
+        except InputError as error:
+            refusals.append(error)
+    if refusals and not any(map(is_trace, sources)):
+        raise refusals[0]
+    return sources, [f"Skipped {error}" for error in refusals]
 
 
 def _read(sources: list[Source], run: object, kind: str | None, options: dict[str, Any]) -> Run:
@@ -274,6 +291,8 @@ def kind_of(
     settled = wanted or next((_SETTLES[name] for name in options if name in _SETTLES), None)
     known = options | {"kind": settled}
     asked = ["gemm"] if "pattern" in options else list(KINDS)  # a pattern may read any text
+    if settled == "ring":  # which reads a trace too
+        asked.sort(key="ring".__ne__)
     found: dict[str, list[Source]] = {}
     for source in sources:
         if kind := next((kind for kind in asked if reader(kind).recognises(source, known)), None):

@@ -61,3 +61,16 @@ def design_matrix(result: Any, rows: pd.DataFrame) -> pd.DataFrame:
             raise InputError(f"{model.exog_names[i]} depends on other rows, so it cannot predict.")
         new[:, i] = rescale(new[:, i])
     return pd.DataFrame(new, rows.index)
+
+
+def two_way(grid: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    """Least-squares rank and step effects of ranks by steps, by alternating means.
+
+    That is the fit of `C(rank) + C(step)`, without a design matrix of a million rows.
+    """
+    centred = grid - grid.stack().mean()
+    by_rank = pd.Series(0.0, grid.index)
+    for _ in range(10 if grid.isna().any(axis=None) else 1):
+        by_step = centred.sub(by_rank, axis=0).mean()
+        by_rank = (centred - by_step).mean(axis=1)
+    return by_rank, by_step

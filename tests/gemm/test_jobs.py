@@ -237,7 +237,7 @@ def test_a_trace_counts_once_and_merged_recordings_apart(write):
     folder = write(text, "job/a.json").parent
     write(gzip.compress(json.dumps(json.loads(text), indent=3).encode()), "job/b.json.gz")
     run = au.load(folder)
-    assert len(run.table) == 1 and "is a copy of a.json" in run.notes[-1]
+    assert len(run.table) == 1 and "is a copy of a.json" in " ".join(run.notes)
     merged = case("two_recordings.json")["job"]
     assert merged["shapes"][0]["calls"] == 2 and merged["breakdown"]["idle"] == 0
     assert au.advise(run, "8192x50257x768").candidates[0]["n"] == merged["sizes"][0]["instead"]

@@ -64,7 +64,7 @@ def _on_ctrl_c(act: Callable[[], None]) -> Iterator[None]:
 class _Pool(ProcessPoolExecutor):
     def __init__(self, processes: int) -> None:
         # Not forked: a notebook's event loop and Arrow's threads do not survive that.
-        super().__init__(processes, multiprocessing.get_context("spawn"), _use_one_thread)
+        super().__init__(processes, multiprocessing.get_context("spawn"), _start_worker)
         self.is_stopped = self._is_submitting = False
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
@@ -84,10 +84,15 @@ class _Pool(ProcessPoolExecutor):
         """Kill each worker with its kernel: now, or as soon as `submit` is done."""
         self.is_stopped = True
         for pid in [] if self._is_submitting else list(self._processes or ()):
+            _kill_with_kernel(pid)
+
+
+def _kill_with_kernel(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        worker = psutil.Process(pid)
+        for process in (*worker.children(recursive=True), worker):  # it may be this very process
             with suppress(psutil.NoSuchProcess):
-                worker = psutil.Process(pid)
-                for process in (worker, *worker.children(recursive=True)):
-                    process.kill()
+                process.kill()
 
 
 @contextmanager
@@ -103,6 +108,14 @@ def _ctrl_c_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _use_one_thread() -> None:
-    """The processes fill the cores already, and their kernels inherit this."""
+def _start_worker() -> None:
+    # The processes fill the cores already, and their kernels inherit this.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A parent that is killed outright has no chance to stop its workers."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        _kill_with_kernel(os.getpid())

@@ -122,6 +122,7 @@ def batch(
     ranks_per_node: int | None = None,
     price: str | Mapping[str, float] | None = None,
     gpu: str | None = None,
+    kind: str | None = None,
 ) -> pd.DataFrame:
     """Write each run's report, unless it is up to date, and then an index. A bad run stops nothing.
 
@@ -139,6 +140,8 @@ def batch(
         As for `load`, for every run.
     tile, sms, ranks_per_node, price, gpu : optional
         As for `analyse`, for every run.
+    kind : str, optional
+        As for `load`, for every run.
 
     Returns
     -------
@@ -155,7 +158,7 @@ def batch(
 
     options = only_set(
         {"order": order, "columns": columns, "group": group, "phases": phases, "unit": unit}
-        | {"pattern": pattern}
+        | {"pattern": pattern, "kind": kind}
         | {"tile": tile, "sms": sms, "ranks_per_node": ranks_per_node, "price": price, "gpu": gpu}
     )
     folder = Path(folder)

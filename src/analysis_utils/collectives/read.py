@@ -14,6 +14,7 @@ from analysis_utils.collectives.job import COLUMNS, usual_op
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.runs import Reading, dropped
+from analysis_utils.traces.events import is_trace
 
 _NAMES = r"all_?reduce|all_?gather|reduce_scatter|all_?to_?all|broadcast|barrier"
 _OP = re.compile(
@@ -29,7 +30,7 @@ _NUMERIC_HEADINGS = re.compile(r"rank|(?<!p2p_)seq|p2p_seq|record_id|pg_id|op_id
 
 
 def recognises(source: Source, options: Mapping[str, Any]) -> bool:
-    return is_dump(source) or is_a_log(source) or _is_pasted(source)
+    return not is_trace(source) and (is_dump(source) or is_a_log(source) or _is_pasted(source))
 
 
 def is_a_log(source: Source) -> bool:

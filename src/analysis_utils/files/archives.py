@@ -55,7 +55,7 @@ class _Unpacking:
                 yield source
                 return
             members = [
-                Source(path, stream.read())
+                _compressed(source) if path == source.path else Source(path, stream.read())
                 for path, stream in self._members_of(source)
                 if path == source.path or not path.name.startswith(".")
             ]
@@ -101,6 +101,11 @@ class _Unpacking:
                 for member in tar:
                     if member.isfile() and (stream := tar.extractfile(member)):
                         yield source.path / member.name.lstrip("/"), stream
+
+
+def _compressed(source: Source) -> Source:
+    opener: Any = _opener(source.head)
+    return Source(source.path, unpacked=lambda: opener(io.BytesIO(source.data)))
 
 
 class _TarEntry(tarfile.TarInfo):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from analysis_utils.errors import InputError
 from analysis_utils.files import limits
@@ -32,6 +32,8 @@ class Source:
     """For a member of an archive, or a pipe: what cannot be read from `path` again."""
     frame: pd.DataFrame | None = None
     """For Parquet or a DataFrame: the table, which has no text."""
+    unpacked: Callable[[], IO[bytes]] | None = None
+    """Opens a compressed file that is known to be whole. A folder of them fits no memory."""
 
     @property
     def name(self) -> str:
@@ -40,7 +42,7 @@ class Source:
     @cached_property
     def size(self) -> int:
         with self._open() as file:
-            return file.seek(0, os.SEEK_END)
+            return len(file.read()) if self.unpacked else file.seek(0, os.SEEK_END)
 
     @property
     def data(self) -> bytes:
@@ -62,8 +64,12 @@ class Source:
         return digest.hexdigest()
 
     @contextmanager
-    def _open(self) -> Iterator[io.BytesIO | io.BufferedReader]:
+    def _open(self) -> Iterator[IO[bytes]]:
         try:
+            if self.unpacked:
+                with self.unpacked() as stream:
+                    yield stream
+                return
             with self.path.open("rb") if self.content is None else io.BytesIO(self.content) as file:
                 if file.seek(0, os.SEEK_END) > limits.FILE_BYTES:
                     limit = limits.size(limits.FILE_BYTES)
@@ -92,8 +98,9 @@ class Source:
 
     @cached_property
     def top(self) -> str:
-        """The start of `text`, which is enough to recognise most formats."""
-        return self.utf8[:_TOP].decode(errors="ignore")
+        """The start of `text`, which is enough to recognise most formats. The rest is not read."""
+        with self._open() as file:
+            return as_utf8(file.read(_TOP)).decode(errors="ignore")
 
     def release(self) -> None:
         """Let go of the text, once it has been read."""

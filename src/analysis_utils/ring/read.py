@@ -14,7 +14,9 @@ from analysis_utils.errors import InputError
 from analysis_utils.files import json_text, limits
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import SECONDS_PER, join_files
+from analysis_utils.ring import timers
 from analysis_utils.runs import Reading, dropped
+from analysis_utils.traces.events import is_trace
 
 KEY = ["rank", "phase", "buffer", "step"]
 """The tidy table has these, `seconds` and `line`, with a row for each wait."""
@@ -28,10 +30,18 @@ _MOST_OTHER_KEYS = 10_000
 
 
 def recognises(source: Source, options: Mapping[str, Any]) -> bool:
-    return bool(_A_WAIT.search(source.text))
+    if is_trace(source):
+        return options["kind"] == "ring"
+    return timers.is_a_table(source) or bool(_A_WAIT.search(source.text))
 
 
-def read(sources: list[Source]) -> Reading:
+def read(sources: list[Source], unit: str | None = None) -> Reading:
+    if not any(map(is_trace, sources)) and all(map(timers.is_a_table, sources)):
+        return timers.of_tables(sources, unit)
+    if unit:
+        raise sources[0].error("states its own units, so `unit` does not apply.")
+    if traces := list(filter(is_trace, sources)):
+        return timers.of_traces(traces)
     others: dict[str, object] = {}
     table, notes = join_files(sources, lambda source: _read_one(source, others))
     table = table.astype({"phase": "category", "buffer": "category"})

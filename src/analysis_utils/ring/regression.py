@@ -6,6 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from analysis_utils.stats import two_way
+
+__all__ = ["rank_design", "two_way"]
+
 FORMULA = "wait ~ first_in_node + last_in_node"
 
 
@@ -16,19 +20,6 @@ class Split:
     """The extra wait at each end of a node, with its 95% interval."""
     result: Any
     """The statsmodels result behind `node_ends`; None if there are too few nodes."""
-
-
-def two_way(waits: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
-    """Least-squares rank and step effects of a grid, by alternating means.
-
-    That is the fit of `C(rank) + C(step)`, without a design matrix of a million rows.
-    """
-    centred = waits - waits.stack().mean()
-    by_rank = pd.Series(0.0, waits.index)
-    for _ in range(10 if waits.isna().any(axis=None) else 1):
-        by_step = centred.sub(by_rank, axis=0).mean()
-        by_rank = (centred - by_step).mean(axis=1)
-    return by_rank, by_step
 
 
 def rank_design(by_rank: pd.Series, ranks_per_node: int) -> pd.DataFrame:

@@ -19,9 +19,13 @@ from analysis_utils.report.blocks import (
 )
 from analysis_utils.ring import delays
 from analysis_utils.ring.delays import FEWEST_RANKS, Origin
+from analysis_utils.ring.job import JobAnalysis
 from analysis_utils.ring.results import RingResults, kind_name
 from analysis_utils.runs import Finding, Run
 from analysis_utils.wording import count, duration, listing, percent, ranges
+
+_COST_OF_A_CALL = 5e-5
+_NEARLY_ALL = 0.9
 
 
 class RingAnalysis(RingResults, Analysis):
@@ -40,14 +44,14 @@ class RingAnalysis(RingResults, Analysis):
         return _findings(self)
 
     def story(self) -> Story:
-
         return _story(self)
 
 
-def analyse(run: Run, ranks_per_node: int | None = None) -> RingAnalysis:
+def analyse(run: Run, ranks_per_node: int | None = None) -> Analysis:
     if ranks_per_node is not None and not (str(ranks_per_node).isdecimal() and int(ranks_per_node)):
         raise InputError(f"ranks_per_node is a positive whole number, not {ranks_per_node!r}.")
-    return RingAnalysis(run, {"ranks_per_node": ranks_per_node})
+    analysis = JobAnalysis if "job" in run.context else RingAnalysis
+    return analysis(run, {"ranks_per_node": ranks_per_node})
 
 
 def _findings(results: RingResults) -> list[Finding]:
@@ -163,6 +167,13 @@ def _typical(results: RingResults) -> Finding:
         if (equal := (seconds == typical).mean()) >= 0.5:
             timer += f", and {percent(equal)} of the waits have exactly the typical value"
     numbers = {"typical_seconds": typical, "resolution_seconds": resolution}
+    if typical <= _COST_OF_A_CALL and (seconds <= 1.5 * typical).mean() >= _NEARLY_ALL:
+        floor = (
+            "That may be only the cost of calling wait(), which does not block under NCCL. "
+            "A profiler trace from each rank would show the waits on the GPU."
+        )
+        title = f"Nearly all waits sit on a floor of {duration(typical)}"
+        return Finding(title, f"{floor} {timer}.", numbers)
     return Finding(f"The typical wait is {duration(typical)}", f"{timer}.", numbers)
 
 

@@ -25,7 +25,10 @@ class RingResults(Results):
         self.grids = {
             phase: delays.grid(waits) for phase, waits in run.table.groupby("phase", observed=True)
         }
-        self.rings = {phase: grid for phase, grid in self.grids.items() if delays.can_follow(grid)}
+        is_a_ring = "job" not in run.context  # traces and timers come from any kind of job
+        self.rings = {
+            p: grid for p, grid in self.grids.items() if is_a_ring and delays.can_follow(grid)
+        }
         """Those `grids`, of ranks by steps, in which delay can be followed."""
         found = [
             o
@@ -78,6 +81,8 @@ class RingResults(Results):
     @cached_property
     def missing(self) -> dict[str, Any]:
         """Gaps below the highest rank and step seen. What lies above them cannot be known."""
+        if job := self.run.context.get("job"):
+            return {"ranks": job["missing"], "steps": []}
         table, gaps = self.run.table, []
         ranks = set(table["rank"].unique().tolist())
         for (phase, buffer), waits in table.groupby(["phase", "buffer"], observed=True):
@@ -96,12 +101,13 @@ class RingResults(Results):
                         "steps_of_some_ranks": partial,
                     }
                 )
-        return {"ranks": sorted(set(range(max(ranks))) - ranks), "steps": gaps}
+        return {"ranks": sorted(set(range(max(ranks, default=0))) - ranks), "steps": gaps}
 
     def details(self) -> dict[str, Any]:
         total = self.run.table.seconds.sum()
         return {
             "stragglers": self.stragglers,
+            "slowdown": None,  # which takes the ranks' working times
             "spikes": self.spikes[["rank", "phase", "buffer", "step", "seconds"]].head(
                 _MOST_LISTED
             ),

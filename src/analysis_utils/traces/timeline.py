@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from analysis_utils.traces.events import Autograd, Device, Event, Launch, Trace, args_of
+from analysis_utils.errors import InputError
+from analysis_utils.files.sources import Source
+from analysis_utils.traces.events import Autograd, Device, Event, Launch, Trace, args_of, decode
 from analysis_utils.wording import folded
 
 _OPERATIONS = ("cpu_op", "operator")
@@ -32,7 +34,12 @@ class Launched(NamedTuple):
 
 
 class Timeline:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        try:
+            trace, self.notes = decode(source)
+        finally:
+            source.release()
         by_category: dict[str, list[Event]] = defaultdict(list)
         steps, modules = [], []
         for number, event in enumerate(trace.trace_events, start=1):
@@ -66,6 +73,11 @@ class Timeline:
         self.has_paths = any(module.cat == "user_annotation" for module in modules)
         self.step_count = len({step.name for step in steps})
         self._steps, self._modules = Spans(steps, any_thread=True), Spans(modules)
+        if not self.kernels and not self.operations:
+            cause = "is a trace with no PyTorch operation and no GPU kernel."
+            raise source.error(f"{cause} Record it with torch.profiler.")
+        if self.restarts:
+            self.notes.append(f"The file holds {len(self.restarts) + 1} recordings, merged.")
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -148,6 +160,28 @@ class Timeline:
         for event in events:
             parts[event.pid, bisect_right(self.restarts, event.ts)].append(event)
         return parts.values()
+
+
+def each_timeline(sources: list[Source], notes: list[str]) -> Iterator[tuple[int, Timeline]]:
+    """One at a time, each with its rank. A copy or an unreadable trace adds to `notes`."""
+    seen: dict[tuple[object, ...], Source] = {}
+    refusals = []
+    for source in sources:
+        try:
+            timeline = Timeline(source)
+        except InputError as error:
+            refusals.append(error)
+            continue
+        if (first := seen.setdefault(timeline.identity, source)) is not source:
+            notes.append(f"{source.name} is a copy of {first.name}, and counts once.")
+            continue
+        number = len(seen) - 1 if timeline.rank is None else timeline.rank
+        notes += [f"{source.name}: {note}" if sources[1:] else note for note in timeline.notes]
+        yield number, timeline
+        del timeline  # before the next one is decoded
+    if not seen:
+        raise refusals[0]
+    notes += [f"Skipped {error}" for error in refusals]
 
 
 def sequence_of(event: Event) -> int | None:

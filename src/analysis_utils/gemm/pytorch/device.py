@@ -20,6 +20,7 @@ from analysis_utils.files.sources import Source
 from analysis_utils.gemm.pytorch.plan import Shape
 from analysis_utils.gemm.read.trace import read_rank
 from analysis_utils.gemm.shapes import as_measured
+from analysis_utils.traces.timeline import Timeline
 
 _WARM_UP, _CALLS = 3, 15
 _FLUSHED_BYTES = 2**28
@@ -93,7 +94,7 @@ class Device:
                 if self.is_gpu:
                     torch.cuda.synchronize()
             profiler.export_chrome_trace(str(path := Path(folder) / "trace.json"))
-            rows = read_rank(Source(path)).rows
+            rows = read_rank(Timeline(Source(path))).rows
         return {name: rows[0][name] if rows else "" for name in ("kernel", "grid")}
 
     def _between_events(self, call: Callable[[], object]) -> tuple[float, int | None]:

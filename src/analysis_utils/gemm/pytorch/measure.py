@@ -68,7 +68,9 @@ def _name_the_kernels(journal: Journal, on: Device) -> None:
     unnamed = {shape: rows for shape, rows in journal.timed().items() if not rows[-1]["kernel"]}
     try:
         for shape in tqdm(unnamed, "Naming kernels", mininterval=_SECONDS_BETWEEN_UPDATES):
-            with suppress(RuntimeError):  # a machine may forbid profiling; the times still stand
+            with suppress(
+                RuntimeError, InputError
+            ):  # a machine may forbid profiling; the times still stand
                 found = on.kernel(shape)
                 for row in unnamed[shape]:
                     row.update(found)

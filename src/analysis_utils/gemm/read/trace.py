@@ -16,8 +16,9 @@ from analysis_utils.gemm import kernel_names
 from analysis_utils.gemm.read import operations
 from analysis_utils.gemm.shapes import SIZES, TIDY_COLUMNS, TRACE_COLUMNS, flops
 from analysis_utils.runs import Reading
-from analysis_utils.traces.events import Device, Event, Inputs, Launch, args_of, decode
-from analysis_utils.traces.timeline import Launched, Spans, Timeline, sequence_of
+from analysis_utils.traces import ranks
+from analysis_utils.traces.events import Device, Event, Inputs, Launch, args_of
+from analysis_utils.traces.timeline import Launched, Spans, Timeline, each_timeline, sequence_of
 
 _LABELS = ["dtype", "contiguous", "device", "sms", "kernel", "grid"]
 _COLUMN_TYPES = {
@@ -39,7 +40,7 @@ _purpose = cache(kernel_names.purpose)
 class Rank:
     """What is kept of one trace, so that its events need not stay in memory."""
 
-    number: int | None
+    number: int
     device: Device
     ran_on_gpu: bool
     operations: int
@@ -60,49 +61,33 @@ class Rank:
     breakdown: dict[str, float] = field(default_factory=dict)
     has_shapes: bool = False
     has_paths: bool = False
-    identity: tuple[object, ...] = ()
-    notes: list[str] = field(default_factory=list)
+    timings: ranks.Timings | None = None
 
 
 def read(sources: list[Source]) -> Reading:
     """The context's `trace` says what the rows do not: the GPU, and its other kernels."""
-    ranks: dict[Source, Rank] = {}
-
-    def read_one(source: Source) -> tuple[pd.DataFrame, list[str]]:
-        rank = read_rank(source)
-        for other, known in ranks.items():
-            if known.identity == rank.identity:
-                raise source.error(f"is a copy of {other.name}, which counts once.")
-        ranks[source] = rank
-        return _table(rank, len(ranks) - 1 if rank.number is None else rank.number), _notes(rank)
-
-    table, notes = join_files(sources, read_one, skip_bad=True)
-    (first, reference), *others = ranks.items()
-    for source, rank in others:
+    notes: list[str] = []
+    found: dict[Source, Rank] = {}
+    for number, timeline in each_timeline(sources, notes):
+        rank = found[timeline.source] = read_rank(timeline, number)
+        rank.timings = ranks.timings_of(timeline) if sources[1:] else None
+        first, reference = next(iter(found.items()))
         if _ran_on(rank) != _ran_on(reference):
-            raise source.error(
+            raise timeline.source.error(
                 f"ran on {_ran_on(rank)}, but {first.name} on {_ran_on(reference)}, so they "
                 "are not one job. Name one of them, or use compare."
             )
-    return table, notes, {"trace": _context(list(ranks.values()))}
+    table, about_rows = join_files(
+        list(found), lambda file: (_table(found[file]), _notes(found[file]))
+    )
+    return table, notes + about_rows, {"trace": _context(list(found.values()))}
 
 
-def read_rank(source: Source) -> Rank:
-    try:
-        trace, notes = decode(source)
-    finally:
-        source.release()
-    timeline = Timeline(trace)
-    if not timeline.kernels and not timeline.operations:
-        raise source.error(
-            "is a trace with no PyTorch operation and no GPU kernel. Record it with torch.profiler."
-        )
+def read_rank(timeline: Timeline, number: int = 0) -> Rank:
     counts = len(timeline.operations), timeline.step_count
-    rank = Rank(timeline.rank, timeline.device, bool(timeline.kernels), *counts)
-    rank.identity, rank.notes, rank.has_paths = timeline.identity, notes, timeline.has_paths
+    rank = Rank(number, timeline.device, bool(timeline.kernels), *counts)
+    rank.has_paths = timeline.has_paths
     rank.has_shapes = any(args_of(event, Inputs).dims for event in timeline.operations[:200])
-    if timeline.restarts:
-        rank.notes.append(f"The file holds {len(timeline.restarts) + 1} recordings, merged.")
     products = operations.matmuls(timeline)
     purposes, in_attention = _add_attention(rank, timeline, products)
     judged = _add_rows(rank, timeline, products, in_attention, purposes)
@@ -222,16 +207,16 @@ def _ran_on(rank: Rank) -> str:
     return rank.device.name or "an unnamed GPU" if rank.ran_on_gpu else "no GPU"
 
 
-def _table(rank: Rank, number: int) -> pd.DataFrame:
+def _table(rank: Rank) -> pd.DataFrame:
     table = pd.DataFrame(rank.rows, columns=list(_COLUMN_TYPES))
-    about = {"device": rank.device.name, "sms": str(rank.device.num_sms or ""), "rank": number}
+    about = {"device": rank.device.name, "sms": str(rank.device.num_sms or ""), "rank": rank.number}
     table = table.assign(**about).astype(_COLUMN_TYPES)
     table["tflops"] = flops(table) / table.seconds / 1e12
     return table[[*TIDY_COLUMNS, *_LABELS, *TRACE_COLUMNS]]
 
 
 def _notes(rank: Rank) -> list[str]:
-    notes = rank.notes + [
+    notes = [
         f"Left out {wording.count(len(places), 'matmul')} (event {wording.ranges(places, 3)}): "
         f"{_REASONS[reason]}."
         for reason, places in rank.left_out.items()
@@ -247,27 +232,30 @@ def _notes(rank: Rank) -> list[str]:
     return notes
 
 
-def _context(ranks: list[Rank]) -> dict[str, Any]:
+def _context(found: list[Rank]) -> dict[str, Any]:
     listed = [
         (purpose, kernel_names.short(name), len(seconds), sum(seconds))
-        for rank in ranks
+        for rank in found
         for (purpose, name), seconds in rank.other_kernels.items()
     ]
     others = pd.DataFrame(listed, columns=["purpose", "kernel", "launches", "seconds"])
+    timings = {rank.number: rank.timings for rank in found if rank.timings}
+    communicate = len(timings) > 1 and all(len(each.calls) for each in timings.values())
     return {
-        "device": ranks[0].device.name,
-        "sms": ranks[0].device.num_sms or None,
-        "ran_on_gpu": ranks[0].ran_on_gpu,
-        "files": len(ranks),
-        "steps": sum(rank.steps for rank in ranks),
-        "replayed": sum(rank.replayed for rank in ranks),
-        "attention": _totals([call for rank in ranks for call in rank.attention]),
-        "unread": _totals([{"op": op, "seconds": t} for rank in ranks for op, t in rank.unread]),
-        "breakdown": dict(pd.DataFrame(rank.breakdown for rank in ranks).sum().items()),
-        "without_shapes": sum(len(rank.left_out.get("no shapes", [])) for rank in ranks),
-        "has_paths": any(rank.has_paths for rank in ranks),
-        "has_shapes": any(rank.has_shapes for rank in ranks),
-        "operations": sum(rank.operations for rank in ranks),
+        "ranks": ranks.job_of(timings)[1] if communicate else None,
+        "device": found[0].device.name,
+        "sms": found[0].device.num_sms or None,
+        "ran_on_gpu": found[0].ran_on_gpu,
+        "files": len(found),
+        "steps": sum(rank.steps for rank in found),
+        "replayed": sum(rank.replayed for rank in found),
+        "attention": _totals([call for rank in found for call in rank.attention]),
+        "unread": _totals([{"op": op, "seconds": t} for rank in found for op, t in rank.unread]),
+        "breakdown": dict(pd.DataFrame(rank.breakdown for rank in found).sum().items()),
+        "without_shapes": sum(len(rank.left_out.get("no shapes", [])) for rank in found),
+        "has_paths": any(rank.has_paths for rank in found),
+        "has_shapes": any(rank.has_shapes for rank in found),
+        "operations": sum(rank.operations for rank in found),
         "others": others.groupby(["purpose", "kernel"], as_index=False).sum().to_dict("records"),
     }
 

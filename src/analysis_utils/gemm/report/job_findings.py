@@ -52,10 +52,11 @@ def write(job: JobResults) -> list[Finding]:
     if not changes and len(job.shapes):
         stake = np.nan_to_num(settings.USUALLY_GAINED * job.matmul_seconds)
         changes, further = [(stake, finding) for finding in further or [_fine(job)]], []
-    at_stake = [*changes, *_fusing(job), *_where_the_time_went(job)]
+    at_stake = [*changes, *_fusing(job), *_where_the_time_went(job), *_waiting(job)]
     ordered = [finding for _, finding in sorted(at_stake, key=lambda pair: -pair[0])]
     if job.shapes.empty or job.shapeless_seconds > job.matmul_seconds:
-        ordered.insert(0, _no_shapes(job))
+        after_waits = len(_waiting(job)) if job.ranks and job.ranks.stragglers else 0
+        ordered.insert(after_waits, _no_shapes(job))
     return ordered + _basis(job) + further + _unread(job) + _no_modules(job, named)
 
 
@@ -206,6 +207,18 @@ def _where_the_time_went(job: JobResults) -> list[AtStake]:
     return [(settings.USUALLY_GAINED * max(others, default=0), Finding(title, detail, numbers))]
 
 
+def _waiting(job: JobResults) -> list[AtStake]:
+    """A slow rank or stage ranks by what it costs. Otherwise waiting follows all that can gain."""
+    if not (ranks := job.ranks):
+        return []
+    has_a_cause = ranks.slowdown and (ranks.stragglers or ranks.heavy_stages)
+    lost = 1 - 1 / ranks.slowdown[0] if has_a_cause and ranks.slowdown else 0
+    stake = (
+        lost * ranks.lengths.sum() * len(ranks.work) if job.is_measured else np.inf if lost else 0
+    )
+    return [(stake, finding) for finding in ranks.findings()]
+
+
 def _timeline(breakdown: dict[str, float] | None) -> str:
     """A table of format 1 may have no breakdown."""
     if not breakdown:
@@ -240,7 +253,7 @@ def _basis(job: JobResults) -> list[Finding]:
     """What the times and savings rest on."""
     profile, has_savings = job.profile, job.sizes.saving.notna().any()
     assumed = sizes.ASSUMED if has_savings else ""
-    if not job.is_measured:
+    if not job.is_measured and len(job.calls):
         return [_predicted(job, assumed)]
     if job.sizes.empty:
         return []

@@ -1,7 +1,7 @@
 """A trace as a table of calls, and its results: where the time went, and the sizes to change."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,9 @@ from analysis_utils.gemm.sizing import calls, gains, sizes, step, trimming
 from analysis_utils.gemm.sizing.prices import Prices, ProfilePrices
 from analysis_utils.gemm.sizing.sizes import NEW_SIZES
 from analysis_utils.runs import Results, Run
+
+if TYPE_CHECKING:
+    from analysis_utils.traces.stragglers import Stragglers
 
 KEY = [*SIZES, "dtype", "contiguous", "kernel"]
 JOB_COLUMNS = {
@@ -132,6 +135,15 @@ class JobResults(Results):
         first, second, softmax = (self.prices.price(part).predicted for part in parts)
         return (first + second) * (1 + attention.is_backward) + softmax
 
+    @cached_property
+    def ranks(self) -> "Stragglers | None":
+        """Who waits for whom, if there are several ranks that communicate."""
+        if not (context := self.trace.get("ranks")):
+            return None
+        from analysis_utils.traces.stragglers import Stragglers  # which needs scipy
+
+        return Stragglers(context)
+
     @property
     def unread(self) -> pd.DataFrame:
         """The operations and kernels that multiply matrices, but were not judged."""
@@ -215,6 +227,7 @@ class JobResults(Results):
             "attention": self.attention,
             "unread": self.unread,
             "breakdown": self.breakdown,
+            "stragglers": self.ranks.stragglers if self.ranks else [],
         }
         hardware = {"tile": None, "sms": self.sms, "overhead_seconds": None}
         return {"job": job, "hardware": hardware, "noise": None} | {key: [] for key in _OF_A_SWEEP}
