@@ -8,13 +8,13 @@ from measuring import header, row
 
 # isort: split
 from judge_pipeline import FORMS, verdicts
-from simulate_pipeline import simulate
+from simulate_pipeline import LEFT_AS, simulate
 
 os.environ["ANALYSIS_UTILS_PROCESSED"] = __file__  # no folder, so that nothing is cached
 tally = Counter()
 for seed in range(int(sys.argv[1]) if sys.argv[1:] else 1000):
     job = simulate(seed)
-    for form, (fault, suspects) in verdicts(job).items():
+    for form, (fault, suspects) in verdicts(job, list(LEFT_AS)[seed % len(LEFT_AS)]).items():
         outcomes = {
             "healthy": not job.fault,
             "false": not job.fault and fault is not None,

@@ -11,14 +11,14 @@ import analysis_utils as au
 FORMS = ["full dumps", "wrapped dumps", "pending-only dumps", "log"]
 
 
-def verdicts(job):
+def verdicts(job, left_as="written"):
     """By form: the fault and the suspects. A healthy job's log tells of no hang."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         options = [{}, {"buffer": 40}, {"only_pending": True}]
         runs = [save(pipeline.dumps(job, **own), folder / str(i)) for i, own in enumerate(options)]
         if job.fault:
-            (folder / "log").write_text(pipeline.log(job))
+            (folder / "log").write_text(pipeline.log(job, left_as=left_as))
             runs.append(folder / "log")
         found = [au.analyse(au.load(run)).summary for run in runs]
     return {

@@ -1,5 +1,7 @@
 """Simulated jobs with real pipeline schedules and a ring exchange, run until nothing moves."""
 
+import re
+import textwrap
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -234,7 +236,45 @@ def dumps(job, only_pending=False, buffer=2000):
         yield rank, {"version": "2.10", "pg_config": config, "pg_status": status, "entries": kept}
 
 
-def log(job, seed=0):
+def _wrapped(text, rng):
+    width = rng.integers(72, 240)
+    pieces = (line[i : i + width] for line in text.split("\n") for i in range(0, len(line), width))
+    return "\n".join(piece.rstrip() for piece in pieces) + "\n"
+
+
+def _glued(text, rng):
+    return re.sub(r"\n(?=\[rank)", lambda end: "" if rng.random() < 0.4 else end[0], text)
+
+
+def _behind_a_progress_bar(text, rng):
+    bar = "\r 45%|####5     | 450/1000 [10:00<12:00, 1.2s/it]" * 600
+    return re.sub(r"(?m)^(?=\[rank)", lambda _: bar if rng.random() < 0.3 else "", text)
+
+
+LEFT_AS = {
+    "written": lambda text, rng: text,
+    "wrapped": _wrapped,
+    "wrapped at spaces": lambda text, rng: "\n".join(
+        textwrap.fill(line, 100, break_on_hyphens=False) for line in text.split("\n")
+    ),
+    "glued": _glued,
+    "behind a progress bar": _behind_a_progress_bar,
+    "with new fields": lambda text, rng: text.replace(
+        ", last completed", ", last started work: -1, last completed"
+    ).replace(", OpType", ", Stream=7, OpType"),
+    "blocking wait": lambda text, rng: re.sub(
+        r"Watchdog caught[^:]*: (.*\)) ran for.*", r"Work \1 timed out in blocking wait.", text
+    ),
+    "among debug lines": lambda text, rng: text.replace(
+        "\n",
+        "\nnode:7:7 [0] NCCL INFO AllReduce: opCount 0 sendbuff 0x7f recvbuff 0x7f count 8 "
+        "datatype 7 op 0 root 0 comm 0x55 [nranks=4] stream 0x56\n",
+    ),
+}
+"""What terminals, launchers and other releases make of a log. None may change the verdict."""
+
+
+def log(job, seed=0, left_as="written"):
     """Each group's watchdog tells of its oldest pending work. A rank may die after the first."""
     rng = np.random.default_rng(seed)
     lines = [f"[rank{rank}]: step 4, loss 2.5, time_s 0.5" for rank in job.programs]
@@ -259,4 +299,4 @@ def log(job, seed=0):
                 f"work sequence id: {seq} PG status: last enqueued work: {seq}, last completed "
                 f"work: {seq - 1}",
             ]
-    return "\n".join(lines) + "\n"
+    return LEFT_AS[left_as]("\n".join(lines) + "\n", rng)

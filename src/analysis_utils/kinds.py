@@ -305,6 +305,8 @@ def kind_of(
     if found:
         examples = wording.listing(f"{kind} ({files[0].name})" for kind, files in found.items())
         raise InputError(f"{run}: holds runs of several kinds: {examples}. Name one of them.")
+    if settled in (None, "collectives") and any(map(reader("collectives").may_be_a_log, sources)):
+        return "collectives", sources
     raise _unrecognised(sources, run, known)
 
 

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import simulate_pipeline as pipeline
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import FIXTURES, analysed
@@ -61,6 +62,12 @@ def verdict(run):
         ("hangs/fingerprint.log", "op_mismatch", [], "#485"),
         ("hangs/ras.txt", "missing_call", [0, 1, 2, 3, 6, 7], "Ranks 4-5 got ahead"),
         ("hangs/plain_names.md", "size_mismatch", [2], "[[640]] from rank 2"),
+        ("logs/glued.log", "stalled", [], "Ranks 0-3 timed out"),
+        ("logs/tqdm.log.gz", "stalled", [], "Ranks 0-3 timed out"),
+        ("logs/subgroup_new.log", "missing_call", [2], "of group 3"),
+        ("logs/blocking_wait.log", "no_dump", [], "#43379"),
+        ("logs/ecc.log", "missing_call", [12], "uncorrectable ECC error"),
+        ("logs/nccl_opcount.log", "size_mismatch", [0], "[[25503912]] from rank 0"),
         ("fingerprints/size.log", "size_mismatch", [2], "[[16]] from rank 2"),
         ("fingerprints/dtype.log", "dtype_mismatch", [1], "Double from rank 1"),
         ("fingerprints/op.log", "op_mismatch", [0], "broadcast from rank 0"),
@@ -149,3 +156,60 @@ def test_any_part_of_a_log_blames_no_rank_that_agrees(tmp_path_factory, data):
     (path := tmp_path_factory.mktemp("part") / "log").write_text("\n".join(part))
     fault, suspects = verdict(path)
     assert fault != "size_mismatch" or suspects in ([], [2])
+
+
+def test_wrapped_lines_are_joined():
+    table = au.load(FIXTURES / "logs" / "wrapped_watchdog.log").table
+    assert table.op.tolist() == ["nccl:_all_gather_base", "nccl:broadcast", "nccl:broadcast"]
+    assert table.sizes.tolist() == ["[[513]]", "[[5164000]]", "[[5164000]]"]
+
+
+@pytest.mark.parametrize("left_as", list(pipeline.LEFT_AS)[1:])
+def test_what_a_terminal_does_to_a_log_changes_no_row(write, left_as):
+    for seed, job in enumerate(filter(lambda job: job.fault, map(pipeline.simulate, range(12)))):
+        clean, left = (au.load(write(pipeline.log(job, seed, way))) for way in ("written", left_as))
+        assert left.table.drop(columns="line").equals(clean.table.drop(columns="line"))
+        assert left.notes == clean.notes
+        assert [e["rank"] for e in left.context["errors"]] == [
+            e["rank"] for e in clean.context["errors"]
+        ]
+
+
+def test_a_line_that_cannot_be_read_is_noted_and_blames_no_silent_rank(write):
+    others = "".join(timeout(rank) for rank in (0, 1, 3))
+    assert verdict(write(others))[1] == [2]
+    garbled = "[E102 03:04:05.1 ProcessGroupNCCL.cpp:616] failure detected by watchdog, new words\n"
+    analysis = au.analyse(au.load(write(others + garbled)))
+    assert analysis.suspect_ranks == [] and "line 7" in analysis.run.notes[0]
+    assert "1 line of the watchdog could not be read" in " ".join(analysis.findings)
+
+
+def debug_lines(sizes, counts=True, created=False):
+    """`sizes` has those of each rank's calls."""
+    lines = []
+    for rank, own in enumerate(sizes):
+        start = f"node{rank // 2}:1{rank}:1{rank} [{rank % 2}] NCCL INFO "
+        if created:
+            lines.append(f"{start}comm 0xa{rank} rank {rank} nranks 4 cudaDev 0 commId 0x9 - Init")
+        lines += [
+            f"{start}AllReduce: opCount {i if counts else 0:x} sendbuff 0x1 recvbuff 0x1 count "
+            f"{size} datatype 7 op 0 root 0 comm 0xa{rank} [nranks=4] stream 0x5"
+            for i, size in enumerate(own)
+        ]
+    return "\n".join(lines)
+
+
+def test_debug_lines_are_matched_by_their_order_or_their_count(write):
+    usual, odd = [8, 16, 32], [8, 17, 32]
+    whole = {"counts": False, "created": True}
+    assert verdict(write(debug_lines([usual, usual, odd, usual], **whole))) == (
+        "size_mismatch",
+        [2],
+    )
+    assert verdict(write(debug_lines([usual] * 3 + [[8]], **whole))) == ("missing_call", [3])
+    assert verdict(write(debug_lines([usual] * 4, **whole))) == (None, [])
+    # Two hosts, and no line that states a rank.
+    assert verdict(write(debug_lines([usual, usual, odd, usual]))) == ("size_mismatch", [])
+    assert verdict(write(debug_lines([usual] * 4))) == (None, [])
+    with pytest.raises(au.InputError, match="which calls belong together"):
+        au.load(write(debug_lines([usual, usual, odd, usual], counts=False)))

@@ -57,7 +57,9 @@ def _error(job: Job, errors: list[dict[str, Any]]) -> Finding:
     ranks, first = sorted({logged["rank"] for logged in errors} - {None}), errors[0]
     where = f"{'Rank' if len(ranks) == 1 else 'Ranks'} {ranges(ranks)}" if ranks else "A rank"
     title = f"{where} failed before the hang, which is the likely root"
-    if not ranks and not first["is_fatal"]:
+    if job.log.get("source") == "crash":
+        title = f"{where} failed with a fatal error, and the log shows no timeout"
+    elif not ranks and not first["is_fatal"]:
         title = "An exception came before the hang, and may be its root"
     detail = f"On line {first['line']:,} of {first['file']}: “{first['text']}”"
     return Finding(title, detail, {"suspect_ranks": ranks, "line": first["line"]})
@@ -67,6 +69,9 @@ def _limits_of_the_log(job: Job) -> list[Finding]:
     if job.log["source"] == "ras":
         detail = "A running job shows small gaps too. It hangs only if the counts stay as they are."
         findings = [Finding("A RAS report is one moment", detail)] if job.heads else []
+    elif job.log["source"] == "nccl_debug" and not job.entries.pending.all():
+        detail = "A rank may also seem to lag because its last lines were never written or copied."
+        findings = [Finding("The log may be partial", detail)]
     elif job.has_ranks and job.log["source"] == "watchdog":
         silent = (
             f"It has no watchdog line of {who(job, job.without_dump)}. " if job.without_dump else ""
@@ -75,6 +80,10 @@ def _limits_of_the_log(job: Job) -> list[Finding]:
         findings = [Finding("The log may be partial", detail, {"ranks": job.without_dump})]
     else:
         findings = []
+    if unreadable := job.log.get("unreadable"):
+        title = f"{count(unreadable, 'line')} of the watchdog could not be read"
+        detail = "The verdict rests on the other lines, and blames no rank for being silent."
+        findings.insert(0, Finding(title, detail, {"lines": unreadable}))
     if not job.has_ranks:
         detail = "Its numbers count within a process group, and are not the ranks of the job."
         findings.append(Finding("The log gives no global ranks, so none can be named", detail))
@@ -90,7 +99,7 @@ def _dumps_would_tell(results: HangResults) -> list[Finding]:
 
 def _no_fault(job: Job) -> Finding:
     if job.log:
-        return Finding("No fault was found", "The report shows no rank behind the others.")
+        return Finding("No fault was found", "It shows no rank behind the others.")
     calls = len(job.collectives.drop_duplicates(["group", "seq"]))
     return Finding(
         "No fault was found",
@@ -269,7 +278,7 @@ def _mismatch(job: Job, cause: Cause) -> tuple[str, str]:
         )
     return (
         f"{capital(who(job, cause.suspects))} disagreed with the others on {what}",
-        f"{got} The smaller side is the first suspect, but it need not be the one in error.",
+        f"{got} The ranks in the minority are the first suspects, but they need not be in error.",
     )
 
 

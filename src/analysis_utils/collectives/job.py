@@ -46,6 +46,7 @@ def usual_op(name: str) -> str:
         .replace("alltoall", "all_to_all")
         .replace("allr", "all_r")
         .replace("allg", "all_g")
+        .replace("reducescatter", "reduce_scatter")
     )
 
 

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby, product
+from itertools import groupby, pairwise, product
 from typing import Any
 
 from analysis_utils import wording
@@ -19,7 +19,14 @@ _LAUNCHER = re.compile(
     r"|\([^)]{0,60}pid=[^)]{1,60}\)))*+"
 )
 _TIME = re.compile(r"\[[EWF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)")
-_GLUED = re.compile(r"(?<=\.)\s*(?=\[rank\d+\]:\[|\[E[\d ])")
+_STAMP = r"\[[EWIF][\d :.]{1,32}\w{1,40}\.[ch]pp:"
+_MESSAGE_START = re.compile(rf"(?:\[(?:default|rank)\d+\]: ?)++(?:{_STAMP})?|{_STAMP}")
+_MESSAGE_END = re.compile(
+    r"Timeout\(ms\)=\d+\) (?:ran for \d+ milliseconds before timing out|timed out in blocking wait)"
+    r"|last completed (?:NCCL )?work: -?\d"
+)
+_LONGEST_WRAPPED = 2000
+_IN_DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,6})\]")
 _DAYS_BEFORE = [0, 0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334]
 
 RESTART_NEEDLES = [b"estart"]
@@ -45,6 +52,8 @@ class Line:
     file: Source
     number: int
     text: str
+    end: int = 0
+    """Where the next line starts in the file."""
 
     @cached_property
     def rank(self) -> int | None:
@@ -55,8 +64,7 @@ class Line:
     @cached_property
     def launcher(self) -> str:
         """What Slurm, DeepSpeed, Ray or torchrun put in front: a node, or else a process."""
-        found = _LAUNCHER.match(self.text)
-        return re.sub(r"\s|what\(\):|\w*(?:Error|Exception):", "", found[0] if found else "")
+        return re.sub(r"\s|what\(\):|\w*(?:Error|Exception):", "", _prefix(self.text))
 
     @cached_property
     def seconds(self) -> int | None:
@@ -69,24 +77,75 @@ class Line:
 
 def holding(source: Source, needles: Iterable[bytes]) -> list[Line]:
     """Searching for plain bytes is many times faster than for an expression."""
-    data, spans = source.utf8, set()
+    data, found_at = source.utf8, []
     for window, needle in product(range(0, len(data), _WINDOW), needles):
-        end, stop = window, window + _WINDOW + len(needle)
-        while (found := data.find(needle, end, stop)) >= 0:
-            start, end = data.rfind(b"\n", 0, found) + 1, data.find(b"\n", found) + 1 or len(data)
-            spans.add((start, min(end, start + _LONGEST)))
-    lines, number, counted = [], 1, 0
-    for start, end in sorted(spans):
-        number, counted = number + data.count(b"\n", counted, start), start
-        text = data[start:end].decode(errors="replace").rstrip()
-        lines += [Line(source, number, part) for part in _GLUED.split(text)]
-    return lines
+        at, stop = window - 1, window + _WINDOW + len(needle) - 1
+        while (at := data.find(needle, at + 1, stop)) >= 0:
+            found_at.append(at)
+    lines, number, counted, end = [], 1, 0, 0
+    for at in sorted(found_at):
+        if at >= end:  # of a very long line, only the text around the needle is kept
+            lowest, highest = max(at - _LONGEST, end), min(at + _LONGEST, len(data))
+            start = data.rfind(b"\n", lowest, at) + 1 or lowest
+            end = data.find(b"\n", at, highest) + 1 or highest
+            number, counted = number + data.count(b"\n", counted, start), start
+            text = data[start:end].decode(errors="replace").rstrip()
+            lines.append(Line(source, number, text, end))
+    return [message for line in _unwrapped(lines) for message in _messages(line)]
+
+
+def _unwrapped(lines: list[Line]) -> list[Line]:
+    """A terminal breaks a line anywhere, and a mail at a space. Undo whichever mends more."""
+    width = max((len(line.text) for line in lines if re.search(_STAMP, line.text)), default=0)
+    if not 0 < width < _LONGEST_WRAPPED:
+        return lines
+    readings = [
+        lines,
+        _joined(lines, width, at_spaces=False),
+        _joined(lines, width, at_spaces=True),
+    ]
+    return max(readings, key=lambda own: sum(len(_MESSAGE_END.findall(line.text)) for line in own))
+
+
+def _joined(lines: list[Line], width: int, at_spaces: bool) -> list[Line]:
+    joined, taken = [], 0
+    for line in lines:
+        if line.number <= taken:
+            continue
+        text, last, taken = line.text, line.text, line.number
+        following = line.file.utf8[line.end : line.end + _LONGEST_WRAPPED]
+        for piece in following.decode(errors="replace").split("\n"):
+            overflow = len(piece.partition(" ")[0]) if at_spaces else 1
+            if not piece or len(last) + overflow < width or _starts_a_message(piece):
+                break
+            text += (" " if at_spaces else " " * (width - len(last))) + piece.rstrip()
+            last, taken = piece.rstrip(), taken + 1
+        joined.append(replace(line, text=text))
+    return joined
+
+
+def _starts_a_message(text: str) -> bool:
+    return bool(_MESSAGE_START.match(text[len(_prefix(text)) :].lstrip())) or "what():" in text
+
+
+def _prefix(text: str) -> str:
+    return found[0] if (found := _LAUNCHER.match(text)) else ""
+
+
+def _messages(line: Line) -> list[Line]:
+    """Ranks that write at once share a line, with each other or with a progress bar."""
+    prefix = _prefix(line.text)
+    starts = (found.start() for found in _MESSAGE_START.finditer(line.text))
+    cuts = [start for start in starts if line.text[len(prefix) : start].strip()]
+    first, *others = (line.text[a:b] for a, b in pairwise([0, *cuts, len(line.text)]))
+    glued = (text if text.startswith("[default") else prefix + text for text in others)
+    return [replace(line, text=text) for text in (first, *glued)]
 
 
 @dataclass
 class Evidence:
     source: str
-    """One of "watchdog", "fingerprints" and "ras"."""
+    """One of "watchdog", "fingerprints", "ras", "nccl_debug" and "crash"."""
     rows: list[dict[str, Any]]
     """Of the tidy table, with `group_rank` and `line`. Without a `rank`, one for each process."""
     notes: list[str] = field(default_factory=list)
@@ -98,7 +157,8 @@ class Evidence:
     errors: list[dict[str, Any]] = field(default_factory=list)
     names_groups: bool = True
     is_partial: bool = False
-    """The log says itself that it leaves lines out."""
+    """The log says itself that it leaves lines out, or some of them cannot be read."""
+    unreadable: int = 0
 
 
 def evenly_spaced(known: dict[int, int], size: int) -> list[int] | None:
@@ -156,11 +216,14 @@ def errors_before(lines: list[Line], events: list[Line]) -> list[dict[str, Any]]
         is_late = line.number >= ends.get(line.file, line.number + 1)
         if is_late or not (fatal or raised) or (not fatal and _CONSEQUENCE.search(line.text)):
             continue
-        process = line.rank if line.rank is not None else (line.file, line.launcher)
+        in_group = _IN_DEFAULT_GROUP.search(line.text)
+        rank = int(in_group[1]) if in_group else line.rank
+        process = rank if rank is not None else (line.file, line.launcher)
         if not found.get(process, {}).get("is_fatal"):
-            text = raised[1] if raised else re.sub(r"^.*\[rank\d+\]: ?", "", line.text)
+            lead = r"^.*(?:\[rank\d+\]: ?|with exception: )"
+            text = raised[1] if raised else re.sub(lead, "", line.text)
             found[process] = {
-                "rank": line.rank,
+                "rank": rank,
                 "text": wording.shorten(text.strip(), 200),
                 "line": line.number,
                 "file": line.file.name,

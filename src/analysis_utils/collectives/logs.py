@@ -1,11 +1,10 @@
 """The logs of one job, interleaved or one for each node, as the table that dumps also give."""
 
 import re
-from dataclasses import dataclass, field
 from typing import Any
 
 from analysis_utils import wording
-from analysis_utils.collectives import watchdog
+from analysis_utils.collectives import nccl, watchdog
 from analysis_utils.collectives.job import from_rows, usual_op
 from analysis_utils.collectives.log_lines import (
     ERROR_NEEDLES,
@@ -33,52 +32,45 @@ _FINGERPRINT = re.compile(
     r"(?:, TensorShape=\[(?P<shape>[\d, ]*)\])?(?:, TensorDtypes=(?P<dtypes>[\w ]+)(?=,))?"
 )
 
-_RAS_MARK = b"launched up to operation"
-_RAS_TABLE = re.compile(rb"per comm +per node +per comm +in group")
-_RAS_ROW = re.compile(
-    r"\b(\d++) +\d++ +[\d-]++ +[\d-]++ +(\d{1,6}) +(\d{1,6}) +[A-Z,]++ +[A-Z,]+ *$"
-)
-_RAS_BLOCK = re.compile(r"#(\d+)-\d+ \((\w+)\) ([A-Z]+)")
-_RAS_OP = re.compile(r"have different (\w+) operation counts")
-_RAS_COUNT = re.compile(
-    r"(?:(?P<ranks>\d{1,6}) ranks have|Rank (?P<only>\d{1,6}) has) "
-    r"(?:launched up to operation (?P<count>\d{1,15})|not launched any)"
-)
-_RAS_RANK = re.compile(r"(?:Rank|missing rank:) (\d{1,6}) -- GPU")
-_MOST_LINES = 20_000
-
 _NEEDLES = [*watchdog.NEEDLES, *_FINGERPRINT_NEEDLES, *ERROR_NEEDLES, *RESTART_NEEDLES]
-_SIGNS = [
-    b"Watchdog caught collective",
-    b"detected by watchdog at work",
-    b", last completed NCCL work: ",
-    _RAS_MARK,
-]
+_SIGNS = [b"aught collective operation", b"detected by watchdog", b", last completed NCCL work: "]
+_SIGNS += [b"timed out in blocking wait", nccl.RAS_MARK]
 
 
 def recognises(source: Source) -> bool:
     data = source.utf8
     # Every file passes here, so one word rules out most. A hang is at the end, if anywhere.
     has_lines = data.rfind(b"NCCL") >= 0 and any(data.rfind(sign) >= 0 for sign in _SIGNS)
-    return has_lines or b"Detected mismatch between collectives" in data or _is_ras_report(source)
+    return (
+        has_lines or b"Detected mismatch between collectives" in data or nccl.is_ras_report(source)
+    )
+
+
+def may_tell(source: Source) -> bool:
+    """Whether it has weaker signs, which the log of a benchmark may have too."""
+    lines = holding(source, _NEEDLES)
+    has_failed = any(e["is_fatal"] and e["rank"] is not None for e in errors_before(lines, []))
+    return has_failed or any(map(_is_event, lines)) or nccl.DEBUG_MARK in source.utf8
 
 
 def read(sources: list[Source]) -> Reading:
     lines, notes = _first_attempt(sources)
-    if mismatches := list(filter(_is_mismatch, lines)):
-        found, events = _read_fingerprints(mismatches), mismatches
-    elif events := list(filter(watchdog.is_event, lines)):
-        found = watchdog.read(events)
-    elif report := next(
-        (text for text in sources if _RAS_MARK in text.utf8 or _is_ras_report(text)), None
-    ):
-        found = _read_ras(report)
+    events = list(filter(_is_mismatch, lines)) or list(filter(watchdog.is_event, lines))
+    reports = (text for text in sources if nccl.is_ras_report(text) or nccl.RAS_MARK in text.utf8)
+    if events:
+        found = _read_fingerprints(events) if _is_mismatch(events[0]) else watchdog.read(events)
+    elif report := next(reports, None):
+        found = nccl.read_ras(report)
+    elif any(error["is_fatal"] for error in errors_before(lines, [])):
+        found = Evidence("crash", [])
+    elif any(nccl.DEBUG_MARK in source.utf8 for source in sources):
+        found = nccl.read_debug_lines(sources)
     else:
         raise sources[0].error("has no whole line that tells of a timeout or a mismatch.")
-    if found.source != "ras":
-        if not found.rows:
-            cause = "tells of a timeout, but has no whole line of a rank that timed out."
-            raise events[0].file.error(f"{cause} Add the other ranks' output.", events[0].number)
+    if events and not found.rows:
+        cause = "tells of a timeout, but has no whole line of a rank that timed out."
+        raise events[0].file.error(f"{cause} Add the other ranks' output.", events[0].number)
+    if events or found.source == "crash":
         found.errors = errors_before(lines, events)
     rows = sorted(found.rows, key=lambda row: row["rank"] or 0)
     table = from_rows(rows, "group_rank", "line")
@@ -107,15 +99,18 @@ def _first_attempt(sources: list[Source]) -> tuple[list[Line], list[str]]:
 
 
 def _context(found: Evidence, sources: list[Source], lines: list[Line]) -> dict[str, Any]:
-    about = {name: getattr(found, name) for name in ("source", "names_groups", "is_partial")}
+    names = ("source", "names_groups", "is_partial", "unreadable")
+    about = {name: getattr(found, name) for name in names}
     context = {"log": about, "members": found.members, "errors": found.errors}
     ranks = {row["rank"] for row in found.rows}
     if None in ranks:
         return context
     heard = sorted(ranks | found.heard)
+    if found.source == "crash":
+        heard = sorted({error["rank"] for error in found.errors} - {None})
     shown = [*heard, *(line.rank or 0 for line in lines), *map(_highest_rank, sources)]
     shown += [rank for members in found.members.values() for rank in members]
-    world_size = max(found.world_size, 1 + max(shown))
+    world_size = max(found.world_size, 1 + max(shown, default=0))
     if found.source == "ras" and not found.rows:
         heard = sorted(set(range(world_size)) - {error["rank"] for error in found.errors})
     return context | {"world_size": world_size, "dumps": heard, "finished": found.finished}
@@ -183,94 +178,3 @@ def _fingerprint_row(found: re.Match[str], line: Line) -> dict[str, Any]:
 
 def _what(row: dict[str, Any]) -> tuple[object, ...]:
     return row["seq"], row["op"], row["sizes"], row["dtypes"]
-
-
-@dataclass
-class _Tally:
-    """For one operation of one communicator: by count, how many ranks, and those listed."""
-
-    name: str
-    size: int
-    op: str
-    line: int
-    ranks: dict[int, tuple[int, list[int]]] = field(default_factory=dict)
-
-
-def _is_ras_report(source: Source) -> bool:
-    top = source.top.encode()
-    return _RAS_MARK in top or bool(_RAS_TABLE.search(top))
-
-
-def _read_ras(source: Source) -> Evidence:
-    found = Evidence("ras", [])
-    tallies = _tallies(_first_ras_report(source), found)
-    if not tallies:
-        return found
-    tally = tallies[0]
-    size = tally.size or sum(number for number, _ in tally.ranks.values())
-    is_global = size >= found.world_size
-    group = "0" if is_global else tally.name
-    counts = {rank: count for count, (_, listed) in tally.ranks.items() for rank in listed}
-    unlisted = [count for count, (number, listed) in tally.ranks.items() if len(listed) < number]
-    if len(unlisted) == 1:
-        silent = {error["rank"] for error in found.errors}
-        counts = {rank: counts.get(rank, unlisted[0]) for rank in range(size) if rank not in silent}
-    elif unlisted:  # an even split, whose ranks RAS lists only when asked with -v
-        is_global = False
-        counts = dict(enumerate(c for c, (number, _) in tally.ranks.items() for _ in range(number)))
-    least = min(tally.ranks)
-    for rank, count in sorted(counts.items()):
-        found.rows.append(
-            {
-                "rank": rank if is_global else None,
-                "group": group,
-                "op": tally.op,
-                "line": tally.line,
-            }
-            | {"seq": min(count, least + 1), "pending": count > least}
-            | {"group_rank": rank if len(unlisted) < 2 else None}
-        )
-    found.members = {} if is_global else {group: list(range(len(found.rows)))}
-    if others := {other_tally.name for other_tally in tallies} - {tally.name}:
-        found.is_partial = True
-        found.notes.append(f"The counts also differ in {len(others):,} more of the communicators.")
-    return found
-
-
-def _first_ras_report(source: Source) -> list[Line]:
-    data = source.utf8
-    table, mark = _RAS_TABLE.search(data), data.find(_RAS_MARK)
-    start = table.start() if table else max(data.rfind(b"#", 0, mark), 0)
-    first = data.count(b"\n", 0, start) + 1
-    texts = data[start : start + 200 * _MOST_LINES].decode(errors="replace").split("\n")
-    again = next(
-        (i for i, text in enumerate(texts) if i and _RAS_TABLE.search(text.encode())), None
-    )
-    return [Line(source, number, text) for number, text in enumerate(texts[:again], start=first)]
-
-
-def _tallies(lines: list[Line], found: Evidence) -> list[_Tally]:
-    """The job's size and the ranks that did not answer go into `found`."""
-    sizes: dict[str, int] = {}
-    tallies: list[_Tally] = []
-    name, size, status, listed = "0", 0, "MISMATCH", list[int]()
-    for line in lines:
-        if row := _RAS_ROW.search(line.text):
-            sizes[row[1]] = int(row[2])
-            found.world_size = max(found.world_size, int(row[3]))
-        elif block := _RAS_BLOCK.search(line.text):
-            name, size, status, listed = block[2], sizes.get(block[1], 0), block[3], []
-        elif op := _RAS_OP.search(line.text):
-            called = usual_op(op[1]).replace("reducescatter", "reduce_scatter")
-            tallies.append(_Tally(name, size, called, line.number))
-        elif (count := _RAS_COUNT.search(line.text)) and tallies:
-            listed = [int(count["only"])] if count["only"] else []
-            tallies[-1].ranks[int(count["count"] or 0)] = (int(count["ranks"] or 1), listed)
-        elif rank := _RAS_RANK.search(line.text):
-            listed.append(int(rank[1]))
-            if status == "INCOMPLETE":
-                text = f"RAS has no answer from {line.text[rank.start() :].strip()}"
-                known = int(rank[1]) if size >= found.world_size else None
-                error = {"rank": known, "text": text, "line": line.number, "file": line.file.name}
-                found.errors.append(error | {"is_fatal": True})
-    return [tally for tally in tallies if len(tally.ranks) > 1]

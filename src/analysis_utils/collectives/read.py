@@ -38,6 +38,11 @@ def is_a_log(source: Source) -> bool:
     return not is_dump(source) and logs.recognises(source)
 
 
+def may_be_a_log(source: Source) -> bool:
+    """For a file that no kind recognises."""
+    return logs.may_tell(source)
+
+
 def read(sources: list[Source]) -> Reading:
     texts = [source for source in sources if not is_dump(source)]
     if len(texts) < len(sources):
@@ -47,7 +52,7 @@ def read(sources: list[Source]) -> Reading:
             notes.append(f"The dumps tell the calls, so {names} was only searched for errors.")
             context["errors"] = logs.errors_in(texts)
         return table, notes, context
-    if any(map(logs.recognises, sources)):
+    if any(map(logs.recognises, sources)) or not any(map(_is_pasted, sources)):
         return logs.read(sources)
     if len(sources) > 1:
         raise InputError(

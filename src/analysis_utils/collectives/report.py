@@ -28,6 +28,8 @@ _LOGS = {
     "watchdog": "A job's log, with the NCCL watchdog's lines of",
     "fingerprints": "A job's log, with the mismatched calls of",
     "ras": "A report of NCCL's RAS on",
+    "nccl_debug": "A job's log, with NCCL's debug lines of",
+    "crash": "A job's log, with an error on",
 }
 
 _MOST_SIDES = 4
@@ -52,14 +54,12 @@ class HangAnalysis(HangResults, Analysis):
 
     def show_maps(self) -> None:
         """In a notebook: the ranks against the calls around the fault, and each rank's role."""
-
         show(call_figure(self), rank_figure(self))
 
     def _conclude(self) -> list[Finding]:
         return findings.write(self)
 
     def story(self) -> Story:
-
         return _story(self)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from analysis_utils.collectives.diagnosis import Side, diagnose
 from analysis_utils.collectives.job import Job
-from analysis_utils.collectives.waits import find_waits
+from analysis_utils.collectives.waits import Wait, find_waits
 from analysis_utils.runs import Results, Run
 from analysis_utils.wording import count, ranges, shorten
 
@@ -89,15 +89,18 @@ class HangResults(Results):
                 -len(w.waiting),
             ),
         )
-        rows = [
-            (
-                who(job, w.waiting),
-                call_text(job, w.entry),
-                who(job, w.blockers) if w.blockers else "unknown" if job.log else "no one",
-            )
-            for w in waits
-        ]
+        rows = [(who(job, w.waiting), call_text(job, w.entry), self._awaited(w)) for w in waits]
         return pd.DataFrame(rows, columns=["who", "stuck in", "waiting for"])
+
+    def _awaited(self, wait: Wait) -> str:
+        if wait.blockers:
+            return who(self.job, wait.blockers)
+        for cause in self.causes:
+            if "mismatch" in cause.fault and cause.call == wait.call:
+                if cause.suspects and self.job.has_ranks:
+                    return f"a matching call of {who(self.job, cause.suspects)}"
+                return "calls that match"
+        return "unknown" if self.job.log else "the call to finish: no member is absent"
 
     @property
     def victims(self) -> list[int]:

@@ -13,20 +13,20 @@ from analysis_utils.collectives.job import usual_op
 from analysis_utils.collectives.log_lines import Evidence, Line, evenly_spaced
 from analysis_utils.runs import dropped, premise
 
-NEEDLES = [b"Watchdog caught collective", b"ast enqueued "]
+NEEDLES = [b"ProcessGroupNCCL.cpp", b"aught collective", b"WorkNCCL(", b"ast enqueued ", b"what():"]
+_EVENT = re.compile(r"aught collective|timed out in blocking|detected by watchdog|ast enqueued ")
 _GROUP = re.compile(
     r"\[PG (?:ID \d+ PG GUID )?(?P<name>\w{1,64}) ?(?:\((?P<description>[^()]{0,80})\))? ?"
     r"Rank (?P<local>\d{1,6})\]"
 )
+# Fields are found by their names, so that a release may add one anywhere.
 _TIMEOUT = re.compile(
-    r"Rank (?P<local>\d{1,6})\] Watchdog caught collective operation timeout: WorkNCCL\("
-    r"SeqNum=(?P<seq>\d{1,15}), OpType=(?P<op>\w+), (?:NumelIn=(?P<inputs>-?\d{1,20}), "
-    r"NumelOut=(?P<outputs>-?\d{1,20}), |TensorShape=(?P<shape>[\[\]\d, ]{2,200}), )?Timeout"
+    r"Rank (?P<local>\d{1,6})\] (?:(?:Watchdog c|C)aught collective operation timeout:|Work) "
+    r"WorkNCCL\((?P<fields>.{0,600}?)Timeout\(ms\)(?P<more>[^()]{0,200})"
 )
-_STATUS = re.compile(
-    r"(?:(?:work:|work sequence id:) (?P<seq>\d{1,15})\b.{0,20}?)?[Ll]ast enqueued (?:NCCL )?work: "
-    r"(?P<enqueued>-?\d{1,20}), last completed (?:NCCL )?work: (?P<completed>-?\d{1,20})"
-)
+_FIELD = re.compile(r"(\w+)=(\[[\[\]\d, ]{1,200}\]|-?\w{1,64})(?=,|$)")
+_COUNTER = re.compile(r"[Ll]ast (\w+) (?:NCCL )?work: (-?\d{1,20})")
+_STUCK_IN = re.compile(r"(?:at (?:NCCL )?work|work sequence id): (\d{1,15})\b")
 _UNSET = 2**63  # some releases print -1 unsigned
 _UNNAMED = "?"
 _TAKEN_AS_DEFAULT = (
@@ -52,19 +52,16 @@ class _Report:
 
 def is_event(line: Line) -> bool:
     """A healthy job also prints its counters now and then."""
-    return "Watchdog caught" in line.text or (
-        bool(_STATUS.search(line.text)) and "periodically" not in line.text
-    )
+    return bool(_EVENT.search(line.text)) and "periodically" not in line.text
 
 
 def read(lines: list[Line]) -> Evidence:
     parsed = [(line, _report(line)) for line in lines]
     reports = _merged(_with_ranks([report for _, report in parsed if report]))
     found = Evidence("watchdog", [])
-    found.notes = dropped(
-        (line.number for line, candidate in parsed if not candidate), "truncated or garbled"
-    )
-    found.is_partial = any("x across cluster]" in line.text for line in lines)
+    unreadable = [line.number for line, report in parsed if not report]
+    found.notes, found.unreadable = dropped(unreadable, "truncated or garbled"), len(unreadable)
+    found.is_partial = bool(unreadable) or any("x across cluster]" in line.text for line in lines)
     reports = _with_groups(reports, found)
 
     if named := [report for report in reports if report.rank is not None]:
@@ -94,28 +91,36 @@ def _report(line: Line) -> _Report | None:
     name, description = (group["name"], group["description"] or "") if group else (_UNNAMED, "")
     name = "0" if description == "default_pg" else name
     if timeout:
-        seq, op = int(timeout["seq"]), "nccl:" + usual_op(timeout["op"])
+        work = dict(_FIELD.findall(timeout["fields"] + timeout["more"]))
+        if (
+            not work.get("SeqNum", "").isdecimal()
+            or len(work["SeqNum"]) > 15
+            or "OpType" not in work
+        ):
+            return None
+        seq, op = int(work["SeqNum"]), "nccl:" + usual_op(work["OpType"])
         local = int(timeout["local"])
-        return _Report(line, line.rank, local, name, description, seq, op, _sizes(timeout))
-    if not group or not (status := _STATUS.search(line.text)):
+        return _Report(line, line.rank, local, name, description, seq, op, _sizes(work))
+    counters = dict(_COUNTER.findall(line.text))
+    if not group or not counters.keys() >= {"enqueued", "completed"}:
         return None
-    enqueued, completed = (_counter(status[counter]) for counter in ("enqueued", "completed"))
+    enqueued, completed = _counter(counters["enqueued"]), _counter(counters["completed"])
     following = max(completed, 0) + 1 if enqueued > completed else None
-    stuck_in = int(status["seq"]) if status["seq"] else following
+    stuck_in = int(named[1]) if (named := _STUCK_IN.search(line.text)) else following
     local = int(group["local"])
     return _Report(line, line.rank, local, name, description, stuck_in, completed=completed)
 
 
 def _counter(text: str) -> int:
-    return int(text) if int(text) < _UNSET else -1
+    return int(text) if text.isdecimal() and int(text) < _UNSET else -1
 
 
-def _sizes(timeout: re.Match[str]) -> str:
-    if shape := timeout["shape"]:
+def _sizes(work: dict[str, str]) -> str:
+    if shape := work.get("TensorShape"):
         return shape if shape.startswith("[[") else f"[{shape}]"
-    inputs = _counter(timeout["inputs"] or "-1")
+    inputs = _counter(work.get("NumelIn", ""))
     # A batch of sends is also called COALESCED. Only a collective's output differs in size.
-    may_be_sends = timeout["op"] == "COALESCED" and timeout["inputs"] == timeout["outputs"]
+    may_be_sends = work["OpType"] == "COALESCED" and work.get("NumelIn") == work.get("NumelOut")
     return "" if inputs < 0 or may_be_sends else f"[[{inputs}]]"
 
 

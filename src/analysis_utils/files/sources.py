@@ -82,11 +82,13 @@ class Source:
     @cached_property
     def utf8(self) -> bytes:
         """The content with plain line ends and no colour codes; empty if the file is binary."""
-        text = as_utf8(self.data)
-        start = 0
+        data = self.data
+        text, start = as_utf8(data), 0
         while len(text) - start > limits.LINE_BYTES:
             end = text.rfind(b"\n", start, start + limits.LINE_BYTES + 1)
             if end < 0 and b'":' not in text[start : start + _HEAD]:
+                if data.count(b"\r") > data.count(b"\r\n"):  # a progress bar never ends its line
+                    break
                 cause = f"is longer than {limits.size(limits.LINE_BYTES)}, which is the limit."
                 raise self.error(cause, text.count(b"\n", 0, start) + 1)
             start = (end if end >= 0 else text.find(b"\n", start)) + 1 or len(text)
