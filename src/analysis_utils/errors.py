@@ -1,4 +1,15 @@
-"""The one exception that users are meant to see."""
+"""The one exception that users are meant to see, and the hints that it may carry."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Hint(NamedTuple):
+    """A sentence around some options of `load`. It is printed only if they turn out to help."""
+
+    before: str
+    options: dict[str, str]
+    after: str = "."
 
 
 class InputError(ValueError):
@@ -7,3 +18,11 @@ class InputError(ValueError):
     def _render_traceback_(self) -> list[str]:
         # IPython shows this instead of a stack, which would only bury the message.
         return [f"InputError: {self}"]
+
+
+class QuestionError(InputError):
+    """A reader's refusal that an option may settle. `load` tries the hints, and words the error."""
+
+    def __init__(self, message: str, hints: Iterable[Hint] = ()) -> None:
+        super().__init__(message)
+        self.hints = list(hints)

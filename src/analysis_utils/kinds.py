@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from analysis_utils import wording
-from analysis_utils.errors import InputError
+from analysis_utils.errors import Hint, InputError, QuestionError
 from analysis_utils.files.paths import as_name, find_files, name_of
 from analysis_utils.files.sources import Source, read_source
 from analysis_utils.report.analysis import Analysis
@@ -198,6 +199,52 @@ def _opened(given: list[Source]) -> tuple[list[Source], list[str]]:
 
 
 def _read(sources: list[Source], run: object, kind: str | None, options: dict[str, Any]) -> Run:
+    """A refusal ends with those of its hints that were tried, and helped."""
+    try:
+        return _read_as_given(sources, run, kind, options)
+    except QuestionError as error:
+
+        def attempt(chosen: dict[str, Any]) -> Run:
+            return _read_as_given(sources, run, kind, chosen)
+
+        advice = [
+            f"{before} {_as_flags(own)}{after}"
+            for before, own, after in _helpful(error, options, attempt)
+        ]
+        raise InputError(wording.sentences(str(error), *advice)) from None
+
+
+def _helpful(
+    error: QuestionError, given: dict[str, Any], attempt: Callable[..., Run], questions: int = 3
+) -> Iterator[Hint]:
+    """The hints that load the run, or lead to another question that has such a hint."""
+    said = set()
+    for hint in error.hints if questions else ():
+        if hint.before in said or given.keys() & hint.options.keys() - {"columns"}:
+            continue
+        if "columns" in hint.options:  # the new flag takes the place of the old one
+            columns = reader("gemm").with_columns(given.get("columns"), hint.options["columns"])
+            if not columns:
+                continue
+            hint = hint._replace(options=hint.options | {"columns": columns})
+        try:
+            attempt(chosen := given | hint.options)
+        except QuestionError as then:
+            if str(then) == str(error) or not any(_helpful(then, chosen, attempt, questions - 1)):
+                continue
+        except InputError:
+            continue
+        said.add(hint.before)
+        yield hint
+
+
+def _as_flags(options: dict[str, str]) -> str:
+    return " ".join(f"--{name} {shlex.quote(value)}" for name, value in options.items())
+
+
+def _read_as_given(
+    sources: list[Source], run: object, kind: str | None, options: dict[str, Any]
+) -> Run:
     found, readable = kind_of(sources, run, kind, options)
     kind = _checked(found, kind, run)
     read = reader(kind).read
@@ -281,6 +328,10 @@ def analyse(
     return analyse_kind(run, **for_kind(run.kind, analyse_kind, options))
 
 
+_NCCL_TESTS = (
+    "It is the output of nccl-tests, which is not supported. To see where a job waits, save a "
+    "profiler trace from each of its ranks instead."
+)
 _SETTLES = {"columns": "gemm", "pattern": "gemm", "group": "latency", "phases": "latency"}
 
 
@@ -305,7 +356,8 @@ def kind_of(
     if found:
         examples = wording.listing(f"{kind} ({files[0].name})" for kind, files in found.items())
         raise InputError(f"{run}: holds runs of several kinds: {examples}. Name one of them.")
-    if settled in (None, "collectives") and any(map(reader("collectives").may_be_a_log, sources)):
+    logs = [source for source in sources if not _is_nccl_tests(source)]
+    if settled in (None, "collectives") and any(map(reader("collectives").may_be_a_log, logs)):
         return "collectives", sources
     raise _unrecognised(sources, run, known)
 
@@ -315,19 +367,17 @@ def _unrecognised(sources: list[Source], run: object, options: dict[str, Any]) -
 
     expected = f"Expected {wording.listing(KINDS.values(), 'or')}."
     if len(sources) > 1:
-        hinted = (
-            f"In {file.name}: {hint}" for file in sources[:20] if (hint := _hints(file, options))
-        )
-        help_ = next(hinted, expected)
-        return InputError(f"{run}: no measurement in any of its {len(sources)} files. {help_}")
+        seen = ((file, *_seen_in(file, options)) for file in sources[:20])
+        told = ((f"In {file.name}: {text}", hints) for file, text, hints in seen if text)
+        text, hints = next(told, (expected, []))
+        cause = f"no measurement in any of its {len(sources)} files. {text}"
+        return QuestionError(f"{run}: {cause}", hints)
     (source,) = sources
     if source.frame is not None or source.top.strip():
         json_text.check_nesting(source, source.text)
-        general = (
-            f"{_opening(source)} {expected} For GEMM timings under other names, add --columns "
-            "m=rows,n=cols,k=depth, and for any other log of them, --pattern."
-        )
-        return source.error(f"no measurement was recognised. {_hints(source, options) or general}")
+        text, hints = _seen_in(source, options)
+        text = text or f"{_opening(source)} {expected}"
+        return source.error(f"no measurement was recognised. {text}", hints=hints)
     if source.utf8 or source.size <= 4:  # at most a byte-order mark
         return source.error("the file is empty.")
     return source.error(
@@ -335,16 +385,24 @@ def _unrecognised(sources: list[Source], run: object, options: dict[str, Any]) -
     )
 
 
-def _hints(source: Source, options: dict[str, Any]) -> str:
-    """A summary of requests needs another run of its tool, and no option helps."""
-    hints = []
+def _seen_in(source: Source, options: dict[str, Any]) -> tuple[str, list[Hint]]:
+    """What the readers make of a file that none recognises, and the options that may read it."""
+    if _is_nccl_tests(source):
+        return _NCCL_TESTS, []
+    texts, hints = [], []
     with suppress(InputError):  # too broken for a hint, which the general message covers
         if options["kind"] != "gemm" and (summary := reader("latency").as_a_summary(source)):
-            return summary
+            return summary, []  # that needs another run of its tool, and no option helps
         for kind in ("gemm", "latency"):
             if options["kind"] in (None, kind):
-                hints.append(reader(kind).hint(source, options) or "")
-    return wording.sentences(*hints)
+                text, own = reader(kind).hints(source, options)
+                texts.append(text)
+                hints += own
+    return wording.sentences(*texts), hints
+
+
+def _is_nccl_tests(source: Source) -> bool:
+    return source.frame is None and "algbw" in source.top and "busbw" in source.top
 
 
 def _opening(source: Source) -> str:

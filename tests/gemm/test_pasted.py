@@ -81,7 +81,7 @@ def test_a_lone_size_beside_a_throughput_is_square_and_the_first_line_says_so(wr
         "M,TFLOPS\n512,1.5\n1024,2.5\n",
         "N,time_ms\n512,1.5\n1024,2.5\n",
         "size,latency_us\n512,1.5\n1024,2.5\n",
-        "N,ms,TFLOPS\n512,1.5,50\n1024,2.5,60\n",  # these are no squares' work
+        "N,ms,TFLOPS\n512,0.344,50\n1024,0.573,60\n",  # these are no squares' work
         "rows,cols,depth,t\n512,8,8,1.5\n1024,8,8,2.5\n",
     ],
 )

@@ -248,7 +248,10 @@ def test_what_would_be_pooled_or_is_contradicted_is_noted():
     both.loc[both.bias, ["tflops", "seconds"]] *= [0.8, 1.25]
     assert set(au.load(both).table.op) == {"gemm bias=False", "gemm bias=True"}
     assert "at typically 0.80 times the speed" in au.load(both.drop(columns="bias")).notes[-1]
-    assert "seconds implies 0.125 times" in au.load(table.eval("seconds = 8 * seconds")).notes[-1]
+    slower = table.eval("seconds = 8 * seconds")
+    with pytest.raises(au.InputError, match="contradict the sizes"):
+        au.load(slower)
+    assert "seconds implies 0.125 times" in au.load(slower, columns="tflops=tflops").notes[-1]
 
 
 def test_a_name_for_each_shape_does_not_split_the_sweep():

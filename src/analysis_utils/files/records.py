@@ -20,13 +20,15 @@ from analysis_utils.runs import dropped
 from analysis_utils.wording import shorten
 
 _OBJECT = re.compile(r'\{\s{0,200}"')
-_KEY = re.compile(r'"([^"\n]{1,80})"\s{0,9}:(?=\s{0,9}"?(\d?))')
+_KEY = re.compile(r'"([^"\n]{1,80})"\s{0,9}:(?=\s{0,9}(?:\[\s{0,20})?"?(\d?))')
 _LAST_COMMA = re.compile(r",\s*+}")
 _LONE_SURROGATE = re.compile(
     r"\\ud(?:[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]\w\w)", re.IGNORECASE
 )
 _MOST_BROKEN = 1000
 _FEW_KEYS = 100
+_HOLDER = "\0holder"
+"""While rows are gathered: the places of the objects around each one."""
 
 
 def json_keys(source: Source, numeric: bool = False) -> list[str]:
@@ -35,12 +37,18 @@ def json_keys(source: Source, numeric: bool = False) -> list[str]:
     return list(dict.fromkeys(name for name, digit in found if digit or not numeric))
 
 
-def read_json(source: Source, is_header: IsHeader) -> Table:
+def read_json(source: Source, is_header: IsHeader, numbered_as: str = "") -> Table:
+    """Where the rows lie in several lists, the column `numbered_as` counts those from 1."""
     if (cells := _flat_objects(source.utf8)) is not None:
         return Table(cells)
     records, lines, notes = json_objects(source)
     if len(records) == 1 or (records and not is_header(list(_flattened(records[0])))):
         inside = [_rows_inside(record, is_header, "") or [record] for record in records]
+        holders: dict[object, int] = {}
+        for place, rows in enumerate(inside):
+            for row in rows:
+                if (path := row.pop(_HOLDER, None)) is not None and numbered_as:
+                    row[numbered_as] = holders.setdefault((place, path), len(holders) + 1)
         lines = [line for line, rows in zip(lines, inside, strict=True) for _ in rows]
         records = list(chain.from_iterable(inside))
     if any(isinstance(value, dict) for record in records[:100] for value in record.values()):
@@ -97,15 +105,17 @@ def _rows_inside(record: dict[str, Any], is_header: IsHeader, path: str) -> list
         rows = []
         for name, value in record.items():
             section = f"{path} {name}".strip()
-            for item in value if isinstance(value, list) else [value]:
+            for place, item in enumerate(value if isinstance(value, list) else [value]):
                 if not isinstance(item, dict):
                     break
                 inner = _rows_inside(item, is_header, section)
+                for row in inner:
+                    row[_HOLDER] = (place, row[_HOLDER])
                 if not inner and name in lists and is_header(list(_flattened(item))):
                     inner = [item | {"section": section}]
                 rows += inner
     around = {name: v for name, v in record.items() if isinstance(v, str)}
-    return [around | row for row in rows]
+    return [around | {_HOLDER: ()} | row for row in rows]
 
 
 def _flattened(record: dict[str, Any], prefix: str = "", levels: int = 3) -> dict[str, Any]:
@@ -158,12 +168,16 @@ def _has_many_keys(data: bytes, characters: np.ndarray) -> bool:
 _LONGEST_LINE = 2000
 _VALUE = r"[-+]?\d++(?:,\d{3})*+(?:\.\d*+)?+(?:[eE][-+]?\d++)?+"
 _TIME = r"[mnuµμ]?s|sec"
-_RATE = r"[tg](?:fl)?ops(?:/s)?|mflops|[tg]flop/s|tf/s"
+_RATE = r"[tg](?:fl)?ops(?:/s)?|m?flops|[tg]?flop/s|tf/s"
 _UNIT = rf"(?i:{_TIME}|{_RATE}|[tg]i?b/s)(?=/(?:run|it|iter|call)\b|(?![\w/=]|['\"]? ?:))"
 _ITEM = re.compile(
     rf"(?<![\w.])(?:([^\W\d][\w/]*+(?: ?\([\w/]++\))?)['\"]? *+[=:] *+['\"]?(?![^\W\d]\w*+ ?=)"
     rf"(?:({_VALUE})(?: ?({_UNIT})|(?![\w.]))|([\w.+-]++))|({_VALUE}) ?({_UNIT}))"
 )
+
+
+_LISTED = re.compile(r"\b\w[, x]+\w[, x]+\w\W?\s?[:=]\W{0,3}\d+[, x]+\d+[, x]+\d")
+"""As in "M, K, N: 8 16 32", where the 8 is not N."""
 
 
 def has_keyed_rows(source: Source, is_header: IsHeader) -> bool:
@@ -187,7 +201,7 @@ def read_keyed(source: Source, is_header: IsHeader) -> Table:
 
 
 def _row(text: str) -> dict[str, str]:
-    if len(text) > _LONGEST_LINE or not ("=" in text or ":" in text):
+    if len(text) > _LONGEST_LINE or not ("=" in text or ":" in text) or _LISTED.search(text):
         return {}
     row: dict[str, str] = {}
     # Not the host prefix: "m: 8" looks like one.
@@ -195,7 +209,7 @@ def _row(text: str) -> dict[str, str]:
         prefixes.strip(text, hosts=False)
     ):
         unit = unit or bare_unit
-        if unit and not name.endswith(")"):
+        if unit and not name.endswith(")") and name.lower() != _quantity(unit):
             name += f" {_quantity(unit)}"
         row.setdefault(
             name.removeprefix("time ").strip(), f"{number or bare} {unit}".strip() or word

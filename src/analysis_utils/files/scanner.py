@@ -6,7 +6,7 @@ log prefixes and any other output.
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -154,7 +154,7 @@ def header_at(
     for below in lines[line : line + _LOOK_AHEAD]:
         cells = split(prefixes.strip(below), SPACES)
         fitting = [names for names in readings if len(cells) - len(names) in (0, 1)]
-        if fitting and _has_numbers(cells, SPACES):
+        if fitting and _has_numbers(cells, SPACES) and cells[0] != fitting[0][0]:
             has_index = cells[0] == "0"  # which no size is
             names = min(fitting, key=lambda names: len(names) + has_index != len(cells))
             return Section(line, names, SPACES, True, len(cells) - len(names), text)
@@ -264,8 +264,13 @@ def _cells_below(
 # From sections to tables
 
 
-def tables(source: Source, first: Section, is_header: IsHeader | None = None) -> list[Table]:
-    """A table for each distinct header, with the text of every cell under it."""
+def tables(
+    source: Source, first: Section, is_header: IsHeader | None = None, may_repeat: bool = False
+) -> list[Table]:
+    """A table for each distinct header, with the text of every cell under it.
+
+    If names `may_repeat`, such columns are told apart by their places. Otherwise they are refused.
+    """
     by_names: dict[tuple[str, ...], list[Section]] = {}
     for section in sections(source, first, is_header):
         by_names.setdefault(tuple(section.names[: section.width]), []).append(section)
@@ -273,16 +278,19 @@ def tables(source: Source, first: Section, is_header: IsHeader | None = None) ->
             line, cells = next(iter(section.too_long.items()))
             cause = f"has {cells} cells, but the header has {len(section.names)}"
             raise source.error(f"{cause}. Is a separator inside a value not quoted?", line)
-    return [_table(source, list(names), alike) for names, alike in by_names.items()]
+    return [_table(source, list(names), alike, may_repeat) for names, alike in by_names.items()]
 
 
-def _table(source: Source, names: list[str], alike: list[Section]) -> Table:
+def _table(source: Source, names: list[str], alike: list[Section], may_repeat: bool) -> Table:
     """From the sections that repeat one header."""
     notes, start = [], alike[0].line
     rows = {line: cells for section in alike for line, cells in section.rows.items()}
     if _holds_units(rows.get(start + 1, [])):
         names = list(map(_with_unit, names, rows.pop(start + 1)))
         notes.append(f"Took line {start + 1} for the units of the columns.")
+    if may_repeat and (apart := _told_apart(names, list(rows.values()))) != names:
+        names = apart
+        notes.append("Columns of one name are told apart by their places, unless they are copies.")
     check_names(source, names, start)
     if rows and _SUMMARY_WORDS & {cell.lower().rstrip(":") for cell in rows[max(rows)]}:
         notes.append(f"Dropped line {rows.popitem()[0]}: it sums up the rows above it.")
@@ -293,6 +301,19 @@ def _table(source: Source, names: list[str], alike: list[Section]) -> Table:
             notes.append(f"Dropped {wording.lines(others)}: cut short, or no row of the table.")
     cells = pd.DataFrame(list(rows.values()), list(rows), names, dtype=str)
     return _framed(source, cells[list(filter(None, names))], alike, notes)
+
+
+def _told_apart(names: list[str], rows: list[list[str]]) -> list[str]:
+    """A copy of an earlier column loses its name."""
+    places = defaultdict(list)
+    for place, name in enumerate(names):
+        places[name].append(place)
+    apart = list(names)
+    for name, (first, *others) in places.items():
+        are_copies = all(row[place] == row[first] for place in others for row in rows)
+        for place in ([] if are_copies else [first]) + others if name else ():
+            apart[place] = "" if are_copies else f"{name} of column {place + 1}"
+    return apart
 
 
 def joined(source: Source, found: list[Section], records: dict[int, dict[str, str]]) -> Table:

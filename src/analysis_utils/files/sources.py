@@ -5,14 +5,14 @@ from __future__ import annotations
 import hashlib
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from analysis_utils.errors import InputError
+from analysis_utils.errors import Hint, InputError, QuestionError
 from analysis_utils.files import limits
 from analysis_utils.files.text import as_utf8
 
@@ -109,9 +109,10 @@ class Source:
         for name in ("utf8", "text"):
             vars(self).pop(name, None)
 
-    def error(self, cause: str, line: int | None = None) -> InputError:
+    def error(self, cause: str, line: int | None = None, hints: Sequence[Hint] = ()) -> InputError:
         place = f", {'line' if self.frame is None else 'row'} {line}" if line else ""
-        return InputError(f"{self.path}{place}: {cause}")
+        message = f"{self.path}{place}: {cause}"
+        return QuestionError(message, hints) if hints else InputError(message)
 
 
 def read_source(path: Path) -> Source:

@@ -23,6 +23,7 @@ _WITH_UNIT = r"^([-+\d.,' eE]*\d) ?([A-Za-zµμ/]{1,12})$"
 _PLAIN_COUNT = r"[0-9]+"
 _PLAIN_NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _LONGEST_LABEL = 1000
+_BLANKS = {"", "-", "--", "\u2013", "\u2014", "none", "null", "nan", "na", "n/a", "<nil>"}
 
 
 @dataclass
@@ -50,6 +51,10 @@ def labels(cells: pd.Series) -> pd.Series:
     texts = [wording.shorten(str(value).strip(), _LONGEST_LABEL) for value in values]
     texts = [text[1:] if text[:2] in ("'=", "'+", "'-", "'@") else text for text in texts]
     return pd.Series(np.array([*texts, ""], object)[codes], cells.index, name=cells.name)
+
+
+def is_blank(cells: pd.Series) -> pd.Series:
+    return labels(cells).astype(str).str.lower().isin(_BLANKS)
 
 
 def one_spelling(texts: pd.Series) -> pd.Series:

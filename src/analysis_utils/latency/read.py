@@ -4,7 +4,6 @@ Where a file has them, there are also first_token_seconds, input_tokens and outp
 """
 
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,14 +11,15 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.errors import Hint
 from analysis_utils.files import limits
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import SECONDS_PER, join_files, key
+from analysis_utils.files.tables import SECONDS_PER, is_blank, join_files, key
 from analysis_utils.latency import records, serving
 from analysis_utils.latency.records import as_a_summary
-from analysis_utils.runs import Reading
+from analysis_utils.runs import Reading, premise
 
-__all__ = ["as_a_summary", "hint", "read", "recognises"]
+__all__ = ["as_a_summary", "hints", "read", "recognises"]
 
 Requests = tuple[pd.DataFrame, list[str]]
 
@@ -37,8 +37,12 @@ _HEY = ["DNS+dialup", "Request-write", "Response-delay", "Response-read"]  # DNS
 Timings = tuple[pd.Series, pd.DataFrame, str]
 """The whole request and its phases, in seconds, and a note on how they were read."""
 
+_NONE_LEFT = (
+    "holds no successful request with a time: each failed, or a time is missing or negative."
+)
 _SUCCESS = {"ok", "success", "succeeded", "successful", "true", "done", "completed", "yes", ""}
-_NO = {"", "0", "0.0", "false", "no", "none", "null", "nan"}
+_NO = {"0", "0.0", "false", "no"}
+_BEFORE_THE_FIRST_TOKEN = re.compile("ttft|firsttoken|queue|wait|prefill|connect|dns|tls|delay")
 
 
 def recognises(source: Source, options: Mapping[str, Any]) -> bool:
@@ -55,17 +59,16 @@ def recognises(source: Source, options: Mapping[str, Any]) -> bool:
     return not records.doubt(source, names)
 
 
-def hint(source: Source, options: Mapping[str, Any]) -> str | None:
-    """What would make a file that is not recognised a run of requests."""
+def hints(source: Source, options: Mapping[str, Any]) -> tuple[str, list[Hint]]:
+    """For a file that is not recognised: why not, and what may make it a run of requests."""
     names = records.column_names(source)
     if not (times := list(filter(records.is_duration, names))):
         is_wanted = options["kind"] == "latency"
-        return "No column is named like a time: name them with --phases." if is_wanted else None
-    option = shlex.quote(records.total_column(times) or times[0])
-    return (
-        f"Its rows were not taken for requests, since {records.doubt(source, names)}. If they "
-        f"are, add --phases {option} (the columns that add up to one)."
-    )
+        found = [] if names else records.hints_without_a_header(source)
+        return "No column is named like a time." if is_wanted else "", found
+    phases = {"phases": records.total_column(times) or times[0]}
+    hint = Hint("If they are requests, add", phases, " (the columns that add up to one).")
+    return f"Its rows were not taken for requests, since {records.doubt(source, names)}.", [hint]
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:
@@ -93,6 +96,9 @@ def read(
     if len(sources) > 1 and table.group.nunique() == 1 and table.group.notna().all():
         table["group"] = None
         notes.append("All requests had one group, so grouped them by file instead.")
+    is_mixed = runs.groupby(table.group).transform("nunique") > 1
+    if is_mixed.any() and not group:
+        table["group"] = table.group.mask(is_mixed, (table.group + " " + runs).str.strip())
     if table.group.isna().any():
         unnamed = (table.file + " " + runs).str.strip() if len(sources) > 1 else runs
         table["group"] = table.group.fillna(unnamed.replace("", "all requests")).astype(str)
@@ -110,10 +116,10 @@ def _of_a_benchmark(source: Source, tool: str, group: str | None) -> Requests:
         table[records.PHASE + "wait for the first token"] = first
         table[records.PHASE + "decoding"] = raw.seconds - first
     table = table.join(raw[["first_token_seconds", *records.TOKENS]].dropna(axis=1, how="all"))
-    table["failed"] |= _is_invalid(raw.seconds)
+    table["failed"] |= _is_invalid(raw.seconds) | (first < 0) | (first > raw.seconds)
     table["cold"] &= ~table.failed
     if table.failed.all():
-        raise source.error("holds no successful request with a time.")
+        raise source.error(_NONE_LEFT)
     notes = [f"Read {tool} results, request by request.", *found.notes]
     return table[["group", *table.columns.drop("group")]], notes + _on_failures(table)
 
@@ -126,7 +132,7 @@ def _of_a_table(source: Source, group: str | None, phases: list[str], unit: str 
     seconds, parts, how = _read_times(raw, source, phases, unit)
     failed = _failures(raw) | _is_invalid(seconds) | (parts < 0).any(axis=1)
     if failed.all():
-        raise source.error(" ".join(["holds no successful request with a time.", *found.notes]))
+        raise source.error(" ".join([_NONE_LEFT, *found.notes]))
 
     group, pooled = (group, []) if group else records.choose_group(raw[~failed], _is_curl(raw))
     names = _group_names(raw, group, source)
@@ -134,10 +140,13 @@ def _of_a_table(source: Source, group: str | None, phases: list[str], unit: str 
     table = pd.DataFrame(
         {"group": names, "seconds": seconds, "cold": cold & ~failed, "failed": failed, "line": line}
     )
-    table = table.join(parts.add_prefix(records.PHASE)).assign(**_tokens(raw, parts), run="")
+    table = table.join(parts.add_prefix(records.PHASE)).assign(**_tokens(raw, parts))
+    table["run"] = records.runs(raw, names.fillna(""))
     if "offset" in raw and raw.offset.dtype.kind in "if":  # hey writes requests as they end
         table = table.iloc[raw.offset.argsort(kind="stable")]
     grouping = f"Grouped the requests by {group}." if group else "No column names groups."
+    if table.run.nunique() > 1:
+        grouping += f" The file holds {table.run.nunique():,} runs."
     return table, [grouping, *pooled, how, why, *found.notes, *skipped, *_on_failures(table)]
 
 
@@ -190,7 +199,7 @@ def _on_failures(table: pd.DataFrame) -> list[str]:
     lines = wording.lines(table.line[table.failed].tolist())
     if table.line.duplicated().any():
         lines = f"{wording.count(table.failed.sum(), 'request')} on {lines}"
-    note = f"Kept {lines} out of the timings: failed, or without a valid time."
+    note = f"Kept {lines} out of the timings: failed, or a time is missing or negative."
     return [note] if table.failed.any() else []
 
 
@@ -223,7 +232,7 @@ def _timings(raw: pd.DataFrame, source: Source, phases: list[str], unit: str | N
     else:
         names = phases or records.durations(raw)
     if not names:
-        raise source.error("has no column of times. Name them with the option phases.")
+        raise source.error("has no column of times.", hints=_any_column(raw))
     values = _numeric(raw, names)
     whole = None if phases else records.total_column(names)
     stated = {name: unit or records.stated_unit(name) for name in names}
@@ -235,13 +244,21 @@ def _timings(raw: pd.DataFrame, source: Source, phases: list[str], unit: str | N
         " (a guess from their size; the option unit overrides it)" if unstated else ""
     )
 
+    first = [name for name in names if records.FIRST_TOKEN.search(key(name))]
+    stops_early = first and all(_BEFORE_THE_FIRST_TOKEN.search(key(name)) for name in names)
+    if stops_early and not phases:
+        return _with_decoding(raw, values[first[0]], stated[first[0]] or guess, source)
     if whole is None:
         note = (
             f"Took {wording.listing(names)} for consecutive phases, {units}, and their sum for "
             "the request."
         )
+        if stops_early:
+            note = premise(
+                f"These times end at the first token: {wording.listing(names)}, {units}."
+            )
         return values.sum(axis=1, skipna=False), values if len(names) > 1 else values[[]], note
-    seconds, parts = values.pop(whole), values
+    seconds, parts = values.pop(whole), values.loc[:, values.any()]
     note = f"Took {whole} for the whole request, {units}"
     rest = seconds - parts.sum(axis=1)
     if parts.columns.empty:
@@ -261,16 +278,43 @@ def _timings(raw: pd.DataFrame, source: Source, phases: list[str], unit: str | N
     )
 
 
+def _with_decoding(raw: pd.DataFrame, first: pd.Series, unit: str, source: Source) -> Timings:
+    """A time to the first token is never the whole request."""
+    each = next((name for name in raw if records.EACH_TOKEN.search(key(name))), None)
+    tokens = _tokens(raw, raw[[]]).get("output_tokens")
+    if each is None or tokens is None:
+        raise source.error(
+            f"has the time to the first token, {first.name}, but not that of the whole request. "
+            "Save that too, or the time per token and the number of output tokens.",
+            hints=[Hint("To compare the first tokens alone, add", {"phases": str(first.name)})],
+        )
+    per_token = _numeric(raw, [each])[each] * SECONDS_PER[records.stated_unit(each) or unit]
+    decoding = (per_token * (tokens - 1)).mask(tokens == 1, 0)
+    note = f"Took a request for {first.name}, plus {each} for each further output token."
+    return first + decoding, first.to_frame().assign(decoding=decoding), note
+
+
+def _any_column(raw: pd.DataFrame) -> list[Hint]:
+    measured = [n for n in raw.select_dtypes("float") if raw[n].nunique() > 1][:3]
+    return [
+        Hint("Name the columns that add up to a request, as in", {"phases": n}) for n in measured
+    ]
+
+
 def _per_text(column: pd.Series, accepted: set[str]) -> pd.Series:
     codes, values = pd.factorize(column.astype(str).where(column.notna(), ""))
     return pd.Series(np.array([value.strip().lower() in accepted for value in values])[codes])
+
+
+def _is_set(column: pd.Series) -> pd.Series:
+    return ~_per_text(column, _NO) & ~is_blank(column)
 
 
 def _failures(raw: pd.DataFrame) -> pd.Series:
     failed = pd.Series(False, raw.index)
     for name in raw:
         if key(name) in records.ERRORS:
-            failed |= ~_per_text(raw[name], _NO)
+            failed |= _is_set(raw[name])
         elif key(name) in ("ok", "success"):
             failed |= ~_per_text(raw[name], _SUCCESS | {"1", "1.0"})
         elif key(name) in records.OUTCOMES:
@@ -287,7 +331,7 @@ def _cold_requests(
 ) -> tuple[pd.Series, str]:
     for name in raw:
         if key(name) in ("cold", "iscold", "coldstart", "numconnects"):
-            return ~_per_text(raw[name], _NO), f"A request is cold where {name} says so."
+            return _is_set(raw[name]), f"A request is cold where {name} says so."
     for name in parts:
         if re.search("connect|dial", name, re.IGNORECASE) and (parts[name] == 0).any():
             return parts[name] > 0, f"A request is cold if it opened a connection ({name} > 0)."

@@ -3,19 +3,30 @@
 import re
 import shlex
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.errors import Hint
 from analysis_utils.files import scanner
 from analysis_utils.files.records import json_keys, read_json
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import SECONDS_PER, Table, key, labels, numbers, split_units, words
+from analysis_utils.files.tables import (
+    SECONDS_PER,
+    Table,
+    is_blank,
+    key,
+    labels,
+    numbers,
+    split_units,
+    words,
+)
 from analysis_utils.runs import premise
 
 PHASE = "phase "
 """In the tidy table, the start of each phase's name."""
-_TOTAL = {"total", "e2e", "latency", "duration", "elapsed", "rtt"}
+_TOTAL = {"total", "e2e", "latency", "latencies", "duration", "elapsed", "rtt"}
 _TIME = _TOTAL | {"time", "connect", "dns", "tls", "upload", "download", "byte", "ttfb", "ttft"}
 _TIME |= {"queue", "wait", "prefill", "decode", "inference", "compute", "delay"}
 _NOT_A_DURATION = {"timestamp", "start", "end", "at", "epoch", "unix", "offset", "id", "per"}
@@ -24,14 +35,25 @@ _NOT_A_DURATION |= {"throughput", "rate", "mbps", "requests", "percent", "pct", 
 _STATISTIC = re.compile(r"mean|avg|average|med|median|min|max|std|stdd?ev|p\d\d+|percentiles?")
 _PER_TOKEN = {"itl", "tpot", "inter", "per", "tokens"}
 OUTCOMES = {"status", "statuscode", "httpcode", "httpstatus", "responsecode", "ok", "success"}
-ERRORS = {"error", "err", "errormsg", "errormessage", "errorcode", "exitcode", "failed"}
+ERRORS = {"error", "errors", "err", "errormsg", "errormessage", "errorcode", "exitcode", "failed"}
 TOKENS = {
-    "input_tokens": re.compile(r"(?:n|num|number|usage)?(?:input|prompt)(?:tokens|len|length)"),
+    "input_tokens": re.compile(r"(?:n|num|number|usage)?(?:input|prompt)(?:tokens|lens?|length)"),
     "output_tokens": re.compile(
-        r"(?:n|num|number|usage)?(?:output|completion|generated|new)(?:tokens|len|length)"
+        r"(?:n|num|number|usage)?(?:output|completion|generated|new)(?:tokens|lens?|length)"
     ),
 }
 FIRST_TOKEN = re.compile("ttft|firsttoken")
+EACH_TOKEN = re.compile("tpot|^(?:mean|avg)?itl|intertoken|timeper(?:output)?token")
+RUN = "run in the file"
+_SETS_A_RUN = {"run", "runid", "experiment", "concurrency", "requestrate", "rate", "qps", "rps"}
+_A_LIST = re.compile(
+    r" ?\b(?:(?P<failed>errored|errors|failed|failures|incomplete|cancell?ed|aborted)"
+    r"|successful|succeeded|completed)$"
+)
+_METRIC, _VALUE = {"metric", "metricname"}, {"value", "metricvalue"}
+_KNOWN_UNITS = {"http_req_duration": "ms"}  # k6's
+_CLOCKS = {10: "s", 13: "ms", 16: "us", 19: "ns"}
+"""The unit of a time since 1970, by its digits."""
 
 MOST_GROUPS = 200
 _GROUP_WORDS = ["gpu", "group", "device", "hardware", "instance", "backend", "model", "variant"]
@@ -72,7 +94,10 @@ def column_names(source: Source, also: Sequence[str] = ()) -> list[str]:
     """Of a delimited table's columns, or else of all numbers near the top of JSON."""
     if source.frame is not None:
         return list(source.frame)
-    if header := _header(source, also):
+    header = _header(source, also)
+    if _has_a_metric_a_line(header.names if header else json_keys(source)):
+        return list(read(source, also).cells)
+    if header:
         below = source.top.split("\n")[header.line : header.line + 5]
         if re.search(r"\d", "".join(below)):
             return header.names
@@ -82,11 +107,77 @@ def column_names(source: Source, also: Sequence[str] = ()) -> list[str]:
 def _header(source: Source, also: Sequence[str] = ()) -> scanner.Section | None:
     def is_header(names: list[str]) -> bool:
         is_plain = all(len(name) < 40 and not re.search(r'[:"{]|^[\d.]+$', name) for name in names)
-        return is_plain and any(
-            name in also or (_tells_of_time(name) and name.count(" ") < 3) for name in names
-        )
+        has_times = any(n in also or (_tells_of_time(n) and n.count(" ") < 3) for n in names)
+        return is_plain and (has_times or _has_a_metric_a_line(names))
 
+    if any(re.fullmatch(r"column\d+", name) for name in also):
+        return scanner.find_header(source, is_header, spaces=False) or scanner.no_header(source)
     return scanner.find_header(source, is_header, spaces=False)
+
+
+def _has_a_metric_a_line(names: list[str]) -> bool:
+    keys = {key(name.rpartition(".")[2]) for name in names}
+    return bool(keys & _METRIC and keys & _VALUE)
+
+
+def _of_one_metric(table: Table, phases: Sequence[str]) -> Table:
+    """Where each line holds a metric and its value: the lines of the whole request."""
+    cells = table.cells.rename(columns=lambda name: name.rpartition(".")[2])
+    cells = cells.loc[:, ~cells.columns.duplicated()]
+    metric, value = (next(n for n in cells if key(n) in names) for names in (_METRIC, _VALUE))
+    metrics = labels(cells[metric]).mask(is_blank(cells[value]), "")
+    names = [name for name in metrics.unique() if name]
+    if not (wanted := next((n for n in phases if n in names), None) or total_column(names)):
+        return table
+    cells = cells[metrics == wanted]
+    name = f"{wanted} ({_KNOWN_UNITS[wanted]})" if wanted in _KNOWN_UNITS and not phases else wanted
+    others = [n for n in cells if n == metric or is_duration(n) or is_blank(cells[n]).all()]
+    note = f"Each line holds one metric. Took the lines of {wanted}, and no others."
+    cells = cells.drop(columns=others).rename(columns={value: name})
+    return replace(table, cells=cells, notes=[*table.notes, note])
+
+
+def _with_outcomes(cells: pd.DataFrame) -> pd.DataFrame:
+    """JSON may keep its failed requests in a list of their own, which is no group."""
+    sections = labels(cells.section).astype(str)
+    failed = sections.str.extract(_A_LIST).failed.notna()
+    if "failed" in cells:
+        failed |= cells.failed.eq(True)
+    return cells.assign(section=sections.str.replace(_A_LIST, "", regex=True), failed=failed)
+
+
+def runs(cells: pd.DataFrame, groups: pd.Series) -> pd.Series:
+    """The name of each request's run, or all empty. A run holds several requests of a group."""
+    for name in (name for name in cells if name == RUN or key(name) in _SETS_A_RUN):
+        values = labels(cells[name]).astype(str)
+        sizes = values.groupby([values, groups]).size()
+        if 1 < values.nunique() <= MOST_GROUPS and sizes.median() >= 3:
+            return ("run" if name == RUN else name) + " " + values
+    return pd.Series("", cells.index)
+
+
+def _is_a_status(values: pd.Series) -> bool:
+    codes = pd.to_numeric(values, errors="coerce")
+    return bool((codes.isin(range(100, 600)) | (codes == 0)).all() and (codes == 200).mean() > 0.5)
+
+
+def hints_without_a_header(source: Source) -> list[Hint]:
+    """For rows with a clock's reading or an HTTP status: the column that may be their time."""
+    top = Source(source.path, "\n".join(source.top.split("\n")[:200]).encode())
+    if not (header := scanner.no_header(top)):
+        return []
+    cells = (
+        scanner.tables(top, header)[0].cells.apply(pd.to_numeric, errors="coerce").dropna(axis=1)
+    )
+    digits = {name: len(f"{cells[name].min():.0f}") for name in cells}
+    clocks = {name: _CLOCKS[length] for name, length in digits.items() if length in _CLOCKS}
+    marks = [*clocks, *(name for name in cells if _is_a_status(cells[name]))]
+    varying = [n for n in cells if n not in marks and cells[n].nunique() > 1]
+    if not marks or not (times := [name for name in varying if not _counts_rows(cells[name])]):
+        return []
+    is_whole = (cells[times[0]] % 1 == 0).all()
+    unit = next(iter(clocks.values())) if clocks and is_whole else guess_unit(cells[times[0]])
+    return [Hint("If each row is a request, add", {"phases": times[0], "unit": unit})]
 
 
 def _tells_of_time(name: str) -> bool:
@@ -101,8 +192,15 @@ def read(source: Source, phases: Sequence[str] = ()) -> Table:
         table = Table(source.frame.apply(_plain))
     elif header := _header(source, phases):
         (table,) = scanner.tables(source, header)
+        if not header.line:
+            codes = [n for n in table.cells if n not in phases and _is_a_status(table.cells[n])]
+            table.cells = table.cells.rename(columns=dict.fromkeys(codes[:1], "status"))
     else:
-        table = read_json(source, lambda names: any(map(is_time, names)))
+        table = read_json(source, lambda names: any(map(is_time, names)), RUN)
+        if "section" in table.cells and RUN in table.cells:
+            table.cells = _with_outcomes(table.cells)
+    if _has_a_metric_a_line(list(table.cells)):
+        table = _of_one_metric(table, phases)
     for name in list(table.cells):
         # In JSON, a number in quotes may be meant as a name.
         is_meant = table.header_line or is_time(name)
@@ -173,7 +271,9 @@ def durations(records: pd.DataFrame) -> list[str]:
 
 def total_column(names: Iterable[str]) -> str | None:
     """The column whose name says no more than that it is the whole request."""
-    filler = _TOTAL | {"time", "request", "response", "end", "to"} | SECONDS_PER.keys()
+    filler = (
+        _TOTAL | {"time", "request", "response", "end", "to", "http", "req"} | SECONDS_PER.keys()
+    )
     plain = [name for name in names if set(words(name)) <= filler]
     return max(plain, key=lambda name: bool(set(words(name)) & {"total", "e2e"}), default=None)
 
@@ -236,7 +336,7 @@ def _preference(name: str) -> int:
 
 def _may_name_groups(values: pd.Series) -> bool:
     name = str(values.name)
-    is_something_else = key(name) in OUTCOMES | ERRORS or is_duration(name)
+    is_something_else = key(name) in OUTCOMES | ERRORS or is_duration(name) or name == RUN
     if is_something_else or {*words(name)[-2:]} & _NO_GROUP:
         return False
     sample = values.dropna().head(100)
@@ -262,7 +362,7 @@ def _doubt(names: list[str], numeric: list[str]) -> str | None:
     if any(map(_marks_a_request, names)):
         return None
     times = list(filter(is_duration, names))
-    others = [name for name in numeric if name and name not in times]
+    others = [name for name in numeric if name not in ("", RUN, *times)]
     if found := [name for name in others if _OF_A_RUN.fullmatch(key(name))]:
         return f"{found[0]} describes a whole run"
     if found := [name for name in others if _OF_MATRICES.fullmatch(key(name))]:

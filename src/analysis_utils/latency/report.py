@@ -1,6 +1,7 @@
 """The analysis of a request trace, as `analyse` returns it: findings and sections."""
 
 import math
+import shlex
 from collections.abc import Mapping
 from itertools import pairwise
 
@@ -449,7 +450,8 @@ def _advice(results: LatencyResults) -> list[str]:
     if groups.p99.isna().any():
         advice.append(f"To judge the tail, each group needs {fewest_for(99)} independent requests.")
     if groups.cost_per_thousand.isna().all():
+        example = shlex.quote(f"{fastest}=1.50")
         advice.append(
-            f"For the cost per thousand requests, give hourly prices, as in --price {fastest}=1.50."
+            f"For the cost per thousand requests, give hourly prices, as in --price {example}."
         )
     return advice or ["Nothing in these timings needs attention."]

@@ -20,7 +20,7 @@ def _vllm(run: Record) -> Iterator[Record]:
     lists = [run.get(name) or [None] * count for name in ("input_lens", "output_lens", "errors")]
     for first, gaps, inputs, outputs, error in zip(run["ttfts"], run["itls"], *lists, strict=True):
         yield {
-            "seconds": first + sum(gaps),
+            "seconds": first + sum(gaps) if min(gaps, default=0) >= 0 else None,
             "first_token_seconds": first,
             "input_tokens": inputs,
             "output_tokens": outputs,

@@ -283,7 +283,7 @@ def profile(name: str | os.PathLike[str]) -> Profile:
 def for_device(device: str) -> Profile | None:
     """A device's full name holds the short one, as "NVIDIA H100 80GB HBM3" does."""
     words = f"-{_hyphenated(device)}-"
-    is_slower_variant = re.search("pcie|nvl|mig|40gb|max-q", words)
+    is_slower_variant = re.search(r"pcie|nvl|mig|40gb|max-q|grid|-\d+[abcq]-", words)  # or a slice
     known = (_bundled(name) for name in _names() if f"-{name}-" in words)
     return None if is_slower_variant else next(known, None)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import shlex
 import statistics
 from collections.abc import Callable
 from contextlib import suppress
@@ -60,7 +61,8 @@ def measure(plan: Plan, output: Path, device: str, repeats: int, say: Callable[[
     _report_skipped(journal, plan, say)
     if plan.fixes and plan.device not in ("", on.about["device"]):
         say(f"The predictions are for the {plan.device}, so they need not hold on this device.")
-    say(f"Wrote {output}. To see why shapes differ: analysis-utils report {output}")
+    command = shlex.join(["analysis-utils", "report", str(output)])
+    say(f"Wrote {output}. To see why shapes differ: {command}")
     return _gains(plan.fixes, journal) if plan.fixes else ""
 
 

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.errors import Hint
 from analysis_utils.files import records
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import join_files
-from analysis_utils.gemm.read import hints, log, plausibility, sizes
+from analysis_utils.gemm.read import log, plausibility, sizes, suggestions
 from analysis_utils.gemm.read import table as tables
 from analysis_utils.gemm.read import trace as traces
 from analysis_utils.gemm.read.columns import by_role, parse_mapping
@@ -41,12 +42,21 @@ def recognises(source: Source, options: Mapping[str, Any]) -> bool:
     )
 
 
-def hint(source: Source, options: Mapping[str, Any]) -> str | None:
-    """What would make a file that is not recognised a GEMM run."""
+def hints(source: Source, options: Mapping[str, Any]) -> tuple[str, list[Hint]]:
+    """For a file that is not recognised: what it holds, and what may make it a GEMM run."""
     if has_table(source, given := _table_options(options), is_settled=True):
         table = find_tables(source, given)[0]
-        return f"As a GEMM table, it {sizes.question(table, by_role(table.cells))}"
-    return hints.pattern(source) or hints.mapping(source)
+        lacking, found = sizes.question(table, by_role(table.cells))
+        return f"As a GEMM table, it {lacking}", found
+    return suggestions.patterns(source) or suggestions.mapping(source)
+
+
+def with_columns(given: object, more: str) -> str | None:
+    """Both mappings as one. None if the second would change the first, or add nothing."""
+    old, new = parse_mapping(given), parse_mapping(more)
+    if old.keys() & new.keys():
+        return None
+    return ",".join(f"{usual}={name}" for usual, name in (old | new).items())
 
 
 def _table_options(options: Mapping[str, Any]) -> TableOptions:
@@ -99,7 +109,10 @@ def _read_one(
         valid &= size.between(1, LARGEST_SIZE) & (size == np.floor(size))
     if not valid.all():
         cause = "a size or a timing is missing, or is no positive, finite number"
-        notes += dropped(table.line[~valid], cause)
+        is_kept = table.line.isin(table.line[valid])  # for another timing on that line
+        notes += dropped(table.line[~is_kept], cause)
+        if len(partly := table.line[is_kept & ~valid]):
+            notes.append(f"Left out some of the timings on {wording.lines(set(partly))}: {cause}.")
         table = table[valid.to_numpy()]
     if table.empty:
         raise source.error(" ".join(["holds no GEMM measurement.", *notes]))

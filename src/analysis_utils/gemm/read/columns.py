@@ -27,9 +27,9 @@ _USUAL = {
     "batch": "batch b batchsize batchcount batches bs bsz l numgroups groups",
     "op": "op opname operation operator function layer name",
     "library": "provider backend library lib impl implementation framework version section",
-    "dtype": "dtype datatype gemmdtype precision inputdtype inputtype indtype atype dtypea adtype "
-    "typea type btype typeb dtypeb bdtype ctype dtype_out outdtype outputdtype outputtype "
-    "computetype quant quantization",
+    "dtype": "quantdtype dtype datatype gemmdtype precision inputdtype inputtype indtype atype "
+    "dtypea adtype typea type btype typeb dtypeb bdtype ctype dtype_out outdtype outputdtype "
+    "outputtype computetype quant quantization",
     "layout": "layout trans transpose transa transposea atranspose opa layouta alayout "
     "transb transposeb btranspose opb layoutb blayout",
     "contiguous": "contiguous",

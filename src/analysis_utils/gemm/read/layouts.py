@@ -11,6 +11,7 @@ from analysis_utils.gemm.read import (
     captions,
     columns,
     cutlass,
+    key_averages,
     mamf,
     rocm,
     timings,
@@ -19,7 +20,7 @@ from analysis_utils.gemm.read import (
 )
 from analysis_utils.gemm.shapes import DIMENSIONS
 
-_TOOLS = (tunableop, cutlass, rocm, mamf, torch_compare)
+_TOOLS = (tunableop, cutlass, rocm, mamf, torch_compare, key_averages)
 _A_SHAPE = re.compile(r"\d[x×]\d{1,12}[x×]\d|[(\[]\d{1,12}, ?\d{1,12}, ?\d{1,12}[)\]]")
 _ANY_SIZE = [*DIMENSIONS, "size", "batch"]
 _MOST_NAMES = 8
@@ -75,7 +76,7 @@ def _by_header(source: Source, is_header: IsHeader) -> Reader | None:
     if is_header(records.json_keys(source)):
         return lambda: [records.read_json(source, is_header)]
     if header := scanner.find_header(source, is_header):
-        return lambda: scanner.tables(source, header, is_header)
+        return lambda: scanner.tables(source, header, is_header, may_repeat=True)
     if records.has_keyed_rows(
         source, lambda names: is_header(names) and any(map(timings.parse, names))
     ):
@@ -85,7 +86,7 @@ def _by_header(source: Source, is_header: IsHeader) -> Reader | None:
 
 def _are_values(names: list[str]) -> bool:
     """As when a line of JSON is cut at its commas."""
-    return any(re.search("[\"'] ?:|=", name) for name in names)
+    return any(re.search(r"[\"'] ?:|=|: +\d", name) for name in names)
 
 
 def _whole_header(source: Source, own_names: list[str]) -> IsHeader:

@@ -1,30 +1,39 @@
 """From the sizes that a table states, in whatever way, to a column each for m, n and k."""
 
 import re
-import shlex
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.errors import Hint, InputError
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import Table, labels, numbers
+from analysis_utils.files.tables import Table, key, labels, numbers
 from analysis_utils.gemm.read import timings
-from analysis_utils.gemm.shapes import DIMENSIONS
+from analysis_utils.gemm.shapes import DIMENSIONS, SIZES
 from analysis_utils.runs import premise
 
 Roles = dict[str, list[str]]
 _ABBREVIATED = re.compile(r"^(\d{1,9}(?:\.\d{1,3})?) ?([kKM])$")
 _AGREEMENT = 0.01
 """How near a time times its throughput comes to the work, given their rounding."""
+_ROUGH_AGREEMENT = 0.05
+_CONTRADICTION = 0.25
+"""The two may be a median and a mean, so they need not agree closely."""
+_COUNTS = re.compile("group|count|batches")
+_REPEATS = re.compile("rep|run|trial|iter|seed|sample|calls|warm")
+_MOST_COLUMNS = 30
 
 
 def completed(table: Table, roles: Roles, unit: str | None, source: Source) -> Table:
     """This also enters the new columns in `roles`."""
     table = _taken_apart(table, roles, source)
     known = [size for size in DIMENSIONS if size in roles]
-    if known == ["n", "k"] and "batch" in roles:
+    if len(known) == 2 and (fitting := _fitting_roles(table, roles, source)):
+        table = _adopted(table, roles, fitting)
+    elif known == ["n", "k"] and "batch" in roles and not _COUNTS.search(key(roles["batch"][0])):
         roles["m"] = roles.pop("batch")
         table = _noted(table, f"Took {roles['m'][0]} for m, the rows of a layer's input.")
     elif lone := {(): roles.get("size"), ("n",): roles.get("n")}.get(tuple(known)):
@@ -32,8 +41,88 @@ def completed(table: Table, roles: Roles, unit: str | None, source: Source) -> T
         if units & timings.TFLOPS_PER.keys():  # a time alone fits any sizes
             table = _as_squares(table, roles, lone[0], source)
     if any(size not in roles for size in DIMENSIONS):
-        raise source.error(question(table, roles), table.header_line)
+        lacking, hints = question(table, roles)
+        raise source.error(lacking, table.header_line, hints)
     return _spelt_out(table, [roles[size][0] for size in DIMENSIONS], source)
+
+
+def agreeing(table: Table, roles: Roles, source: Source) -> Table:
+    """A row's time times its throughput is its work. The sizes must give that, or others do."""
+    chosen = {size: roles[size][0] for size in SIZES if size in roles}
+    if not (ratio := _misfit(table, chosen, source)) > _CONTRADICTION:
+        return table
+    if fitting := _fitting_roles(table, roles, source):
+        return _adopted(table, roles, fitting)
+    time, rate = time_and_rate(table)
+    raise source.error(
+        f"{time.column} and {rate.column} contradict the sizes, by a factor of about "
+        f"{wording.number(np.exp(ratio))}. A size or a unit is wrong, or a batch size is missing.",
+        table.header_line,
+        [
+            timings.picking(time, "If the sizes are right, trust the time with"),
+            timings.picking(rate, "To trust the throughput, add"),
+        ],
+    )
+
+
+def _fitting_roles(table: Table, roles: Roles, source: Source) -> dict[str, str] | None:
+    """The columns whose product is each row's work, if one such choice is nearest the names."""
+    if not time_and_rate(table):
+        return None
+    named = {size: roles[size][0] for size in SIZES if size in roles}
+    spare = [
+        name
+        for name in table.cells.columns[:_MOST_COLUMNS]
+        if name not in named.values()
+        and not timings.parse(name)
+        and not _REPEATS.search(key(name))
+        and labels(table.cells[name]).astype(str).str.isdecimal().all()
+    ]
+    swaps = [{}, *({size: name} for size, name in product(DIMENSIONS, spare))]
+    batches = [{}, {"batch": ""}, *({"batch": name} for name in spare)]
+    top = replace(table, cells=table.cells.iloc[:: len(table.cells) // 50 + 1])
+    for changes in (1, 2):
+        choices = [named | a | b for a, b in product(swaps, batches) if len(a | b) == changes]
+        found = [{size: name for size, name in choice.items() if name} for choice in choices]
+        found = [c for c in found if c.keys() >= {*DIMENSIONS} and len({*c.values()}) == len(c)]
+        if fits := [c for c in found if _misfit(top, c, source) < _ROUGH_AGREEMENT]:
+            return fits[0] if len(fits) == 1 else None
+    return None
+
+
+def _adopted(table: Table, roles: Roles, fitting: dict[str, str]) -> Table:
+    changes = [
+        f"{name} for {size}" for size, name in fitting.items() if roles.get(size, [""])[0] != name
+    ]
+    if "batch" in roles and "batch" not in fitting:
+        changes.append(f"{roles.pop('batch')[0]} for no count of matrices")
+    roles |= {size: [name] for size, name in fitting.items()}
+    return _noted(table, f"Took {wording.listing(changes)}, as the times and throughputs confirm.")
+
+
+def _misfit(table: Table, chosen: dict[str, str], source: Source) -> float:
+    """The log of the factor by which a quarter of the rows or more miss, beyond their rounding."""
+    if (work := _work(table, source)) is None:
+        return np.nan
+    sizes = pd.concat(
+        [numbers(table.cells[n], source, whole=True) for n in chosen.values()], axis=1
+    )
+    ratio = work / (2 * sizes.prod(axis=1, min_count=3))
+    rounding = sum(_rounding(table.cells[timing.column]) for timing in time_and_rate(table))
+    repeats = [
+        1,
+        *(numbers(table.cells[name], source) for name in filter(None, [timings.calls(table)])),
+    ]
+    misses = (
+        np.log((ratio / calls).where(lambda r: r.between(1e-30, 1e30))).abs() for calls in repeats
+    )
+    return min((miss - rounding).clip(lower=0).quantile(0.75) for miss in misses)
+
+
+def _rounding(cells: pd.Series) -> pd.Series:
+    """Half a unit of the last digit that is printed, as a share of the value."""
+    digits = labels(cells).astype(str).str.replace(r"[eE][-+]?\d.*|\D", "", regex=True).str[:15]
+    return -np.log1p(-0.5 / pd.to_numeric(digits, errors="coerce").clip(lower=1))
 
 
 def _noted(table: Table, note: str) -> Table:
@@ -47,12 +136,13 @@ def _taken_apart(table: Table, roles: Roles, source: Source) -> Table:
         return table
     if not order:
         name = roles["shape"][0]
-        raise source.error(
-            f"the column {name} does not say which size is the reduction, k. Use --columns "
-            f"{shlex.quote(f'mnk={name}')} or --columns {shlex.quote(f'mkn={name}')}; or --group "
-            f"{shlex.quote(name)} if these are requests.",
-            table.header_line,
-        )
+        hints = [
+            Hint("If it is the last, add", {"columns": f"mnk={name}"}),
+            Hint("If it is the middle one, add", {"columns": f"mkn={name}"}),
+            Hint("If these are requests, add", {"group": name}),
+        ]
+        cause = f"the column {name} does not say which size is the reduction, k."
+        raise source.error(cause, table.header_line, hints)
     texts = labels(table.cells[roles[order][0]]).astype(str)
     sizes = texts.str.extract(r"^\D*" + r"\D+".join([r"(\d+K?)"] * 3) + r"\D*$")
     roles |= {size: [size] for size in order}
@@ -66,29 +156,27 @@ def _as_squares(table: Table, roles: Roles, name: str, source: Source) -> Table:
         return table
     if (work := _work(table, source)) is not None:
         side = numbers(table.cells[name], source, whole=True)
-        if _disagreement(work, [side] * 3) > 0.25:
+        if _disagreement(work, [side] * 3) > _CONTRADICTION:
             return table
     roles |= {size: [name] for size in DIMENSIONS}
     return _noted(table, premise(f"Taken as a sweep of squares: m = n = k = {name}."))
 
 
-def question(table: Table, roles: Roles) -> str:
+def question(table: Table, roles: Roles) -> tuple[str, list[Hint]]:
     """What the table lacks, and the option that gives it."""
     missing = [size for size in DIMENSIONS if size not in roles]
     lone = next((roles[role][0] for role in ("size", *DIMENSIONS, "batch") if role in roles), None)
     given = dict.fromkeys(missing, "4096")
     if len(missing) == 3 and lone:
         given["m"] = lone
-    option = shlex.quote(",".join(f"{size}={value}" for size, value in given.items()))
-    text = (
-        f"has no column {wording.listing(missing, 'or')}. It has "
-        f"{wording.listing(table.cells.columns, limit=30)}. Add --columns {option}, with your own "
-        "size or a column's name in place of 4096."
-    )
+    option = ",".join(f"{size}={value}" for size, value in given.items())
+    yours = ", with your own size or a column's name in place of 4096."
+    hints = [Hint("Add", {"columns": option}, yours)]
     if len(missing) > 1 and lone:
-        squares = shlex.quote(",".join(f"{size}={lone}" for size in DIMENSIONS))
-        text += f" If the matrices are square, add --columns {squares} instead."
-    return text
+        squares = ",".join(f"{size}={lone}" for size in DIMENSIONS)
+        hints.append(Hint("If the matrices are square, add", {"columns": squares}, " instead."))
+    known = wording.listing(table.cells.columns, limit=30)
+    return f"has no column {wording.listing(missing, 'or')}. It has {known}.", hints
 
 
 def _spelt_out(table: Table, names: list[str], source: Source) -> Table:
@@ -118,13 +206,26 @@ def _size(text: str, base: int) -> int:
     return round(float(text[:-1]) * base ** (2 if text.endswith("M") else 1))
 
 
+def time_and_rate(table: Table) -> list[timings.Timing]:
+    """A time and a throughput of the same subject; empty if the table has no such pair."""
+    by_subject: dict[str, dict[bool, timings.Timing]] = {}
+    for timing in sorted(
+        timings.named(table, list(table.cells)), key=lambda t: (t.subject, t.rank)
+    ):
+        if timing.unit:
+            by_subject.setdefault(key(timing.subject), {}).setdefault(timing.is_rate, timing)
+    return next(([own[False], own[True]] for own in by_subject.values() if len(own) == 2), [])
+
+
 def _work(table: Table, source: Source) -> pd.Series | None:
     """Each row's FLOPs, where it has both a time and a throughput."""
-    stated = [t for t in timings.named(table, list(table.cells)) if t.unit and not t.subject]
-    if len(either := {timing.is_rate: timing for timing in reversed(stated)}) < 2:
+    if not (both := time_and_rate(table)):
         return None
-    first, second = (timings.in_base_unit(table, timing, source) for timing in either.values())
-    return first * second * 1e12
+    try:
+        time, rate = (timings.in_base_unit(table, timing, source) for timing in both)
+    except InputError:  # an ambiguous comma, perhaps in the column that is not needed
+        return None
+    return time * rate * 1e12
 
 
 def _disagreement(work: pd.Series, sizes: list[pd.Series]) -> float:

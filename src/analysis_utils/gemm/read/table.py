@@ -6,9 +6,9 @@ from dataclasses import replace
 import pandas as pd
 
 from analysis_utils import wording
-from analysis_utils.errors import InputError
+from analysis_utils.errors import Hint, InputError
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import Table, key, labels, numbers, one_spelling
+from analysis_utils.files.tables import Table, is_blank, key, labels, numbers, one_spelling
 from analysis_utils.gemm.read import (
     captions,
     columns,
@@ -71,18 +71,31 @@ def _read_one(
         ),
     )
     found = sizes.completed(found, roles, unit, source)
+    named = [name for name in chosen if timings.parse(name)]
+    counts = [name for name in others if _counts_the_work(found, name, roles, source)]
+    if not named:
+        timed = sizes.agreeing(
+            replace(found, cells=found.cells.drop(columns=counts)), roles, source
+        )
+        found = replace(found, notes=timed.notes)
     table, used, notes = _shapes(found, roles, source)
     used += [name for role in ("mnk", "mkn", *MEASURE_COLUMNS) for name in roles.get(role, [])]
-    used += captioned
-    used += [name for name in others if _counts_the_work(found, name, table, source)]
+    used += captioned + counts
 
     spare = [name for name in others if name not in used]
-    named = [name for name in chosen if timings.parse(name)]
+    timings_named = list(filter(timings.parse, spare))
+    empty = [name for name in timings_named if is_blank(found.cells[name]).all()]
+    if 0 < len(empty) < len(timings_named):
+        spare = [name for name in spare if name not in empty]
+        notes.append(f"No value is given for {wording.listing(empty)}.")
     if not named and not unit:
         unit, why = unstated_units.of_triton(found, spare, flops(table), source)
         notes += why
-    measured = timings.choose(found, named or spare, unit, source)
+    rates = [] if unit else unstated_units.plain_flops(found, spare, flops(table), source)
+    measured = rates or timings.choose(found, named or spare, unit, source)
     parts = [_timed(table, found, timing, len(measured) > 1, source) for timing in measured]
+    untimed = table.line[~table.line.isin(pd.concat(parts).line)]
+    notes += dropped(untimed, "no timing is given")
     spare = [name for name in spare if name not in {timing.column for timing in measured}]
     if len(measured) == 1:
         notes += _per_call(found, measured[0])
@@ -122,8 +135,9 @@ def _shapes(
     for role in filter(roles.get, SIZES):
         first, *rivals = roles[role]
         if namesakes := [name for name in rivals if key(name) == key(first)]:
-            cause = f"{first} and {namesakes[0]} could each be {role}. Pick one"
-            raise source.error(f"{cause}: --columns {role}={first}.", found.header_line)
+            hints = [Hint("Pick one, as in", {"columns": f"{role}={first}"})]
+            cause = f"{first} and {namesakes[0]} could each be {role}."
+            raise source.error(cause, found.header_line, hints)
         values = numbers(cells[first], source, whole=True)
         table[role] = values.mask(labels(cells[first]) == "", 1) if role == "batch" else values
         used.append(first)
@@ -135,10 +149,10 @@ def _shapes(
     for role in filter(roles.get, _LABELS):
         table[role], origins = _label(cells, roles[role], role)
         used += origins
-        is_blank = table[role] == ""
-        if role in SETUP and 0 < is_blank.sum() < len(table):
+        is_unsaid = table[role] == ""
+        if role in SETUP and 0 < is_unsaid.sum() < len(table):
             notes.append(
-                f"No {role} is given on {wording.lines(table.line[is_blank])}: kept apart."
+                f"No {role} is given on {wording.lines(table.line[is_unsaid])}: kept apart."
             )
     if table.op.nunique() > max(30, 0.9 * len(table.drop_duplicates(SIZES))):
         notes.append(f"Ignored {roles['op'][0]}: it names single shapes, and no operations.")
@@ -170,7 +184,7 @@ def _batch(
     """How many matrices a call multiplies. A model's batch size is part of m instead."""
     if table.batch.isna().all() or (table.batch == 1).all():  # B may also be the second matrix
         return 1.0, []
-    if name in ("batch", "batch_count"):
+    if name in ("batch", "batch_count") or sizes.time_and_rate(found):  # which confirm it
         return table.batch, []
     lengths = [n for n in found.cells if n not in used and re.search("seq|^s$|len", key(n))]
     for length in [1, *(numbers(found.cells[column], source, whole=True) for column in lengths)]:
@@ -194,16 +208,14 @@ def _a_row_per_sample(found: Table) -> Table:
     return found
 
 
-def _counts_the_work(found: Table, name: str, table: pd.DataFrame, source: Source) -> bool:
+def _counts_the_work(found: Table, name: str, roles: sizes.Roles, source: Source) -> bool:
     """Whether a column called gflops or the like holds the FLOPs of a call, and no rate."""
-    if (
-        not (timing := timings.parse(name))
-        or not timing.is_rate
-        or len(table.drop_duplicates(SIZES)) < 3
-    ):
+    if not (timing := timings.parse(name)) or not timing.is_rate:
         return False
+    table = _shapes(found, {size: roles[size] for size in SIZES if size in roles}, source)[0]
     values = timings.tflops(found, timing, flops(table), source)
-    return bool(((values * 1e12 / flops(table) - 1).abs() < 0.01).all())
+    is_the_work = ((values * 1e12 / flops(table) - 1).abs() < 0.01).all()
+    return bool(is_the_work) and len(table.drop_duplicates(SIZES)) >= 3
 
 
 def _per_call(found: Table, timing: Timing) -> list[str]:
@@ -228,6 +240,8 @@ def _label(cells: pd.DataFrame, names: list[str], role: str) -> tuple[pd.Series,
         return (first + second).str.upper(), names
     for name in names[1:] if role not in ("op", "kernel") else ():
         other = one_spelling(labels(cells[name]))
+        if "quant" in key(names[0]):  # the rows that are not quantized keep their plain type
+            label = label.mask(is_blank(label), other)
         if other.groupby(label.to_numpy()).nunique().max() > 1:
             label = (label + "/" + other).str.strip("/")
             used.append(name)
@@ -241,7 +255,7 @@ def _timed(
     tflops = timings.tflops(found, timing, flops(table), source)
     timed = table.assign(op=op.replace("", "gemm"), tflops=tflops)
     # Beside other columns, an empty cell only says that this one was not timed.
-    return timed[(labels(found.cells[timing.column]) != "").to_numpy()] if is_named else timed
+    return timed[~is_blank(found.cells[timing.column]).to_numpy()] if is_named else timed
 
 
 def _reading(

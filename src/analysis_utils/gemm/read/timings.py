@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from analysis_utils import wording
-from analysis_utils.errors import InputError
+from analysis_utils.errors import Hint, InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import SECONDS_PER, Table, key, labels, numbers, split_units, words
 
@@ -17,6 +17,7 @@ _RATE = re.compile(
     r"|([tg])f s|flops?(?: per)? (?:s|sec|second))(?= |$)"
 )
 _SPELT_OUT = re.compile(r"\b(?=peta|tera|giga|mega)(\w)\w{3}(?= ?flop)")
+_BEYOND_ANY_GPU = 1e6  # TFLOP/s
 _TIME = {
     "time",
     "latency",
@@ -29,7 +30,7 @@ _TIME = {
     "samples",
 }
 _SPEED = {"throughput", "perf", "performance", "speed"}
-_FILLER = _TIME | _SPEED | {"in", "t", "exec", "execution", "run", "achieved", "measured"}
+_FILLER = _TIME | _SPEED | {"in", "of", "t", "exec", "execution", "run", "achieved", "measured"}
 _STATISTICS = {"median": 0, "med": 0, "p50": 0, "mean": 2, "avg": 2, "average": 2, "min": 3}
 _STATISTICS["total"] = 4
 _CALLS = {n + c for n in ("", "n", "num") for c in ("iters", "iterations", "reps", "runs", "calls")}
@@ -83,6 +84,16 @@ def is_plain(name: str) -> bool:
     return (timing := parse(name)) is not None and not timing.subject
 
 
+def usual_name(unit: str) -> str:
+    """What a mapping calls a timing in this unit."""
+    unit = "s" if SECONDS_PER.get(unit) == 1 else unit
+    return "flops_per_s" if unit == "flops" else unit if unit in TFLOPS_PER else f"time_{unit}"
+
+
+def picking(timing: Timing, before: str) -> Hint:
+    return Hint(before, {"columns": f"{usual_name(timing.unit or 'ms')}={timing.column}"})
+
+
 def checked_unit(unit: object) -> str:
     if (timing := parse(f"time {unit}")) and timing.unit and not timing.subject:
         return timing.unit
@@ -106,30 +117,44 @@ def choose(table: Table, names: list[str], unit: str | None, source: Source) -> 
     found = [t if t.unit else replace(t, unit=unit) for t in named(table, names)]
     stated = [timing for timing in found if timing.unit]
     if not stated and unit:
-        stated = [Timing(name, unit, name) for name in names if _may_be(table, name, source)]
+        stated = [Timing(name, unit, name) for name in _may_be_timings(table, names, source)]
     if not stated:
         which = f"does not state the unit of {found[0].column}" if found else "names no timing"
-        raise source.error(
-            f"has m, n and k, but no timing with a stated unit: it {which}. Say which with "
-            "--unit ms or --unit tflops, or map a column, as in --columns time_us=NAME.",
-            table.header_line,
-        )
+        hints = [
+            Hint("For times, state their unit, as in", {"unit": "ms"}),
+            Hint("For throughputs, state theirs, as in", {"unit": "tflops"}),
+            Hint("For throughputs, state theirs, as in", {"unit": "flops"}),
+        ]
+        cause = f"has m, n and k, but no timing with a stated unit: it {which}."
+        raise source.error(cause, table.header_line, hints)
     subjects: dict[str, list[Timing]] = {}
     for timing in [timing for timing in stated if not timing.subject] or stated:
         subjects.setdefault(key(timing.subject), []).append(timing)
     chosen = [_best(rivals, table, source) for rivals in subjects.values()]
+    for timing in chosen:
+        if timing.is_rate and in_base_unit(table, timing, source).min() > _BEYOND_ANY_GPU:
+            hint = picking(replace(timing, unit="flops"), "If it is in plain FLOP/s, add")
+            cause = f"no GPU reaches the values of {timing.column}, read as {timing.unit}."
+            raise source.error(cause, table.header_line, [hint])
     if unit and not any(_scale(timing.unit) == _scale(unit) for timing in chosen):
         cause = f"the column {chosen[0].column} states its unit, and that is not {unit}."
         raise source.error(cause, table.header_line)
     return chosen
 
 
-def _may_be(table: Table, name: str, source: Source) -> bool:
-    """Whether a column of no telling name could hold timings. Counts are whole numbers."""
-    values = numbers(table.cells[name], source)
-    is_named_otherwise = any(map(_NO_TIMING.fullmatch, words(name))) or key(name) in _CALLS
-    is_measured = (values.dropna() % 1 != 0).any() or values.nunique() > max(len(values) / 2, 10)
-    return values.notna().mean() > 0.5 and is_measured and not is_named_otherwise
+def _may_be_timings(table: Table, names: list[str], source: Source) -> list[str]:
+    """Among columns of no telling name. Whole numbers are likelier counts, so they come last."""
+    measured, whole = [], []
+    for name in names:
+        values = numbers(table.cells[name], source)
+        is_named_otherwise = any(map(_NO_TIMING.fullmatch, words(name))) or key(name) in _CALLS
+        if is_named_otherwise or not values.notna().mean() > 0.5:
+            continue
+        if (values.dropna() % 1 != 0).any() or values.nunique() > max(len(values) / 2, 10):
+            measured.append(name)
+        elif values.nunique() > len(values) / 2 and not values.diff().iloc[1:].eq(1).all():
+            whole.append(name)
+    return measured or whole
 
 
 def calls(table: Table) -> str | None:
@@ -147,11 +172,10 @@ def _best(timings: list[Timing], table: Table, source: Source) -> Timing:
     best = [timing for timing in timings if order[timing] == min(order.values())]
     values = [in_base_unit(table, timing, source) for timing in best]
     if any((other / values[0] - 1).abs().median() > 0.01 for other in values[1:]):
-        raise source.error(
-            f"{wording.listing(timing.column for timing in best)} could each be the timing, and "
-            f"they differ. Pick one, as in --columns time_{best[0].unit}={best[0].column}.",
-            table.header_line,
-        )
+        names = wording.listing(timing.column for timing in best)
+        hints = [picking(timing, "Pick one, as in") for timing in best]
+        cause = f"{names} could each be the timing, and they differ."
+        raise source.error(cause, table.header_line, hints)
     return min(best, key=lambda timing: min(filter(None, _scale(timing.unit))))
 
 
@@ -169,7 +193,7 @@ def _cell_units(table: Table, timing: Timing) -> tuple[pd.Series, pd.Series | No
 def _known_units(cells: pd.Series) -> pd.Series:
     texts = labels(cells)
     known = {text: getattr(parse(f"time {text}"), "unit", None) for text in texts.unique()}
-    return texts.map(known)
+    return texts.map(known | {"FLOPS": "flops"})
 
 
 def _unit_in_cells(table: Table, timing: Timing) -> str | None:

@@ -31,7 +31,7 @@ def read(source: Source) -> Table:
     if not cells.columns.isin(["m", "n", "k", "shape", "size"]).any():
         raise source.error(
             "is a table of torch.utils.benchmark whose labels give no sizes of a matmul. Label the "
-            "rows as in m=16, n=6144, k=4096, or read them with --pattern."
+            "rows as in m=16, n=6144, k=4096."
         )
     for name in ("title", "environment", "threads"):
         if (values := cells.pop(name)).nunique() > 1:

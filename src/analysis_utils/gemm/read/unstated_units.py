@@ -1,4 +1,4 @@
-"""The units that Triton's perf_report and aiconfigurator leave unsaid."""
+"""The units that some tables leave unsaid, as Triton's perf_report and aiconfigurator do."""
 
 import re
 from dataclasses import replace
@@ -37,6 +37,17 @@ def of_triton(
         "The columns state no unit. Took them for TFLOP/s, as in Triton's tutorial, since they "
         "level off as the work grows. To override that, set unit (--unit)."
     ]
+
+
+def plain_flops(
+    table: Table, names: list[str], work: pd.Series, source: Source
+) -> list[timings.Timing]:
+    """A column called FLOPS is a rate if nothing else is timed, and it does not follow the work."""
+    name = next((name for name in names if key(name) == "flops"), None)
+    if not name or timings.named(table, [other for other in names if other != name]):
+        return []
+    ratio = numbers(table.cells[name], source) / work
+    return [timings.Timing(name, "flops", "")] if ratio.max() > 1.1 * ratio.min() else []
 
 
 def of_aiconfigurator(table: Table) -> Table:

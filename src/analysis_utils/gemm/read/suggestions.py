@@ -1,79 +1,94 @@
 """For a file that is not recognised: the option that would read it as GEMM timings."""
 
 import re
-import shlex
 
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.errors import Hint
 from analysis_utils.files import records, scanner
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import Table, labels
+from analysis_utils.files.tables import Table, key, labels
 from analysis_utils.gemm.read import timings
 from analysis_utils.gemm.shapes import DIMENSIONS
 
 _PRODUCT = r"(?P<m>\d+) *[x×] *(?P<n>\d+) *[x×] *(?P<k>\d+)\b"
 _NAMED_SIZE = re.compile(r"(?<!\w)([mnkMNK])([ =:]{1,9})\d+\b")
 _TIMING = re.compile(r"\d *([A-Za-zµμ/]{1,10})(?![\w/])")
+_NAMES_THEN_SIZES = re.compile(r"(?i)\b([mnk])[, x]+([mnk])[, x]+([mnk])\W+\d+[, x]+\d+[, x]+\d+")
+_NAME_THEN_NUMBER = re.compile(r"(?<![\w/])([A-Za-z][\w/]{0,30})[ =:]+\d")
+_NUMBER = r"\d[\d.eE+-]*"
 _LINES_APART = 3
+_NO_SIZE = re.compile(r"param|byte|flop|count|iter|seed|rank")
 
 
-def pattern(source: Source) -> str | None:
-    """For a log in which three sizes are followed by a number with a unit."""
+def patterns(source: Source) -> tuple[str, list[Hint]] | None:
+    """For a log in which three sizes are followed by a timing."""
     lines = [text[:1000] for text in source.top.split("\n")[:1000]]
     for i, text in enumerate(lines):
         if not (sizes := _sizes(text)) or not (found := re.search(sizes, text)):
             continue
-        for apart, rest in enumerate([text[found.end() :], *lines[i + 1 : i + _LINES_APART]]):
-            if timing := _timing(rest):
-                option = shlex.quote(sizes + r".*\n" * apart + ".*?" + timing)
-                return (
-                    f"Line {i + 1} has three sizes, and a timing follows. If k is the reduction "
-                    f"dimension here, run again with --pattern {option} added."
-                )
+        rests = [text[found.end() :], *lines[i + 1 : i + _LINES_APART]]
+        expressions = [
+            sizes + r".*\n" * apart + ".*?" + timing
+            for apart, rest in enumerate(rests)
+            for timing in _timings(rest)
+        ]
+        if expressions:
+            before = "If k is the reduction dimension here, run again with"
+            hints = [Hint(before, {"pattern": each}, " added.") for each in expressions[:8]]
+            return f"Line {i + 1} has three sizes, and a timing follows.", hints
     return None
 
 
 def _sizes(text: str) -> str | None:
+    found = _NAMES_THEN_SIZES.search(text)
+    if found and len(order := dict.fromkeys("".join(found.groups()).lower())) == 3:
+        groups = "[, x]+".join(rf"(?P<{name}>\d+)" for name in order)
+        return rf"{'[, x]+'.join(found.groups())}\W+{groups}"
     named = _NAMED_SIZE.findall(text)
     if sorted(name.lower() for name, _ in named) == sorted(DIMENSIONS):
         return ".*?".join(rf"\b{name}[ =:]+(?P<{name.lower()}>\d+)\b" for name, _ in named)
     return _PRODUCT if re.search(r"\d *[x×] *\d++ *[x×] *\d", text) else None
 
 
-def _timing(text: str) -> str | None:
-    found = (timings.parse(f"time {written}") for written in _TIMING.findall(text))
-    stated = [timing for timing in found if timing and timing.unit and not timing.subject]
-    if not (best := max(stated, key=lambda timing: timing.is_rate, default=None)):
-        return None
-    name = best.unit if best.is_rate else f"time_{best.unit}"
-    return rf"(?P<{name}>\d[\d.e+-]*) *{best.column.removeprefix('time ')}"
+def _timings(text: str) -> list[str]:
+    """For each number with a unit after it, or a timing's name before it. Throughputs first."""
+    forms = [(unit, "", f" *{unit}") for unit in _TIMING.findall(text)]
+    forms += [(name, f"{name}[ =:]+", "") for name in _NAME_THEN_NUMBER.findall(text)]
+    found = []
+    for written, before, after in forms:
+        if (timing := timings.parse(f"time {written}")) and timing.unit and not timing.subject:
+            name = timings.usual_name(timing.unit)
+            found.append((not timing.is_rate, f"{before}(?P<{name}>{_NUMBER}){after}"))
+    return [expression for _, expression in sorted(found, key=lambda pair: pair[0])]
 
 
-def mapping(source: Source) -> str | None:
+def mapping(source: Source) -> tuple[str, list[Hint]]:
     """For any table with whole numbers and a further column of numbers."""
     table, has_header = _any_table(source)
     texts = {name: labels(cells.head(100)).astype(str) for name, cells in table.cells.items()}
     numeric = [name for name, column in texts.items() if column.str.match(r"[-+.]?\d").mean() > 0.5]
     if len(numeric) < 2:
-        return None
-    measured = [name for name in numeric if timings.parse(name)]
-    measured += [name for name in numeric if not texts[name].str.isdecimal().all()]
-    value = [*measured, numeric[-1]][0]
-    sizes = [name for name in numeric if name != value and texts[name].str.isdecimal().all()]
-    if not sizes:
-        return None
-    pairs = dict(zip(DIMENSIONS, [*sizes, "4096", "4096"], strict=False))
-    is_stated = getattr(timings.parse(value), "unit", None)
-    pairs |= {} if is_stated else {"time_s": value}
-    option = shlex.quote(",".join(f"{usual}={column}" for usual, column in pairs.items()))
+        return "", []
     seen = f"It has {len(texts)} columns and no header."
     if has_header:
         seen = f"Its columns are {wording.listing(texts, limit=12)}."
+    measured = [name for name in numeric if timings.parse(name)]
+    measured += [name for name in numeric if not texts[name].str.isdecimal().all()]
+    value = [*measured, numeric[-1]][0]
+    whole = [name for name in numeric if name != value and texts[name].str.isdecimal().all()]
+    sizes = [name for name in whole if not _NO_SIZE.search(key(name))]
+    if not sizes or texts[sizes[0]].str.len().min() >= 10:  # a clock's readings
+        return seen, []
+    pairs = dict(zip(DIMENSIONS, [*sizes, "4096", "4096"], strict=False))
+    is_stated = getattr(timings.parse(value), "unit", None)
+    pairs |= {} if is_stated else {"time_s": value}
+    option = ",".join(f"{usual}={column}" for usual, column in pairs.items())
     changes = ["your own sizes in place of 4096"] if len(sizes) < 3 else []
     changes += ["time_ms, time_us or tflops if those are no seconds"] if not is_stated else []
     ending = f" with {', and '.join(changes)}." if changes else " to read it."
-    return f"{seen} If it holds GEMM timings, add --columns {option}{ending}"
+    return seen, [Hint("If it holds GEMM timings, add", {"columns": option}, ending)]
 
 
 def _any_table(source: Source) -> tuple[Table, bool]:
