@@ -59,6 +59,39 @@ def test_a_grid_opens_on_its_worst_dip_and_offers_every_sweep():
     assert len(sweep.options) == 4 and "n=8,192, k=4,096 is no dip" in curve.text.value
 
 
+def test_it_has_the_defaults_of_advise_and_keeps_what_was_chosen(write, monkeypatch):
+    monkeypatch.setattr(Figure, "png", lambda _: b"")
+    bert, gpt2 = (write(f'{{"model_type": "{name}"}}', f"{name}.json") for name in ("bert", "gpt2"))
+    explorer = Explorer(str(bert))
+    (view,) = explorer._views.values()
+    usual = au.advise(gpu="h100", config=bert).summary
+    assert view.controls["sequence_length"].value == usual["sequence_length"] == 512
+    chosen = {"gpu": "a100", "training": True, "attention": "eager", "micro_batch": 2}
+    for name, value in chosen.items():
+        view.controls[name].value = value
+    explorer.open(gpt2)
+    (view,) = explorer._views.values()
+    assert au.advise(config=gpt2, **chosen).conclusions[0].title in view.text.value
+    assert view.controls["sequence_length"].value == 1024
+    view.controls["decode"].value = 2048
+    assert "neither training nor sequence_length" in view.text.value
+    view.controls["training"].value = False
+    assert "alert" not in view.text.value and "2,048" in view.below.value
+
+
+def test_messages_name_controls_and_a_run_is_fitted_once(write, monkeypatch):
+    monkeypatch.setattr(Figure, "png", lambda _: b"")
+    explorer = Explorer("inference-latency")
+    first = explorer.analysis
+    explorer.open(write('{"model_type": "gpt2", "n_embd": 7', "cut.json"))
+    assert "JSON" in explorer._message.value and "columns" not in explorer._message.value
+    explorer.open(write("m,n,k,time\n8,8,8,1.5\n"))
+    assert "unit = ms" in explorer._message.value and "--" not in explorer._message.value
+    explorer.open("slow-rank")
+    explorer.open("inference-latency")
+    assert explorer.analysis is first
+
+
 @pytest.fixture
 def lab(tmp_path):
     """The address of explore.ipynb in a JupyterLab of its own, on loopback."""
@@ -125,10 +158,13 @@ def test_in_jupyterlab(page, body, write):
 
 
 def a_dip_gives_its_fix(page, body):
-    answer, figure = body.get_by_text("Pad k from 198 to"), page.locator("img.widget-image").first
+    answer, figure = (
+        body.get_by_text("Full speed needs k below"),
+        page.locator("img.widget-image").first,
+    )
     expect(answer).to_be_in_viewport(ratio=1)
     before = figure.get_attribute("src")
-    page.get_by_label("Operation").select_option("attention_key_query_prob")
+    page.get_by_label("Operation").select_option("attention_key_query_prob (up to 17% lost)")
     expect(body.get_by_text("Whole tiles pad n to")).to_be_in_viewport(ratio=1)
     expect(body).to_contain_text("going down from n = 386 to 384 is 1.")
     expect(figure).not_to_have_attribute("src", before)
@@ -181,7 +217,7 @@ def an_upload_takes_options(page, body, write):
     expect(body.get_by_role("button", name="Upload")).to_contain_text("up to 10 MB")
     upload(page, body, write("m,n,k,time\n8,8,8,1.5\n", "times.csv"))
     expect(body.get_by_role("alert")).to_contain_text("Could not open it. times.csv, line 1")
-    enter(page.get_by_label("--unit"), "ms")
+    enter(page.get_by_label("unit", exact=True), "ms")
     expect(body).to_contain_text("times.csv: 1 GEMM timing")
     expect(body.get_by_role("alert")).to_have_count(0)
 
@@ -189,6 +225,16 @@ def an_upload_takes_options(page, body, write):
 def a_config_needs_no_run(page, body, write):
     upload(page, body, write('{"model_type": "gpt2", "vocab_size": 32001}', "config.json"))
     expect(body).to_contain_text("32,001")
+    page.get_by_label("GPU", exact=True).select_option("a100")
+    page.get_by_label("Training").check()
+    other = write('{"model_type": "gpt2", "vocab_size": 40001}', "other/config.json")
+    upload(page, body, other)
+    expect(body).to_contain_text(re.compile("a100.*40,001.*for training", re.DOTALL))
+    page.get_by_label("Run", exact=True).select_option("config.json")
+    expect(body).to_contain_text("32,001")
+    upload(page, body, other)  # the same file again
+    expect(body).to_contain_text("40,001")
+    expect(page.get_by_label("Run", exact=True)).to_have_value("config.json (2)")
     page.get_by_label("Run", exact=True).select_option("no run: a GPU and a model")
     page.get_by_label("hidden_size").wait_for()
     page.get_by_label("GPU", exact=True).select_option("h200")

@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import simulate_gemm as simulate
-from samples import ROOT, analysed
+from samples import FIXTURES, ROOT, analysed
 
 import analysis_utils as au
+from analysis_utils.gemm import alignment
 from analysis_utils.gemm.model import cost
 
 NUMBERS = ["alignment", "reference", "shapes", "effect", "low", "high", "p_value"]
-EFFECTS_CELL = "alignment.effects(fit)"
+EFFECTS_CELL = "alignment.is_misalignment"
 
 
 def run_cells(notebook, edit=lambda source: source, until=None, **parameters):
@@ -69,6 +70,46 @@ def test_the_alignment_notebook_on_a_grid(dimension, name):
     assert names["effects"].effect.min() == pytest.approx(0 if dimension else -0.46, abs=0.04)
 
 
+@pytest.mark.parametrize("name", ["periodic_slowdown", "dips_at_aligned_k"])
+def test_the_alignment_notebook_rejects_what_the_report_rejects(name):
+    run = FIXTURES / "causes" / f"{name}.csv"
+    names = run_cells("gemm_alignment.ipynb", until=EFFECTS_CELL, run=run)
+    assert not names["is_believed"].all() and names["effects"].effect.dropna().empty
+
+
+@pytest.mark.parametrize(
+    ("formula", "reason"),
+    [
+        ("~ C(align_k)", "has no response"),
+        ("C(align_k)", "has no response"),
+        ("log_tflops ~ np.log(align_k - align_k)", "infinite values"),
+        ("np.log(0 * tflops) ~ align_k", "infinite values"),
+        ("log_tflops ~ alignk", "cannot be evaluated"),
+    ],
+)
+def test_a_bad_formula_gets_one_line(formula, reason):
+    data = alignment.design(analysed("cutlass-sweep").shapes_of())
+    with pytest.raises(au.InputError, match=reason) as error:
+        alignment.robust_weights(formula, data)
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("notebook", "run"),
+    [
+        ("job_trace", "h200-vocabulary"),
+        ("gemm_alignment", "gpt2-trace"),
+        ("gemm_tiles", "gpt2-trace"),
+        ("ring_waits", "h200-vocabulary"),
+        ("request_latency", "ring-waits"),
+        ("collective_hang", "inference-latency"),
+    ],
+)
+def test_a_run_of_the_wrong_kind_gets_one_line(notebook, run):
+    with pytest.raises(au.InputError, match=f"^{run}: is a .*$"):
+        run_cells(f"{notebook}.ipynb", run=run)
+
+
 def test_the_latency_notebook():
     names = run_cells("request_latency.ipynb")
     assert list(names["fits"]) == list(names["analysis"].regressions) and len(names["fits"]) == 3
@@ -89,13 +130,14 @@ def test_the_latency_notebook_with_another_formula():
     pd.testing.assert_frame_equal(drift("np.log(seconds) ~ I(position / position.std())"), reported)
     with pytest.raises(au.InputError, match="not seconds"):
         drift("seconds ~ position")
-    with pytest.raises(au.InputError, match="no finite prediction"):
+    with pytest.raises(au.InputError, match=r"no finite prediction|infinite values"):
         drift("np.log(seconds) ~ np.log(position)")
 
 
 def test_the_ring_notebook():
     names = run_cells("ring_waits.ipynb")
     assert_same_fit(names["fit"], names["ring"].regressions["fwd"])
+    assert_same_fit(names["work_fit"], names["ranks"].regressions["work"])
 
 
 def test_the_tiles_notebook_on_the_seed():

@@ -74,3 +74,23 @@ def two_way(grid: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
         by_step = centred.sub(by_rank, axis=0).mean()
         by_rank = (centred - by_step).mean(axis=1)
     return by_rank, by_step
+
+
+def checked_model(formula: str, data: pd.DataFrame) -> Any:
+    """The least-squares model of a formula that a user may have edited, or why there is none."""
+    from statsmodels.regression.linear_model import WLS
+
+    if not formula.partition("~")[0].strip() or "~" not in formula:
+        raise InputError(f"The formula {formula!r} has no response. Put one before a ~.")
+    try:
+        with np.errstate(all="ignore"):
+            model = WLS.from_formula(formula, data[[name for name in data if name in formula]])
+        is_finite = np.isfinite(model.endog).all() and np.isfinite(model.exog).all()
+    except Exception as error:  # a formula is code, and can fail in any way
+        if "inf or nans" not in str(error):
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(f"The formula {formula!r} cannot be evaluated: {cause}") from None
+        is_finite = False
+    if not is_finite:
+        raise InputError(f"The formula {formula!r} gives infinite values, as log(0) does.")
+    return model

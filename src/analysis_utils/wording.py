@@ -13,15 +13,24 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 def percent(fraction: float, signed: bool = False) -> str:
     """Whole percents from 10% up, and one decimal below that or just short of 100%."""
-    value = 100 * fraction
-    if 0 < abs(value) < 0.05 and not signed:
+    if 0 < abs(100 * fraction) < 0.05 and not signed:
         return "under 0.1%"
-    digits = 0 if 9.95 <= abs(value) < 99 or abs(value) >= 100 else 1
-    return f"{value:{'+' if signed else ''}z,.{digits}f}%".replace("-", "−")
+    return _percent_number(fraction, _decimals(fraction), signed) + "%"
 
 
-def percent_range(low: float, high: float) -> str:
-    return f"{100 * low:z,.1f} to {100 * high:z,.1f}%".replace("-", "−")
+def _decimals(fraction: float) -> int:
+    return 0 if 9.95 <= abs(100 * fraction) < 99 or abs(fraction) >= 1 else 1
+
+
+def _percent_number(fraction: float, decimals: int, signed: bool) -> str:
+    return f"{100 * fraction:{'+' if signed else ''}z,.{decimals}f}".replace("-", "−")
+
+
+def percent_interval(value: float, low: float, high: float, signed: bool = False) -> str:
+    """As in "11% (9 to 14%)". All three get a decimal if the ends would look the same."""
+    decimals = _decimals(value) if round(100 * low) != round(100 * high) else 1
+    middle, first, last = (_percent_number(each, decimals, signed) for each in (value, low, high))
+    return f"{middle}% ({first} to {last}%)"
 
 
 def number(value: float) -> str:

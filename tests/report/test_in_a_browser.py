@@ -1,5 +1,10 @@
 """What a colleague asks next: another size, the whole table, how two runs compare."""
 
+import json
+import shutil
+import subprocess
+from http.client import HTTPConnection
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -38,12 +43,61 @@ def test_any_dip_can_be_looked_up(page, tmp_path):
     expect(rows.first).to_contain_text(f"{slowest:.3g}")
 
     dip = next(own for own in analysed("h200-vocabulary").summary["dips"] if own["n"] == 50257)
-    for query in ("50,257", "n = 50257 alignment"):
+    for query in ("50,257", "8192x50257x768", "m=8,192, n=50,257, k=768", "n = 50257 alignment"):
+        search.fill("")
+        expect(rows).to_have_count(10)
         search.fill(query)
         expect(rows).to_have_count(1)
         expect(rows).to_contain_text(f"n = {dip['instead']['n']:,}")
     assert downloaded(page)[["n", "cause"]].values.tolist() == [[50257, "alignment"]]
     assert not page.errors
+
+
+def test_a_traces_shapes_can_be_looked_up_in_any_browser(page, tmp_path):
+    opened(page, tmp_path, "report", "gpt2-trace", "--gpu", "h100")
+    rows, search = page.locator("table.dataTable tbody tr"), page.get_by_label("Search")
+    queries = {"(8,192×768) @ (768×50,257)": 1, "h.3.mlp": 6, "1x8192x50257x768": 1, "lm_head": 3}
+    for query, found in queries.items():
+        search.fill(query)
+        expect(rows).to_have_count(found)
+    if not shutil.which("geckodriver"):
+        pytest.skip("passed in Chromium; Firefox needs geckodriver on PATH")
+    assert rows_in_firefox(page.url, list(queries)) == list(queries.values())
+
+
+SEARCH = """
+const [queries, done] = arguments, pause = () => new Promise((go) => setTimeout(go, 1000));
+(async () => {
+  while (!document.querySelector("input")) await pause();
+  const counts = [];
+  for (const value of queries) {
+    Object.assign(document.querySelector("input"), { value }).dispatchEvent(new Event("input"));
+    await pause();
+    counts.push(document.querySelectorAll("table.dataTable tbody tr").length);
+  }
+  done(counts);
+})();
+"""
+
+
+def rows_in_firefox(url, queries):
+    with subprocess.Popen(["geckodriver", "--port=0"], stdout=subprocess.PIPE, text=True) as driver:
+        port = int(driver.stdout.readline().rpartition(":")[2])
+
+        def ask(path, method="POST", **content):
+            connection = HTTPConnection("127.0.0.1", port)
+            connection.request(method, path, json.dumps(content) if content else None)
+            return json.load(connection.getresponse())["value"]
+
+        try:
+            wanted = {"alwaysMatch": {"moz:firefoxOptions": {"args": ["-headless"]}}}
+            session = f"/session/{ask('/session', capabilities=wanted)['sessionId']}"
+            ask(f"{session}/url", url=url)
+            counts = ask(f"{session}/execute/async", script=SEARCH, args=[queries])
+            ask(session, "DELETE")
+            return counts
+        finally:
+            driver.terminate()
 
 
 def test_100_000_rows_of_hostile_text(page, write, monkeypatch):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from analysis_utils.errors import InputError
@@ -43,6 +46,9 @@ def compare(baseline: Run, run: Run, *, threshold: float = THRESHOLD) -> Analysi
         )
     if not isinstance(threshold, int | float) or not 0 <= threshold < 1:
         raise InputError(f"The threshold is a fraction, such as 0.03, not {threshold!r}.")
+    if baseline.name == run.name and baseline is not run:
+        old, new = _told_apart(baseline, run)
+        baseline, run = replace(baseline, name=old), replace(run, name=new)
     traces = [side.name for side in (baseline, run) if "trace" in side.context]
     if len(traces) == 1:
         raise InputError(f"{traces[0]}: is a trace, so it can only be compared with another trace.")
@@ -54,3 +60,19 @@ def compare(baseline: Run, run: Run, *, threshold: float = THRESHOLD) -> Analysi
     from analysis_utils.comparing.findings import Comparison
 
     return Comparison(analyse(baseline), analyse(run), threshold)
+
+
+def _told_apart(baseline: Run, run: Run) -> tuple[str, str]:
+    """For namesakes: their paths, from the last folder in which those differ."""
+    if baseline.files and run.files:
+        old, new = (_place(side).parts for side in (baseline, run))
+        for depth in range(1, max(len(old), len(new)) + 1):
+            if old[-depth:] != new[-depth:]:
+                return str(Path(*old[-depth:])), str(Path(*new[-depth:]))
+    return f"{baseline.name} (baseline)", f"{run.name} (new)"
+
+
+def _place(run: Run) -> Path:
+    """Its file, or the folder of its files."""
+    shared = Path(os.path.commonpath([path.absolute() for path in run.files]))
+    return next((path for path in [shared, *shared.parents] if path.name == run.name), shared)

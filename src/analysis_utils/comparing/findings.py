@@ -6,7 +6,7 @@ from analysis_utils.comparing.runs import FALSE_DISCOVERIES, Differences, gpu_of
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.report.blocks import Story
 from analysis_utils.runs import Finding
-from analysis_utils.wording import capital, count, listing, percent, percent_range, sentences
+from analysis_utils.wording import capital, count, listing, percent, percent_interval, sentences
 
 
 class Comparison(Differences, Analysis):
@@ -99,11 +99,12 @@ class Comparison(Differences, Analysis):
 
     def _overall(self) -> Finding:
         total = overall(self.rows)
+        change = percent(total["change"], signed=True)
         detail = "There are too few rows for an interval."
         if not np.isnan(total["low"]):
-            detail = f"Its 95% interval is {percent_range(total['low'], total['high'])}."
-        title = f"Overall, speed changed by {percent(total['change'], signed=True)}"
-        return Finding(title, detail, total)
+            change = percent_interval(total["change"], total["low"], total["high"], signed=True)
+            detail = "That is the typical row's change, with its 95% interval."
+        return Finding(f"Overall, speed changed by {change}", detail, total)
 
     def _single_rows(self) -> Finding:
         slower, faster = ((self.rows.verdict == name).sum() for name in ("slower", "faster"))

@@ -155,8 +155,8 @@ def judge_groups(rows: pd.DataFrame, threshold: float) -> pd.DataFrame:
                 "name": name,
                 "rows": len(group),
                 **change,
-                "slower": slower,
-                "faster": faster,
+                "slower": (group.verdict == "slower").sum(),
+                "faster": (group.verdict == "faster").sum(),
                 "regressed": bool(regressed),
             }
         )

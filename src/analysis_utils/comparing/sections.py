@@ -16,7 +16,7 @@ from analysis_utils.gemm.shapes import SIZES
 from analysis_utils.report import style
 from analysis_utils.report.blocks import Figure, Heading, Paragraph, Part, Story, Table
 from analysis_utils.runs import Results
-from analysis_utils.wording import duration, percent, percent_range
+from analysis_utils.wording import duration, percent, percent_interval
 
 _LOOKS = {
     "within noise": (style.GREY, "o"),
@@ -71,23 +71,26 @@ def tell(comparison: Differences, sides: Sequence[Results], title: str) -> Story
         lambda canvas: changes(comparison.rows, groups, canvas.subplots()),
         1.8 + 0.4 * min(len(groups), _MOST_GROUPS),
     )
-    intervals = [
-        "–" if np.isnan(g.low) else percent_range(g.low, g.high) for g in groups.itertuples()
+    with_intervals = [
+        percent(g.change, signed=True)
+        if np.isnan(g.low)
+        else percent_interval(g.change, g.low, g.high, signed=True)
+        for g in groups.itertuples()
     ]
     parts: list[Part] = [
         Paragraph(
             "The intervals hold together with 95% confidence. --check fails for a group if its "
-            "typical "
-            "change passes the threshold, or if far more of its rows got slower than faster."
+            "typical change passes the threshold, or if far more of its rows got slower than "
+            "faster."
         ),
         Table(
             _readable(groups.drop(columns=["low", "high", "regressed"])).assign(
-                interval=intervals, check=np.where(groups.regressed, "fails", "passes")
+                change=with_intervals, check=np.where(groups.regressed, "fails", "passes")
             )
         ),
     ]
     if comparison.gpus:
-        parts = [Table(_readable(groups[["name", "rows", "change"]]).assign(interval=intervals))]
+        parts = [Table(_readable(groups[["name", "rows", "change"]]).assign(change=with_intervals))]
     if isinstance(run := sides[1], GemmResults):
         parts.insert(0, replace(first, title="Each shape's change in speed, and the typical one"))
         old, new = comparison.gpus or [side.run.name for side in sides]

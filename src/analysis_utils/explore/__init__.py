@@ -1,36 +1,50 @@
 """Explore a run in JupyterLab: pick it, then see its verdict and the views of its kind."""
 
+import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
-from IPython.display import display
+from IPython import get_ipython
+from IPython.display import HTML, display
 
 from analysis_utils.errors import InputError
 from analysis_utils.explore import views
-from analysis_utils.explore.views import WIDE_LABEL, AdviceView, CurveView, View, alert
+from analysis_utils.explore.views import (
+    READING_OPTIONS,
+    WIDE_LABEL,
+    AdviceView,
+    CurveView,
+    View,
+    alert,
+    with_controls,
+)
+from analysis_utils.files.fingerprints import digest
 from analysis_utils.files.paths import bundled_runs, name_of
+from analysis_utils.files.sources import Source
 from analysis_utils.gemm.sizing.configs import read_config
 from analysis_utils.kinds import analyse, load
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.report.blocks import Findings, Paragraph
-from analysis_utils.runs import Finding
+from analysis_utils.runs import Finding, Run
 
-_VIEWS: dict[str, dict[str, Callable[[Any], View]]] = {
-    "gemm": {"Curve": CurveView, "Advice for a model": AdviceView},
-    "trace": {"Shapes": views.trace},
-    "collectives": {"Latest calls": views.collectives},
-    "ring": {"Waits": views.ring},
-    "latency": {"Along the run": views.latency},
+_OTHER_VIEWS = {
+    "collectives": ("Latest calls", views.collectives),
+    "ring": ("Waits", views.ring),
+    "latency": ("Along the run", views.latency),
 }
 _NO_RUN = "no run: a GPU and a model"
-_OPTIONS = ["unit", "columns", "pattern", "order", "group", "phases"]
-_KEYS_OF_A_CONFIG = {"model_type", "hidden_size", "n_embd", "text_config"}
+_A_CONFIG = re.compile(
+    r'\s*\{.*?"(?:model_type|hidden_size|n_embd|text_config|architectures)"', re.DOTALL
+)
 _LARGEST_CONFIG = 2**20
+_MOST_KEPT = 8
 # Jupyter's server drops a larger message without a word, before any code of ours sees it.
 _UPLOAD_LIMIT = (
     "For a file of over 10 MB, drag it into JupyterLab's file browser and type its path."
@@ -54,6 +68,8 @@ class Explorer:
         self._asked: str | Path = run
         self._uploads = tempfile.TemporaryDirectory()
         self._upload_folder = Path(self._uploads.name) / "upload"
+        self._chosen: views.Choices = {}
+        self._analyses: dict[str, Analysis] = {}
         self._choices: dict[str, str | Path] = {name: name for name in [*bundled_runs(), _NO_RUN]}
         self._runs = widgets.Dropdown(description="Run", **WIDE_LABEL)
         self._path = widgets.Text(
@@ -63,15 +79,19 @@ class Explorer:
             multiple=True, description="Upload, up to 10 MB", layout={"width": "210px"}
         )
         self._options = {
-            name: widgets.Text(description=f"--{name}", continuous_update=False)
-            for name in _OPTIONS
+            name: widgets.Text(description=name, continuous_update=False)
+            for name in READING_OPTIONS
         }
         self._show_options = widgets.ToggleButton(description="Options", layout={"width": "80px"})
         self._message, self._verdict, self._tabs = widgets.HTML(), widgets.HTML(), widgets.Tab()
         self._widget = self._laid_out()
         self._is_listening = True
         self._listen()
+        # The widgets appear only once this returns.
+        progress = get_ipython() and display(HTML(_analysing(run)), display_id=True)
         self.open(run)
+        if progress:
+            progress.update(HTML(""))
 
     def _laid_out(self) -> widgets.Widget:
         limit = widgets.HTML(f"{_STYLE}<small>{_UPLOAD_LIMIT}</small>")
@@ -99,12 +119,11 @@ class Explorer:
 
     def open(self, run: str | Path) -> None:
         """Load and fit once. If that fails, the cause appears and the earlier run stays."""
-        if run != self._asked:
+        if run != self._asked and not Path(run).is_relative_to(self._uploads.name):
             self._quietly(dict.fromkeys(self._options.values(), ""))
-        self._asked, name = run, name_of(run) if run != _NO_RUN else run
-        self._message.value = Paragraph(f"Analysing {name}…").html()
+        self._asked, self._message.value = run, _analysing(run)
         try:
-            self._show(run, str(name))
+            self._show(run)
         except InputError as error:
             cause = str(error).replace(f"{self._upload_folder}{os.sep}", "")
             cause = cause.replace(str(self._upload_folder), "the upload")
@@ -113,12 +132,18 @@ class Explorer:
             self._show_options.value = self._show_options.value or "--" in cause
             return
         self._message.value = ""
-        label = f"{name} (yours)" if name in bundled_runs() and name != run else str(name)
+        label = self._label(run)
         self._choices[label] = run
         path = self._path.value if self._path.value == str(run) else ""
         self._is_listening = False
         self._runs.options = list(self._choices)
         self._quietly({self._runs: label, self._path: path})
+
+    def _label(self, run: str | Path) -> str:
+        """Its name, with a number if another run has that."""
+        name = _name(run)
+        labels = (f"{name} ({number})" if number > 1 else name for number in count(1))
+        return next(label for label in labels if self._choices.get(label, run) == run)
 
     def _quietly(self, values: dict[Any, Any]) -> None:
         self._is_listening = False
@@ -126,33 +151,49 @@ class Explorer:
             control.value = value
         self._is_listening = True
 
-    def _show(self, run: str | Path, name: str) -> None:
+    def _show(self, run: str | Path) -> None:
         if run == _NO_RUN or _is_a_config(path := Path(os.path.expanduser(run))):  # noqa: PTH111
             config = None if run == _NO_RUN else path
-            lead = f"Sizes for {name}." if config else "Change these sizes, or open a config.json."
-            self.analysis, self._verdict.value = None, Paragraph(lead).html()
-            self._set_tabs({"Advice for a model": AdviceView(config=config)}, {})
+            lead = "" if config else Paragraph("Change these sizes, or open a config.json.").html()
+            if config:
+                read_config(config)  # a broken one leaves the earlier run on show
+            self.analysis, self._verdict.value = None, lead
+            self._set_tabs({"Advice for a model": AdviceView(None, config, self._chosen)}, {})
             return
         loaded = load(run, **{name: option.value for name, option in self._options.items()})
-        known = self.analysis and self.analysis.run
-        if known and (known.files, known.options) == (loaded.files, loaded.options):
+        if (analysis := self._analysed(loaded)) is self.analysis:
             return
-        analysis, is_a_trace = analyse(loaded), "trace" in loaded.context
-        makers = _VIEWS["trace" if is_a_trace else loaded.kind]
+        is_a_trace = "trace" in loaded.context
         pages = {} if is_a_trace else {"Findings": Findings(analysis.conclusions).html()}
-        self._set_tabs(
-            {title: view(analysis) for title, view in makers.items()},
-            pages | {"Rows and notes": loaded.html()},
-        )
+        self._set_tabs(self._views_of(analysis), pages | {"Rows and notes": loaded.html()})
         self.analysis = analysis
         # A trace's verdict depends on the GPU that is picked in its view.
         verdict = "" if is_a_trace else Findings([Finding(analysis.conclusions[0].title)]).html()
         self._verdict.value = Paragraph(f"{loaded.name}: {analysis.description}").html() + verdict
 
+    def _analysed(self, run: Run) -> Analysis:
+        """The latest few are kept, so that a run which is picked again is not fitted again."""
+        known_as = repr((run.kind, run.files, run.options))
+        analysis = self._analyses.pop(known_as, None) or analyse(run)
+        self._analyses = dict([*self._analyses.items(), (known_as, analysis)][-_MOST_KEPT:])
+        return analysis
+
+    def _views_of(self, analysis: Any) -> dict[str, View]:
+        if "trace" in analysis.run.context:
+            return {"Shapes": views.trace(analysis, self._chosen)}
+        if analysis.run.kind == "gemm":
+            advice = AdviceView(analysis, None, self._chosen)
+            return {"Curve": CurveView(analysis), "Advice for a model": advice}
+        title, view = _OTHER_VIEWS[analysis.run.kind]
+        return {title: view(analysis)}
+
     def _set_tabs(self, views: dict[str, View], pages: dict[str, str]) -> None:
         self._views = views
         shown = [view.widget for view in views.values()]
-        self._tabs.children = [*shown, *map(widgets.HTML, pages.values())]
+        self._tabs.children = [
+            *shown,
+            *(widgets.HTML(with_controls(page)) for page in pages.values()),
+        ]
         self._tabs.titles, self._tabs.selected_index = [*views, *pages], 0
 
     def _open_path(self, path: str) -> None:
@@ -161,20 +202,42 @@ class Explorer:
 
     def _open_upload(self, files: Any) -> None:
         """The files stay as long as the explorer, so that an option can read them again."""
-        self._upload_folder = Path(tempfile.mkdtemp(dir=self._uploads.name)) / "upload"
-        self._upload_folder.mkdir()
-        paths = [self._upload_folder / Path(file.name).name for file in files]
-        for path, file in zip(paths, files, strict=True):
-            path.write_bytes(file.content)
-        if paths:
-            self.open(paths[0] if len(paths) == 1 else self._upload_folder)
+        if not files:
+            return
+        checksums = [(file.name, hashlib.sha256(file.content).hexdigest()) for file in files]
+        self._upload_folder = Path(self._uploads.name) / digest(repr(checksums)) / "upload"
+        paths: list[Path] = []
+        for place, file in enumerate(files):
+            path = self._upload_folder / Path(file.name).name
+            paths.append(path.parent / str(place) / path.name if path in paths else path)
+            paths[-1].parent.mkdir(parents=True, exist_ok=True)
+            paths[-1].write_bytes(file.content)
+        self._quietly({self._upload: ()})  # or the same file again would be no change
+        self.open(paths[0] if len(paths) == 1 else self._upload_folder)
 
     def _ipython_display_(self) -> None:
         display(self._widget)
 
 
+def _name(run: str | Path) -> str:
+    return _NO_RUN if run == _NO_RUN else name_of(run)
+
+
+def _analysing(run: str | Path) -> str:
+    return Paragraph(f"Analysing {_name(run)}…").html()
+
+
 def _is_a_config(path: Path) -> bool:
+    """Also one that is cut off, so that its error is about a config."""
     with suppress(InputError, OSError):
         if path.is_file() and path.stat().st_size < _LARGEST_CONFIG:
-            return bool(_KEYS_OF_A_CONFIG & read_config(path).keys())
+            if path.name == "config.json":
+                return True
+            return bool(_A_CONFIG.match(Source(path).top)) and not _is_a_run(path)
+    return False
+
+
+def _is_a_run(path: Path) -> bool:
+    with suppress(InputError):
+        return bool(load(path))
     return False

@@ -1,5 +1,6 @@
 """The explorer's views: controls that redraw an answer and a figure, for each kind of run."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from analysis_utils.gemm.advice import advise
 from analysis_utils.gemm.advice.page import time_by_gemm
 from analysis_utils.gemm.advice.shape import advise_shape
 from analysis_utils.gemm.model.profiles import profiles
-from analysis_utils.gemm.plots import CAUSE_NAMES, size_label
+from analysis_utils.gemm.plots import cause_of, size_label
 from analysis_utils.gemm.report import figures, findings, job_sections, sections
 from analysis_utils.gemm.report.job import JobAnalysis
 from analysis_utils.gemm.results import GemmResults
@@ -35,10 +36,18 @@ from analysis_utils.wording import count, duration, number, percent, sentences
 WIDE_LABEL = {"style": {"description_width": "initial"}}
 _FIGURE_PIXELS = 820
 _MOST_CHOICES = 300
+_USUAL_GPU = "h100"
 # GPT-2, as a place to start.
 _SIZES = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
 _SIZES |= {"vocab_size": 50257, "num_hidden_layers": 12}
-_WORKLOAD = {"sequence_length": 1024, "micro_batch": 8, "tensor_parallel": 1}
+_WORKLOAD = ["sequence_length", "micro_batch", "tensor_parallel"]
+READING_OPTIONS = ["unit", "columns", "pattern", "order", "group", "phases", "kind"]
+_CONTROLS = [*READING_OPTIONS, *_WORKLOAD, "gpu", "training", "recompute", "decode", "attention"]
+_A_FLAG = re.compile(rf"--({'|'.join(_CONTROLS).replace('_', '-')})\b")
+_A_VALUE = re.compile(rf"--({'|'.join([*READING_OPTIONS, 'gpu'])}) (?:'([^']*)'|(?!and\b)(?=\w))")
+
+Choices = dict[str, Any]
+"""By control, what the user chose. All views share it, so it outlasts a change of run."""
 
 
 @dataclass
@@ -49,8 +58,14 @@ class Drawn:
     below: str = ""
 
 
+def with_controls(text: str) -> str:
+    """A message about the command's flags, as one about the controls here."""
+    text = _A_VALUE.sub(lambda flag: f"{flag[1]} = {flag[2] or ''}", text)
+    return _A_FLAG.sub(lambda flag: flag[1].replace("-", "_"), text)
+
+
 def alert(text: str) -> str:
-    return markup.inert(f'<p role="alert">{escape(text)}</p>')
+    return markup.inert(f'<p role="alert">{escape(with_controls(text))}</p>')
 
 
 class View:
@@ -64,10 +79,10 @@ class View:
         self.widget = widgets.VBox([row, self.text, self.image, self.below])
         for name, control in controls.items():
             control.observe(lambda _, name=name: self._changed(name), "value")
-        self._changed(next(iter(controls)))
+        self._changed("")
 
     def follow(self, name: str) -> None:
-        """For a view whose other controls depend on the one that the user changed."""
+        """For a view whose other controls depend on the one that the user changed, if any."""
 
     @contextmanager
     def _held(self) -> Iterator[None]:
@@ -82,24 +97,24 @@ class View:
             return
         with self._held():
             self.follow(name)
-        try:
-            drawn = self._draw(**{name: control.value for name, control in self.controls.items()})
-        except InputError as error:
-            drawn = Drawn(alert(str(error)))
-        self.text.value, self.below.value = drawn.answer, drawn.below
+            try:
+                drawn = self._draw(**{key: control.value for key, control in self.controls.items()})
+            except InputError as error:
+                drawn = Drawn(alert(str(error)))
+        self.text.value, self.below.value = map(with_controls, (drawn.answer, drawn.below))
         self.image.value = drawn.figure.png() if drawn.figure else b""
         self.image.layout.display = None if drawn.figure else "none"
 
 
 class CurveView(View):
     def __init__(self, analysis: GemmResults) -> None:
-        self._analysis, self._shapes = analysis, analysis.by_shape
+        self._analysis, self._shapes = analysis, analysis.by_shape.assign(named=cause_of)
+        worst = self._shapes.drop_duplicates("series")  # and the worst of all comes first
         wide = {"layout": {"width": "390px"}} | WIDE_LABEL
         super().__init__(
             self._drawn,
             op=widgets.Dropdown(
-                options=sorted(self._shapes.series.unique()),
-                value=analysis.shapes_of().series.iloc[0],
+                options=[(_operation_label(row), row.series) for row in worst.itertuples()],
                 description="Operation",
                 **wide,
             ),
@@ -121,7 +136,7 @@ class CurveView(View):
         """The dip, the sweep and the size always name one shape."""
         op, dip, sweep, size = (self.controls[key] for key in ("op", "dip", "sweep", "size"))
         shapes = self._shapes[self._shapes.series == op.value]
-        if name == "op":
+        if name in ("", "op"):
             dips = shapes.dropna(subset="cause").head(_MOST_CHOICES)
             dip.options = [(_dip_label(row), row.Index) for row in dips.itertuples()]
             sweeps = shapes[shapes.sweep.isin(shapes.sweep.unique()[:_MOST_CHOICES])].groupby(
@@ -184,16 +199,16 @@ class CurveView(View):
             detail = sentences(f"{speed}.", findings.waits_for(row.bound))
             return Finding(f"{shape_text(row)} is no dip", detail)
         speed += f", in the worst of {row.repeats} timings." if row.repeats > 1 else "."
-        title = f"{shape_text(row)} loses {percent(row.loss)} ({CAUSE_NAMES[row.cause]})"
+        cause = sections.causes_in_words(self._analysis, self._picked).iloc[0]
+        title = f"{shape_text(row)} loses {percent(row.loss)} ({cause})"
         instead = "No larger size is clearly faster."
         if row.speedup > 1:
             title += f". Pad {sections.padding(row)}, which is {row.speedup:.2f} times as fast"
-            instead = ""
+            instead = sections.what_remains(self._analysis, self._picked).iloc[0]
         elif row.smaller_speedup > 1:
             instead += f" {sections.going_down(row)}"
-        return Finding(
-            title, sentences(instead, findings.why(self._analysis.model.internals, row), speed)
-        )
+        why = findings.ALL[row.cause].reason(self._analysis.model.internals, row)
+        return Finding(title, sentences(instead, why, speed))
 
     def _predicted(self, rows: pd.DataFrame, size: int) -> tuple[Finding, pd.DataFrame]:
         if size < 1:
@@ -220,8 +235,13 @@ class CurveView(View):
         )
 
 
+def _operation_label(worst: Any) -> str:
+    loss = f"up to {percent(worst.loss)} lost" if isinstance(worst.cause, str) else "no dip"
+    return f"{worst.series} ({loss})"
+
+
 def _dip_label(row: Any) -> str:
-    return f"{percent(row.loss)} {CAUSE_NAMES[row.cause]}: {shape_text(row)}"
+    return f"{percent(row.loss)} {row.named}: {shape_text(row)}"
 
 
 def _sweep_label(shapes: pd.DataFrame) -> str:
@@ -238,25 +258,49 @@ def _marked(figure: Figure, point: pd.DataFrame) -> Figure:
 
 
 class AdviceView(View):
-    def __init__(self, analysis: GemmResults | None = None, config: Path | None = None) -> None:
-        self._analysis, self._config = analysis, config
-        gpus = ([("this run's timings", "")] if analysis else []) + [
-            (n, n) for n in profiles().name
-        ]
-        numbers = {
-            name: widgets.IntText(size, description=name, layout={"width": "230px"}, **WIDE_LABEL)
-            for name, size in (_WORKLOAD if config else _SIZES | _WORKLOAD).items()
-        }
-        super().__init__(
-            self._drawn,
-            gpu=widgets.Dropdown(
-                options=gpus, value="" if analysis else "h100", description="GPU", **WIDE_LABEL
-            ),
-            training=widgets.Checkbox(False, description="Training", indent=False),
-            **numbers,
-        )
+    """Only what the user chose is passed on, so `advise` is the one source of defaults."""
 
-    def _drawn(self, gpu: str, **question: Any) -> Drawn:
+    def __init__(
+        self,
+        analysis: GemmResults | None = None,
+        config: Path | None = None,
+        choices: Choices | None = None,
+    ) -> None:
+        self._analysis, self._config = analysis, config
+        self._choices = {} if choices is None else choices
+        gpus = [("this run's timings", "")] if analysis else []
+        gpus += [(name, name) for name in profiles().name]
+        kernels = [("the usual", ""), ("fused", "fused"), ("eager", "eager")]
+        controls = {
+            "gpu": widgets.Dropdown(
+                options=gpus, value="" if analysis else _USUAL_GPU, description="GPU"
+            ),
+            "attention": widgets.Dropdown(options=kernels, description="attention"),
+        }
+        for name in ("training", "recompute"):
+            narrow = {"width": "110px"}
+            controls[name] = widgets.Checkbox(description=name.title(), indent=False, layout=narrow)
+        numbers = ({} if config else _SIZES) | dict.fromkeys([*_WORKLOAD, "decode"], 0)
+        for name, size in numbers.items():
+            controls[name] = widgets.IntText(
+                size, description=name, layout={"width": "230px"}, **WIDE_LABEL
+            )
+        controls["decode"].description = "decode (cache length)"
+        for name, value in self._choices.items():
+            if value and name in controls:
+                controls[name].value = value
+        super().__init__(self._drawn, **controls)
+
+    def follow(self, name: str) -> None:
+        if name:
+            self._choices[name] = self.controls[name].value
+        self.controls["sequence_length"].disabled = bool(self.controls["decode"].value)
+
+    def _drawn(self, gpu: str, **shown: Any) -> Drawn:
+        question = {name: self._choices[name] for name in shown if self._choices.get(name)}
+        question |= {name: shown[name] for name in _SIZES if name in shown}
+        if "decode" in question:
+            question.pop("sequence_length", None)
         if gpu or not self._analysis:
             advice = advise(gpu=gpu, config=self._config, **question)
         else:
@@ -264,12 +308,14 @@ class AdviceView(View):
             commonest = model.internals.shapes.value_counts(SETUP).idxmax()
             setup = dict(zip(SETUP, commonest, strict=True))
             advice = advise(model, config=self._config, **setup, **question)
+        for name in _WORKLOAD:
+            self.controls[name].value = self._choices.get(name) or advice.details.get(name, 1)
         first, *others = advice.conclusions
-        rest = replace(advice, conclusions=others).html()
-        return Drawn(Findings([first]).html(), time_by_gemm(advice), rest)
+        answer = Paragraph(f"{advice.subject}:").html() + Findings([first]).html()
+        return Drawn(answer, time_by_gemm(advice), advice.body(others))
 
 
-def trace(analysis: JobAnalysis) -> View:
+def trace(analysis: JobAnalysis, choices: Choices) -> View:
     def draw(gpu: str, every: bool) -> Drawn:
         job = JobAnalysis(analysis.run, {"gpu": gpu}) if gpu else analysis
         slow = job.shapes[job.shapes.evidence.notna()]
@@ -282,13 +328,10 @@ def trace(analysis: JobAnalysis) -> View:
 
     device = analysis.gpu or "none named"
     gpus = [(f"the trace's: {device}", ""), *((name, name) for name in profiles().name)]
-    return View(
-        draw,
-        gpu=widgets.Dropdown(
-            options=gpus, value="" if analysis.is_measured else "h100", description="GPU"
-        ),
-        every=widgets.Checkbox(False, description="List every shape"),
-    )
+    start = "" if analysis.is_measured else choices.get("gpu") or _USUAL_GPU
+    gpu = widgets.Dropdown(options=gpus, value=start, description="GPU")
+    gpu.observe(lambda change: choices.update(gpu=change.new), "value")
+    return View(draw, gpu=gpu, every=widgets.Checkbox(False, description="List every shape"))
 
 
 def collectives(analysis: Any) -> View:

@@ -23,10 +23,14 @@ from analysis_utils.runs import Run, table_of
 NO_DIP = "no dip"
 CAUSE_NAMES = {cause: cause.replace("_", " ") for cause in CAUSES}
 _CAUSE_COLOURS = [style.ORANGE, style.BLUE, style.GREEN, style.PINK, style.RED, style.INK]
+REGIME = "slow regime"
+ERRATIC = ["not_reproducible", "unexplained"]
+"""Inside a slow regime, these two causes go by its name."""
 # Colour and marker both carry the class, so that neither has to be told apart alone.
 CAUSE_LOOKS = {NO_DIP: (style.GREY, "o")} | dict(
     zip(CAUSE_NAMES.values(), zip(_CAUSE_COLOURS, "osD^XP", strict=True), strict=True)
 )
+CAUSE_LOOKS[REGIME] = ("#7F2704", "v")
 _RAMP = ["#7F2704", style.RED, style.ORANGE, style.SKY, "#2B8CBE", "#08589E", "#081D58"]
 ALIGNMENT_LOOKS = dict(zip(ALIGNMENTS, zip(_RAMP, "Xv^oDPs", strict=True), strict=True))
 _REFERENCE_LOOK: dict[str, Any] = {"color": style.INK, "markerfacecolor": "white"}
@@ -44,7 +48,20 @@ def alignment_of(rows: pd.DataFrame) -> pd.Series:
 
 
 def cause_of(rows: pd.DataFrame) -> pd.Series:
-    return rows.cause.map(CAUSE_NAMES).fillna(NO_DIP)
+    """What every figure, table and sentence calls each row's cause."""
+    return rows.cause.map(CAUSE_NAMES).fillna(NO_DIP).mask(is_of_a_regime(rows), REGIME)
+
+
+def is_of_a_regime(rows: pd.DataFrame) -> pd.Series:
+    return rows.cause.isin(ERRATIC) & rows.get("in_regime", False)
+
+
+def mean_losses(rows: pd.DataFrame) -> pd.DataFrame:
+    """By series, with a column for each name that `cause_of` gives."""
+    lost, in_regime = rows[CAUSES].copy(), is_of_a_regime(rows)
+    lost[REGIME] = lost[ERRATIC].sum(axis=1) * in_regime
+    lost.loc[in_regime, ERRATIC] = 0
+    return lost.groupby(rows.series).mean().rename(columns=CAUSE_NAMES)
 
 
 def legend_handles(looks: dict[Any, tuple[str, str]], present: Any) -> list[Line2D]:
@@ -252,13 +269,16 @@ def _one_dimension(data: Data, op: str | None, ax: Axes) -> pd.DataFrame:
 def losses(rows: Data, ax: Axes | None = None) -> Axes:
     """The mean loss of each series, split by cause."""
     ax = style.axes(ax)
-    is_explained = isinstance(rows, pd.DataFrame) and {"series", *CAUSES} <= set(rows)
+    is_explained = isinstance(rows, pd.DataFrame) and {"series", "cause", *CAUSES} <= set(rows)
     explained: Any = rows if is_explained else _results(rows).rows
-    means = explained.groupby("series")[CAUSES].mean()
+    means = mean_losses(explained)
     means = means.loc[means.sum(axis=1).sort_values(kind="stable").index[-12:]]
     y, starts = np.arange(len(means)), means.cumsum(axis=1) - means
-    for cause, colour in zip(CAUSES, _CAUSE_COLOURS, strict=True):
-        name = CAUSE_NAMES[cause] + (" or noise" if cause == "unexplained" else "")
+    for cause in means:
+        colour, name = (
+            CAUSE_LOOKS[cause][0],
+            cause + (" or noise" if cause == "unexplained" else ""),
+        )
         if means[cause].max() > 5e-4:
             ax.barh(y, means[cause], 0.6, starts[cause], color=colour, label=name, linewidth=0.5)
     for position, total in enumerate(means.sum(axis=1)):

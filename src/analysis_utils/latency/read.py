@@ -67,8 +67,8 @@ def hints(source: Source, options: Mapping[str, Any]) -> tuple[str, list[Hint]]:
         found = [] if names else records.hints_without_a_header(source)
         return "No column is named like a time." if is_wanted else "", found
     phases = {"phases": records.total_column(times) or times[0]}
-    hint = Hint("If they are requests, add", phases, " (the columns that add up to one).")
-    return f"Its rows were not taken for requests, since {records.doubt(source, names)}.", [hint]
+    why = f"Its rows were not taken for requests, since {records.doubt(source, names)}."
+    return "", [Hint(f"{why} If they are, add", phases, " (the columns that add up to one).")]
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:

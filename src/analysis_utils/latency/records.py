@@ -106,7 +106,9 @@ def column_names(source: Source, also: Sequence[str] = ()) -> list[str]:
 
 def _header(source: Source, also: Sequence[str] = ()) -> scanner.Section | None:
     def is_header(names: list[str]) -> bool:
-        is_plain = all(len(name) < 40 and not re.search(r'[:"{]|^[\d.]+$', name) for name in names)
+        is_plain = all(
+            len(name) < 40 and not re.search(r'[:"{]|^[\d.]+$| \d+\.\d\S*$', name) for name in names
+        )
         has_times = any(n in also or (_tells_of_time(n) and n.count(" ") < 3) for n in names)
         return is_plain and (has_times or _has_a_metric_a_line(names))
 

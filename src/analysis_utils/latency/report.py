@@ -23,7 +23,7 @@ from analysis_utils.report.blocks import (
     Table,
 )
 from analysis_utils.runs import Finding, Run
-from analysis_utils.wording import count, duration, listing, number, percent, percent_range
+from analysis_utils.wording import count, duration, listing, number, percent
 
 _NOTABLY_ALIKE = 2
 _BEYOND_CHANCE = 20
@@ -159,8 +159,9 @@ def _gaps(order: pd.DataFrame, pairs: pd.DataFrame) -> str:
     for before, after in pairwise(order.head(4).itertuples()):
         pair = by_names.loc[before.name, after.name]
         gaps.append(
-            f"{after.name} takes {duration(after.median_seconds)}, {percent(pair.ratio - 1)} "
-            f"longer than {before.name} ({percent_range(pair.low - 1, pair.high - 1)})"
+            f"{after.name} takes {duration(after.median_seconds)}, "
+            f"{percent_interval(pair.ratio - 1, pair.low - 1, pair.high - 1)} longer than "
+            f"{before.name}"
         )
     return "; ".join(gaps)
 
@@ -289,12 +290,12 @@ def _drift(results: LatencyResults) -> Finding | None:
         if known.empty:
             detail = "The intervals allow even a doubling, for want of independent requests."
             return Finding("These requests cannot show whether latency drifts", detail, numbers)
-        bound = percent(max(known.high.max(), -known.low.min()))
+        bound = percent(max(known.high.max(), -known.low.min(), 0.001))
         but = f", but cannot tell for {listing(unknown, limit=4)}" if len(unknown) else ""
         detail = f"The intervals allow a change of at most {bound}{but}."
         return Finding("No drift was found over the run", detail, numbers)
     changes = (
-        f"{percent(d.change, signed=True)} for {d.name} ({percent_range(d.low, d.high)})"
+        f"{percent_interval(d.change, d.low, d.high, signed=True)} for {d.name}"
         for d in table[table.drifts].itertuples()
     )
     return Finding(

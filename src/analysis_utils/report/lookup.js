@@ -20,16 +20,31 @@ const shown = {
 // A spreadsheet must not take a text for a formula.
 const saved = (value) => (typeof value === "string" ? value.replace(/^[=+\-@\t\r]/, "'$&") : (value ?? ""));
 
+// A shape in any spelling that a report or the command uses, as terms such as "m=8192".
+function withNamedSizes(query) {
+  const named = (batch, m, n, k) => ` ${batch ? `batch=${batch}` : ""} m=${m} n=${n} k=${k} `;
+  return query
+    .replace(/,(?=\d{3}\b)/g, "")
+    .replace(/(?<=\d) *[x×*] *(?=[\d(])/g, "x")
+    .replace(/(?:(\d+)x)?\((\d+)x(\d+)\) *@ *\(\d+x(\d+)\)/, (_, batch, m, k, n) => named(batch, m, n, k))
+    .replace(/\b(?:(\d+)x)?(\d+)x(\d+)x(\d+)\b/, (_, batch, m, n, k) => named(batch, m, n, k))
+    .replace(/ *= */g, "=")
+    .replace(/ in /g, " ");
+}
+
 // A row must match every term: "k=198" one size, "50,257" any size, and a word any text.
 function matcher(query, columns) {
   const places = (kind) => columns.flatMap((column, i) => (column.kind === kind ? [i] : []));
   const [sizes, texts] = [places("size"), places("text")];
-  const terms = query.toLowerCase().replace(/ *= */g, "=").replace(/,(?=\d{3}\b)/g, "").split(/[\s,]+/);
+  const terms = withNamedSizes(query.toLowerCase()).split(/[\s,]+/);
   const tests = terms.filter(Boolean).map((term) => {
     const [, name, digits] = term.match(/^(?:(\w+)=)?(\d+)$/) ?? [];
     const among = sizes.filter((i) => !name || columns[i].name === name);
     if (digits && among.length) return (row) => among.some((i) => row[i] === Number(digits));
-    return (row) => texts.some((i) => row[i].toLowerCase().includes(term));
+    if (term === "batch=1") return () => true;
+    // Repeated layers are listed once, as in layers.*.mlp.
+    const spellings = [term, term.replace(/(?<=\.)\d+(?=\.)/g, "*")];
+    return (row) => texts.some((i) => spellings.some((word) => row[i].toLowerCase().includes(word)));
   });
   return (_, row) => tests.every((test) => test(row));
 }

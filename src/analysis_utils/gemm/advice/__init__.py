@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from analysis_utils.errors import InputError
@@ -143,6 +144,10 @@ def advise(
         prices, provenance = prices_from(run, gpu, setup)
         options = workload | _given(tensor_parallel=tensor_parallel, dtype=dtype)
         advice = _for_a_config(prices, config, sizes, bool(training), options)
+    if isinstance(config, str | os.PathLike):
+        file = Path(config).absolute()
+        is_usual = file.name == "config.json"  # then its folder names the model
+        advice.subject += f" ({Path(*file.parts[-2:]) if is_usual else file.name})"
     return replace(advice, subject=f"{advice.subject}, from {prices.name}", provenance=provenance)
 
 

@@ -26,7 +26,15 @@ from analysis_utils.gemm.sizing.configs import Config, from_config
 from analysis_utils.gemm.sizing.prices import Prices
 from analysis_utils.gemm.sizing.workload import SEQUENCE, Workload, best_covered
 from analysis_utils.runs import Finding
-from analysis_utils.wording import capital, duration, listing, number, percent, sentences
+from analysis_utils.wording import (
+    capital,
+    duration,
+    listing,
+    number,
+    percent,
+    percent_interval,
+    sentences,
+)
 
 _SHOWN = 5
 _ATTENTION = {
@@ -230,11 +238,10 @@ def _change_text(candidate: dict[str, Any], config: Config) -> str:
 
 def _redesign(design: dict[str, Any], config: Config, model: PricedModel) -> Finding:
     change, growth = _change_text(design, config), design["parameter_change"]
-    saved, low, high = (
-        percent(model.in_the_step(design[end])) for end in ("speedup", "low", "high")
-    )
+    saved, low, high = (model.in_the_step(design[end]) for end in ("speedup", "low", "high"))
     detail = sentences(
-        f"In all, that saves {saved} of {model.whole.name} (90% interval {low} to {high}).",
+        f"With its 90% interval, the saving is {percent_interval(saved, low, high)} of",
+        f"{model.whole.name}.",
         "It alters the architecture, so it does not suit trained weights.",
         f"The parameters change by {percent(growth, signed=True)}." if round(growth, 3) else "",
         "" if design["is_sure"] else "Measure it to be sure.",

@@ -12,7 +12,7 @@ from analysis_utils.gemm.sizing.prices import Prices, ProfilePrices
 from analysis_utils.report.analysis import summary_of
 from analysis_utils.report.blocks import Block, Findings, Heading, Table
 from analysis_utils.runs import Finding
-from analysis_utils.wording import sentences
+from analysis_utils.wording import printable, sentences
 
 _UNSEEN = (
     "A profile is smooth between the sizes that it was fitted to, so it cannot see a wave or a "
@@ -50,10 +50,14 @@ class Advice:
             for title, table in self.tables.items()
             if len(table)
         )
-        return "\n\n".join([repr(Findings(self.conclusions)), *tables])
+        return "\n\n".join([printable(self.subject), repr(Findings(self.conclusions)), *tables])
 
     def html(self) -> str:
-        blocks: list[Block] = [Findings(self.conclusions)]
+        return Heading(self.subject, 3).html() + self.body(self.conclusions)
+
+    def body(self, findings: list[Finding]) -> str:
+        """As HTML: these findings, and the tables."""
+        blocks: list[Block] = [Findings(findings)]
         for title, table in self.tables.items():
             blocks += [Heading(title, 3), Table(table)] if len(table) else []
         return "".join(block.html() for block in blocks)

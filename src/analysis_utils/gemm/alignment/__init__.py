@@ -33,8 +33,10 @@ from analysis_utils.gemm.alignment.terms import (
     varying,
 )
 from analysis_utils.gemm.shapes import DIMENSIONS, Floats
+from analysis_utils.stats import checked_model
 
-__all__ = ["design", "effects", "formula", "robust_weights"]
+__all__ = ["design", "effects", "formula", "is_misalignment", "robust_weights"]
+NOT_MISALIGNMENT = "but not in the way that misalignment makes them"
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def estimate(shapes: pd.DataFrame) -> Alignment:
         for regression in regressions:
             is_compared[regression.data.index] = True
             estimated = regression.effects.dropna(subset="effect")
-            is_possible = _is_possible(regression.data, estimated)
+            is_possible = is_misalignment(regression.data, estimated)
             tables.append(estimated[is_possible])
             caveats[series] += _impossible(estimated[~is_possible])
         costliest, *others = sorted(regressions, key=_worst_effect)
@@ -188,7 +190,7 @@ def _design_caveats(data: pd.DataFrame) -> list[str]:
 def _impossible(table: pd.DataFrame) -> list[str]:
     return [
         f"Sizes at alignment {wording.listing(rows.alignment)} of {name} are slower on average, "
-        "but not in the way that misalignment makes them, so no effect is given."
+        f"{NOT_MISALIGNMENT}, so no effect is given."
         for name, rows in table.groupby("dimension")
     ]
 
@@ -211,9 +213,9 @@ def robust_weights(model: str, data: pd.DataFrame) -> pd.Series:
     Misaligned sizes run other kernels, which scatter differently, so odd sizes, sizes below
     16 bytes and all others each get their own variance where there are enough of them.
     """
+    plain = checked_model(model, data)
     if len(data) < 2 * settings.SPARE_ROWS:
         return pd.Series(1.0, data.index)
-    plain = WLS.from_formula(model, data[[name for name in data if name in model]])
     data = data.loc[plain.data.row_labels]
     columns = [f"align_{name}" for name in varying(data)]
     kind = np.digitize(data[columns].min(axis=1).fillna(64), [2, full_speed(data)])
@@ -278,14 +280,29 @@ def _root_mean_square(residual: Floats) -> float:
     return np.sqrt(pd.Series(residual**2).mean())
 
 
-def _is_possible(data: pd.DataFrame, effects: pd.DataFrame) -> np.ndarray:
-    """For each effect of one regression, whose classes come from worst to best.
+def is_misalignment(data: pd.DataFrame, effects: pd.DataFrame) -> np.ndarray:
+    """Check that each loss which a regression found looks like one from misalignment.
 
     A misaligned size is slower than the aligned ones on both of its sides. And where a class
     shows no such loss, no better-aligned class can owe one to alignment.
+
+    Parameters
+    ----------
+    data : DataFrame
+        What `design` returned.
+    effects : DataFrame
+        What `effects` returned for it.
+
+    Returns
+    -------
+    array of bool
+        False for each effect that the report rejects.
     """
     possible, ceiling = [], dict[str, float]()
     for row in effects.itertuples():
+        if np.isnan(row.effect):  # which claims nothing
+            possible.append(True)
+            continue
         loss = -np.log1p(row.effect)
         shown, most = settings.SHOWN_SHARE * loss, ceiling.get(row.dimension, np.inf)
         is_claim = row.effect <= -settings.MATERIAL and row.high < 0

@@ -16,7 +16,7 @@ from analysis_utils.gemm.model.cost import Kernel
 from analysis_utils.gemm.model.fitting import Fit, fit_table
 from analysis_utils.gemm.model.hardware import Hardware
 from analysis_utils.gemm.model.prediction import locate
-from analysis_utils.wording import count, duration, percent, percent_range, printable
+from analysis_utils.wording import count, duration, percent, percent_interval, printable
 
 _UNKNOWN = "not identified"
 
@@ -80,8 +80,7 @@ def _effects(effects: pd.DataFrame) -> pd.DataFrame:
             "alignment": row.alignment,
             "against": row.reference,
             "shapes": row.shapes,
-            "effect": percent(row.effect, signed=True),
-            "95% interval": percent_range(row.low, row.high),
+            "effect (95% interval)": percent_interval(row.effect, row.low, row.high, signed=True),
             "clear loss": "yes" if row.significant else "no",
         }
         for row in effects.itertuples()

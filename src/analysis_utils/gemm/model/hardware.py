@@ -395,6 +395,8 @@ class Hardware:
     named_tiles: list[Tile] = field(default_factory=list)
     to_measure: list[dict[str, int]] = field(default_factory=list)
     """Shapes on which the candidates disagree."""
+    halved: list[int] = field(default_factory=list)
+    """The SM counts among the candidates that fit only with two blocks on each SM."""
 
 
 def known_sms(shapes: pd.DataFrame, pinned: Kernel) -> tuple[int | None, str | None]:
@@ -426,7 +428,7 @@ def conclude(
     is_settled = bool(counts) and max(counts) <= (1 + settings.SAME_COUNT) * min(counts)
     is_assumed = is_settled and len({kernel.sms for kernel in equal}) > 1
     # Equals that differ by an SM or two, with no known GPU among them, settle nothing.
-    if is_assumed and not evidence.sms_prior[evidence.sm_counts == counts[0]].any():
+    if is_assumed and not _is_real(evidence, counts[0]):
         is_settled = False
     sms, source = known_sms(shapes, pinned)
     if is_settled and not sms:
@@ -439,6 +441,8 @@ def conclude(
     is_single &= len(tiles) == 1 and (bool(sms) or not has_waves)
     sides = _sides(evidence, kernels) if len(named) <= 1 else {}
     is_single &= has_waves or len(sides) == 2
+    is_open = not sms or (source == "timings" and not _is_real(evidence, sms))
+    halves = _halves(equal, evidence) if is_open else []
     return Hardware(
         tile=pinned.tile or (tiles.pop() if is_single else None),
         sms=sms,
@@ -446,10 +450,23 @@ def conclude(
         tile_source="pinned" if pinned.tile else "timings",
         sms_source=source,
         assumed=is_assumed and source == "timings",
-        candidates=equal,
+        candidates=equal + halves,
         named_tiles=named,
         to_measure=_deciding_shapes(_distinct(equal)),
+        halved=list(dict.fromkeys(kernel.sms or 0 for kernel in halves)),
     )
+
+
+def _is_real(evidence: Evidence, sms: int | None) -> bool:
+    return bool(evidence.sms_prior[evidence.sm_counts == sms].any())
+
+
+def _halves(candidates: list[Kernel], evidence: Evidence) -> list[Kernel]:
+    """Two blocks on each SM look like one block on twice as many. Real GPUs come first."""
+    counts = {kernel.sms for kernel in candidates}
+    halves = [Kernel(k.tile, k.sms // 2) for k in candidates if k.sms and k.sms % 2 == 0]
+    halves = [kernel for kernel in halves if kernel.sms not in counts]
+    return sorted(halves, key=lambda kernel: not _is_real(evidence, kernel.sms))
 
 
 def _ranked(evidence: Evidence) -> list[tuple[Kernel, float, float]]:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.gemm import settings
+from analysis_utils.gemm.alignment import NOT_MISALIGNMENT
 from analysis_utils.gemm.alignment.contrasts import sizes_of
 from analysis_utils.gemm.model.cost import contiguous_sizes, sufficient_alignment
 from analysis_utils.gemm.model.fitting import Fit
@@ -32,7 +33,7 @@ from analysis_utils.wording import (
     count,
     listing,
     percent,
-    percent_range,
+    percent_interval,
     sentences,
 )
 
@@ -94,7 +95,7 @@ def _from_regression(fit: Fit, effects: pd.DataFrame) -> Finding:
     if worst.effect <= -0.5:
         title += f", {1 / (1 + worst.effect):.1f} times the time"
     losses = [
-        f"{percent(-row.effect)} ({percent_range(-row.high, -row.low)}) "
+        f"{percent_interval(-row.effect, -row.high, -row.low)} "
         + ("at odd sizes" if row.alignment == 1 else f"at multiples of only {row.alignment}")
         for row in effects[effects.material].nsmallest(3, "alignment").itertuples()
     ]
@@ -143,7 +144,7 @@ def _from_matched_pairs(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
         f"aligned one with {after}, which no tile or wave explains. {support}"
     )
     numbers = {"series": slow.series, "effect": effect, "pairs": len(pairs), "rivals": open_rivals}
-    return [Finding(title + how_to_tell(open_rivals), detail, numbers)]
+    return [Finding(title, sentences(detail, how_to_tell(open_rivals)), numbers)]
 
 
 def no_loss(fit: Fit, dips: pd.DataFrame) -> Finding:
@@ -154,6 +155,8 @@ def no_loss(fit: Fit, dips: pd.DataFrame) -> Finding:
         why = "Within each operation, all sizes are aligned alike."
         if (classes > 1).any(axis=None):
             why = "These sizes cannot separate it from size and tile padding."
+        if any(NOT_MISALIGNMENT in text for text in caveats(fit)):
+            why = f"Some less aligned sizes are slower on average, {NOT_MISALIGNMENT}."
         detail = sentences(why, _below_a_vector(fit.shapes))
         return Finding("These data cannot tell what alignment costs", detail)
     most = max(-effects.low.min(), 0)
@@ -287,6 +290,4 @@ def reason(fit: Fit, row: Any) -> str:
     return f"{listing(words)}."
 
 
-ALIGNMENT = Cause(
-    "Misalignment causes dips of up to {lost}", "is due to alignment", findings, advice, reason
-)
+ALIGNMENT = Cause("Misalignment causes dips of up to {lost}", findings, advice, reason)

@@ -12,7 +12,6 @@ from analysis_utils.gemm import plots
 from analysis_utils.gemm.model.fitting import Device, Fit
 from analysis_utils.gemm.report import alignment, findings, hardware, slowdowns, tiles
 from analysis_utils.gemm.report.phrases import rival_names, rivals_among, within
-from analysis_utils.gemm.shapes import CAUSES
 from analysis_utils.report import style
 from analysis_utils.report.blocks import Figure
 from analysis_utils.wording import count, listing, percent
@@ -101,6 +100,8 @@ def headline(fit: Fit, rows: pd.DataFrame) -> Figure:
     frame = frames[0] if len(frames[0]) == len(rows) else rows[rows.sweep == worst]
     lost = percent(frame.loss[frame.cause == cause].max())
     title = findings.ALL[cause].dips_title.format(lost=lost)
+    if plots.is_of_a_regime(frame)[frame.cause == cause].mean() > 0.5:
+        title = f"A slow regime holds dips of up to {percent(frame.loss[frame.in_regime].max())}"
     return by_cause(title + within(fit, frame.series), [frame])
 
 
@@ -110,12 +111,12 @@ def all_alignments(fit: Fit, rows: pd.DataFrame) -> Figure:
 
 
 def all_causes(fit: Fit, rows: pd.DataFrame) -> Figure:
-    tally = rows.cause.value_counts()
-    each = listing((f"{n:,} {plots.CAUSE_NAMES[cause]}" for cause, n in tally.items()), limit=6)
+    tally = plots.cause_of(rows[rows.cause.notna()]).value_counts()
+    each = listing((f"{n:,} {cause}" for cause, n in tally.items()), limit=7)
     title = f"{count(tally.sum(), 'dip')}: {each}" if len(tally) else "The model leaves no dip"
     if len(tally) == 1:
-        title = f"Every dip is of one kind: {plots.CAUSE_NAMES[tally.index[0]]}"
-        if tally.index[0] == "kernel_switch":
+        title = f"Every dip is of one kind: {tally.index[0]}"
+        if tally.index[0] == plots.CAUSE_NAMES["kernel_switch"]:
             title = listing([title, *rival_names(rivals_among(rows))], "or")
     return by_cause(title, panels(rows))
 
@@ -161,11 +162,11 @@ def slow_regimes(rows: pd.DataFrame, found: pd.DataFrame) -> Figure:
 
 
 def losses(fit: Fit, rows: pd.DataFrame) -> Figure:
-    means = rows.groupby("series")[CAUSES].mean().stack()
-    series, cause = means.idxmax()
+    means = plots.mean_losses(rows)
+    series = means.sum(axis=1).idxmax()
     title = (
-        f"The largest mean loss, {percent(means.max())}{within(fit, series)}, "
-        f"{findings.ALL[cause].loss_phrase}"
+        f"The {'largest ' if len(means) > 1 else ''}mean loss is {percent(means.loc[series].sum())}"
+        f"{within(fit, series)}. Its main part: {means.loc[series].idxmax()}"
     )
     height = 1.7 + 0.32 * min(rows.series.nunique(), 12)
     return Figure("losses", title, lambda canvas: plots.losses(rows, canvas.subplots()), height)

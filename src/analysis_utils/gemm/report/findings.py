@@ -58,7 +58,12 @@ def in_order(fit: Fit, rows: pd.DataFrame, slow_regimes: pd.DataFrame) -> list[F
     findings = (findings or [_no_dip(fit)]) + bound_findings(fit, rows)
     if not by_cause["alignment"]:
         findings += tiles.steps_inside(fit) or [alignment.no_loss(fit, dips)]
-    return [*_impossible(fit), *findings, *_rounded(fit), *hardware.findings(fit)]
+    return [
+        *_impossible(fit),
+        *findings,
+        *_rounded(fit),
+        *hardware.findings(fit, tiles.multiples_named(fit, dips)),
+    ]
 
 
 def _impossible(fit: Fit) -> list[Finding]:

@@ -25,8 +25,10 @@ def _reading(kernel: Kernel) -> str:
     return f"{kernel.sms} SMs with {tile_text(kernel.tile)}"
 
 
-def findings(fit: Fit) -> list[Finding]:
-    return [shared.about(names) if names else shared for names, shared in _by_device(fit, _finding)]
+def findings(fit: Fit, multiples: str) -> list[Finding]:
+    """`multiples` are the tile sides that another finding names, such as "128 in n"."""
+    found = _by_device(fit, lambda device: _finding(device, multiples))
+    return [shared.about(names) if names else shared for names, shared in found]
 
 
 def evidence(fit: Fit) -> list[str]:
@@ -54,7 +56,7 @@ def _by_device(fit: Fit, write: Callable[[Device], T | None]) -> list[tuple[str,
     ]
 
 
-def _finding(device: Device) -> Finding:
+def _finding(device: Device, multiples: str) -> Finding:
     found = device.hardware
     tile = found.tile and f"a {tile_text(found.tile)} tile"
     sms = found.sms and f"{found.sms} SMs"
@@ -78,16 +80,23 @@ def _finding(device: Device) -> Finding:
         text.append(
             f"The library moves among {len(found.named_tiles)} tiles, so there is no single tile"
         )
+    elif multiples and not tile:
+        unknown.remove("the tile")
+        text.append(f"The steps follow multiples of {multiples}, as they would with several tiles")
     if unknown:
         text.append(f"These data do not identify {listing(unknown, 'or')}")
+    fitted = [kernel for kernel in found.candidates if kernel.sms not in found.halved]
     if found.assumed:
-        rivals = [_reading(k) for k in found.candidates if k.sms != found.sms]
+        rivals = [_reading(k) for k in fitted if k.sms != found.sms]
         text.append(
             f"Other readings fit about as well ({listing(rivals, limit=3)}); {found.sms} is chosen "
             "as the likeliest SM count of a real GPU"
         )
     elif not sms and found.candidates:
-        text.append(f"Still possible: {listing(map(_reading, found.candidates), 'or', limit=4)}")
+        text.append(f"Still possible: {listing(map(_reading, fitted), 'or', limit=4)}")
+    if found.halved:
+        halves = listing(found.halved, "or", limit=4)
+        text.append(f"Two blocks on each of {halves} SMs would look the same")
     title, *rest = text
     numbers = {"tile": found.tile, "sms": found.sms, "overhead_seconds": found.overhead_seconds}
     return Finding(title, " ".join(f"{sentence}." for sentence in rest), numbers)

@@ -23,7 +23,16 @@ from analysis_utils.report.blocks import (
     Story,
     Table,
 )
-from analysis_utils.wording import count, duration, listing, number, percent, sentences, shorten
+from analysis_utils.wording import (
+    count,
+    duration,
+    folded,
+    listing,
+    number,
+    percent,
+    sentences,
+    shorten,
+)
 
 _MOST_LISTED = 12
 _MOST_SHAPES = 7
@@ -41,7 +50,7 @@ def tell(job: JobResults) -> Story:
 
 
 def _every_shape(job: JobResults) -> list[Part]:
-    if len(shapes := job.shapes) <= _MOST_LISTED:
+    if (shapes := job.shapes).empty:
         return []
     table = shapes[["batch", "m", "n", "k", "calls"]].assign(
         **{
@@ -51,9 +60,17 @@ def _every_shape(job: JobResults) -> list[Part]:
             "saving (ms)": 1e3 * shapes.saving,
         }
     )
-    kinds = dict.fromkeys(table, "size") | {"cause": "text", "use instead": "text"}
+    if (modules := shapes.modules.map(_distinct_paths)).any():
+        table["modules"] = modules
+    kinds = dict.fromkeys(table, "size") | dict.fromkeys(
+        ["cause", "use instead", "modules"], "text"
+    )
     kinds |= {"time (ms)": "number", "saving (ms)": "number"}
     return [Heading("Look up any shape", 3), Lookup(table, kinds, f"n={shapes.n.iloc[0]}")]
+
+
+def _distinct_paths(modules: tuple[str, ...]) -> str:
+    return ", ".join(dict.fromkeys(map(folded, modules)))
 
 
 def _evidence(job: JobResults) -> list[Part]:

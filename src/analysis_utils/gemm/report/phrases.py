@@ -28,8 +28,6 @@ _MEASUREMENTS = {
 class Cause:
     dips_title: str
     """The title of a figure of its dips, with {lost} for the deepest."""
-    loss_phrase: str
-    """How a sentence that begins "The largest mean loss" ends."""
     findings: Callable[[Fit, pd.DataFrame], list[Finding]]
     """From the fit and all the run's dips."""
     advice: Callable[[Fit, pd.DataFrame], list[str]]
@@ -115,11 +113,19 @@ def rival_names(rivals: list[str]) -> list[str]:
     return [_RIVAL_NAMES[rival] for rival in rivals]
 
 
+def regime_cause(rivals: list[str], follows_the_size: bool) -> str:
+    """What a slow regime may be, to follow a comma."""
+    if not follows_the_size:
+        return f"perhaps {listing(rival_names(rivals), 'or')}"
+    others = rival_names([rival for rival in rivals if rival != "cache"])
+    return "likely a full cache" + (f" but possibly {listing(others, 'or')}" if others else "")
+
+
 def how_to_tell(rivals: list[str]) -> str:
-    """The end of a finding's first sentence: the measurements that would settle it."""
+    """A sentence with the measurements that would settle it."""
     if not rivals:
         return ""
-    return f"; to tell, {', and '.join(_MEASUREMENTS[rival] for rival in rivals)}"
+    return f"To tell, {', and '.join(_MEASUREMENTS[rival] for rival in rivals)}."
 
 
 def not_ruled_out(row: Any) -> str:

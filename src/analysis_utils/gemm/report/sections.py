@@ -8,15 +8,16 @@ from scipy.stats import norm
 
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.fitting import Fit
-from analysis_utils.gemm.plots import CAUSE_NAMES, NO_DIP
+from analysis_utils.gemm.plots import REGIME, cause_of, is_of_a_regime
 from analysis_utils.gemm.report import alignment, figures, findings, hardware, slowdowns, tiles
 from analysis_utils.gemm.report.phrases import (
     main_part,
+    regime_cause,
     rival_names,
     within,
 )
 from analysis_utils.gemm.results import GemmResults
-from analysis_utils.gemm.shapes import RIVALS, SETUP, SHAPE, SIZES, shape_text
+from analysis_utils.gemm.shapes import DIMENSIONS, RIVALS, SETUP, SHAPE, SIZES, flops, shape_text
 from analysis_utils.report.blocks import (
     MOST_ROWS,
     Bullets,
@@ -31,6 +32,9 @@ from analysis_utils.report.blocks import (
 from analysis_utils.wording import count, listing, number, percent, sentences
 
 _DIPS_PER_CAUSE = 3
+_MOST_CLASSES = 2
+_ALIKE = 0.1
+"""Gains, or speeds, that differ by less are not worth telling apart in a sentence."""
 
 
 def tell(results: GemmResults) -> Story:
@@ -113,15 +117,15 @@ def dips(results: GemmResults) -> list[Part]:
     ]
     if results.dips.empty:
         return parts
-    worst = rows.loc[results.dips.index].drop_duplicates([*SHAPE, "cause"])
-    worst = worst.groupby("cause").head(_DIPS_PER_CAUSE)
+    worst = rows.loc[results.dips.index].assign(named=cause_of).drop_duplicates([*SHAPE, "named"])
+    worst = worst.groupby("named").head(_DIPS_PER_CAUSE)
     place = worst.filter(["file", "line"]).astype(str).agg(": ".join, axis=1)
     table = {
         "line": place,
         "shape": [shape_text(row) + within(fit, row.series) for row in worst.itertuples()],
         "TFLOP/s": worst.tflops.map(number),
         "loss": worst.loss.map(percent),
-        "cause": worst.cause.map(CAUSE_NAMES),
+        "cause": worst.named,
         "why": [findings.why(fit, row) for row in worst.itertuples()],
     }
     return [
@@ -150,6 +154,8 @@ def _faster_shapes(results: GemmResults) -> list[Part]:
             for gain, factor in zip(dips.speedup, np.exp(margin), strict=True)
         ],
     }
+    if (left := what_remains(results, dips)).any():
+        table["what remains"] = left.tolist()
     hint = Paragraph("For any other shape, or for a whole model, run analysis-utils advise.")
     return [Table(pd.DataFrame(table)), hint]
 
@@ -246,20 +252,38 @@ def _first_change(results: GemmResults) -> Change:
         is_ruled = cause == "alignment" and rule and (fixable.series == _worst(fit)).any()
         alike = fixable[fixable.series == (_worst(fit) if is_ruled else series)]
         alike = alike.sort_values("speedup", key=lambda gains: gains.round(6), kind="stable")
-        typical = next(alike.iloc[[len(alike) // 2]].itertuples())
-        place = "" if is_ruled else within(fit, typical.series)
-        gain = (
-            f"Padding {padding(typical)}{place} makes the call {typical.speedup:.2f} times as fast"
-        )
-        if len(alike) > 2:
-            gain += f", which is typical of {len(alike):,} such shapes"
+        gains = _gain_of_each_class(alike) if cause == "alignment" else [_typical_gain(alike)]
+        gain = sentences(*gains, "" if is_ruled else _in_which(fit, series))
         is_doubtful = cause == "unexplained" or alike[RIVALS].any(axis=None)
-        return Change(
-            sentences(*rule, f"{gain}.", "Measure it again first." if is_doubtful else "")
-        )
+        return Change(sentences(*rule, gain, "Measure it again first." if is_doubtful else ""))
     if results.dips.empty:
         return Change("Nothing, as far as these timings show.")
     return Change("No larger size is clearly faster. Measure the slow shapes again first.")
+
+
+def _typical_gain(alike: pd.DataFrame, which: str = "such shapes") -> str:
+    """For shapes in the order of their gains."""
+    typical = next(alike.iloc[[len(alike) // 2]].itertuples())
+    text = f"Padding {padding(typical)} makes the call {typical.speedup:.2f} times as fast"
+    return f"{text}, the median of {len(alike):,} {which}." if len(alike) > 2 else f"{text}."
+
+
+def _gain_of_each_class(alike: pd.DataFrame) -> list[str]:
+    """Classes that gain about the same share a sentence."""
+    padded = (alike[f"align_{d}"].where(alike[f"new_{d}"] != alike[d]) for d in DIMENSIONS)
+    level = pd.concat(padded, axis=1).min(axis=1).fillna(1).astype(int)
+    medians = np.log(alike.speedup).groupby(level).median()
+    texts = []
+    for _, same in medians.groupby((medians.diff().abs() > _ALIKE).cumsum()):
+        names = ["odd sizes"] if 1 in same else []
+        if even := [each for each in same.index if each > 1]:
+            names.append(f"multiples of only {listing(even, 'or')}")
+        texts.append(_typical_gain(alike[level.isin(same.index)], listing(names)))
+    return texts[:_MOST_CLASSES]
+
+
+def _in_which(fit: Fit, series: str) -> str:
+    return f"That is{place}." if (place := within(fit, series)) else ""
 
 
 def _worst(fit: Fit) -> str:
@@ -275,8 +299,10 @@ def _every_shape(results: GemmResults) -> list[Part]:
     )
     table["TFLOP/s"] = shapes.tflops
     table["loss"] = shapes.loss.clip(lower=0).round(4)
-    table["cause"] = _causes(shapes)
+    table["cause"] = causes_in_words(results, shapes)
     table["use instead"] = _new_sizes(shapes)
+    left = what_remains(results, shapes)
+    table["use instead"] += left.mask(left != "", ". " + left)
     table["speed-up"] = shapes.speedup.fillna(shapes.smaller_speedup).round(3)
     kinds = dict.fromkeys(table, "text") | dict.fromkeys(sizes, "size")
     kinds |= {"TFLOP/s": "number", "loss": "percent", "speed-up": "factor"}
@@ -287,16 +313,37 @@ def _every_shape(results: GemmResults) -> list[Part]:
         "Where no size is proposed, no larger one was clearly faster.",
         f"Only the first {MOST_ROWS:,} are listed." if len(table) > MOST_ROWS else "",
     )
-    example = f"{size}={getattr(worst, size)}"
+    example = f"{size}={getattr(worst, size)} or {worst.m}x{worst.n}x{worst.k}"
     return [Heading("Look up any shape", 3), Paragraph(lead), Lookup(table, kinds, example)]
 
 
-def _causes(shapes: pd.DataFrame) -> pd.Series:
-    text = shapes.cause.map(CAUSE_NAMES).fillna(NO_DIP).astype(str)
-    others = pd.Series("", shapes.index, str)
-    for rival, name in zip(RIVALS, rival_names(RIVALS), strict=True):
-        others = others.mask(shapes[rival], others + f" or {name}")
-    return text.mask(others != "", text + "; perhaps" + others.str.removeprefix(" or"))
+def causes_in_words(results: GemmResults, shapes: pd.DataFrame) -> pd.Series:
+    """For rows of `by_shape`: the cause with its rivals, as the findings have them."""
+    regimes = results.regimes
+    follows_the_size = shapes.series.isin(regimes.series[regimes.rival == "cache"])
+    facts = shapes[RIVALS].assign(named=cause_of(shapes), follows_the_size=follows_the_size)
+    distinct = facts.drop_duplicates()
+    texts = []
+    for row in distinct.itertuples():
+        rivals = [rival for rival in RIVALS if getattr(row, rival)]
+        if row.named == REGIME:
+            texts.append(f"{REGIME}, {regime_cause(rivals, row.follows_the_size)}")
+        else:
+            others = f"; perhaps {listing(rival_names(rivals), 'or')}" if rivals else ""
+            texts.append(row.named + others)
+    return facts.merge(distinct.assign(text=texts), "left").text.set_axis(shapes.index)
+
+
+def what_remains(results: GemmResults, shapes: pd.DataFrame) -> pd.Series:
+    """For rows of `by_shape`: a sentence where the size to use instead is a dip as well."""
+    padded = pd.DataFrame({name: shapes[f"new_{name}"] for name in SIZES})
+    speed = shapes.tflops * shapes.speedup * flops(padded) / flops(shapes)
+    lost = (1 - speed / shapes.attainable).loc[lambda loss: loss >= _ALIKE]
+    texts = lost.map(lambda loss: f"That still loses {percent(loss)}.").astype(str)
+    for regime in results.regimes.itertuples():
+        is_in = (is_of_a_regime(shapes) & (shapes.series == regime.series))[lost.index]
+        texts[is_in] += f" Full speed needs {regime.dimension} below {regime.first_slow:,}."
+    return texts.reindex(shapes.index, fill_value="")
 
 
 def _new_sizes(shapes: pd.DataFrame) -> pd.Series:

@@ -19,6 +19,7 @@ from analysis_utils.gemm.report.phrases import (
     faster_larger,
     how_to_tell,
     main_part,
+    regime_cause,
     rival_names,
     rivals_among,
     within,
@@ -58,7 +59,7 @@ def _switch_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
         deepest = f"The deepest is {shape_text(worst)}."
         detail = sentences(deepest, _switch_reason(fit, worst), elsewhere(dips, named))
     numbers = {"dips": len(dips), "worst_loss": dips.loss.max(), "rivals": open_rivals}
-    return [Finding(title + how_to_tell(open_rivals), detail, numbers)]
+    return [Finding(title, sentences(detail, how_to_tell(open_rivals)), numbers)]
 
 
 def _step(fit: Fit, steps: pd.DataFrame, dips: pd.DataFrame) -> str:
@@ -107,7 +108,6 @@ def _switch_reason(fit: Fit, row: Any) -> str:
 
 KERNEL_SWITCH = Cause(
     "Sharp steps to a lower speed cause dips of up to {lost}",
-    "comes with a sharp step",
     _switch_findings,
     _switch_advice,
     _switch_reason,
@@ -120,30 +120,26 @@ def regime_findings(fit: Fit, regimes: pd.DataFrame, dips: pd.DataFrame) -> list
     if regimes.empty:
         return []
     shown = regimes.head(MOST_REGIMES)
-    dips = dips[dips.in_regime & dips.series.isin(shown.series)]
-    onsets = (f"{r.dimension} = {r.onset:,}{within(fit, r.series)}" for r in shown.itertuples())
+    dips = dips[dips.in_regime & (dips.cause != "kernel_switch")]
     open_rivals, is_cache = rivals_among(dips), (shown.rival == "cache").all()
-    others = rival_names([rival for rival in open_rivals if rival != "cache"])
-    why = f"which may be {listing(rival_names(open_rivals), 'or')}"
-    if is_cache:
-        why = "likely a full cache" + (f" but possibly {listing(others, 'or')}" if others else "")
-    title = f"Half the shapes run in a slow regime from {listing(onsets)}, {why}"
+    title = f"A slow regime holds {dips_text(dips)}, {regime_cause(open_rivals, is_cache)}"
     each = (
-        f"{number(r.slow_tflops)} against {number(r.fast_tflops)} TFLOP/s{within(fit, r.series)} "
-        f"(onset's 95% interval {r.low:,} to {r.high:,})"
+        f"Half the shapes{within(fit, r.series)} are slow from {r.dimension} = {r.onset:,} on (95% "
+        f"interval {r.low:,} to {r.high:,}), at {number(r.slow_tflops)} against "
+        f"{number(r.fast_tflops)} TFLOP/s."
         for r in shown.itertuples()
     )
     erratic = (dips.cause == "not_reproducible").sum()
     detail = sentences(
-        f"It holds {dips_text(dips)}, at typically {listing(each)}.",
-        f"In {erratic:,} of them the same shape ran faster another time." if erratic else "",
+        *each,
+        f"In {count(erratic, 'dip')} the same shape ran faster another time." if erratic else "",
         "Being slow follows the size more closely than the order of the run." if is_cache else "",
         f"{len(regimes) - len(shown):,} more operations have one."
         if len(regimes) > len(shown)
         else "",
     )
     numbers = dip_numbers(dips) | {"regimes": shown.to_dict("records"), "rivals": open_rivals}
-    return [Finding(title + how_to_tell(open_rivals), detail, numbers)]
+    return [Finding(title, sentences(detail, how_to_tell(open_rivals)), numbers)]
 
 
 def _erratic(regimes: pd.DataFrame, dips: pd.DataFrame) -> pd.DataFrame:
@@ -225,7 +221,7 @@ def _unexplained_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
         title += f", and may be {listing(rival_names(open_rivals), 'or')}"
     detail = sentences(_proof(fit, dips), detail, elsewhere(every, dips))
     numbers = dip_numbers(dips) | {"rivals": open_rivals}
-    return [Finding(title + how_to_tell(open_rivals), detail, numbers)]
+    return [Finding(title, sentences(detail, how_to_tell(open_rivals)), numbers)]
 
 
 def _sizes(dips: pd.DataFrame) -> str:
@@ -268,21 +264,19 @@ def _erratic_reason(fit: Fit, row: Any) -> str:
 
 def _unexplained_reason(fit: Fit, row: Any) -> str:
     if row.in_regime:
-        return "It runs in the slow regime."
+        return "From some size on, ever more shapes run at this lower speed."
     seen = "Measured once" if row.repeats == 1 else f"Slow in {row.repeats} measurements"
     return f"{seen}, and no cause fits."
 
 
 NOT_REPRODUCIBLE = Cause(
     "Dips of up to {lost} do not reproduce",
-    "does not reproduce",
     lambda fit, dips: [],
     lambda fit, dips: [],
     _erratic_reason,
 )
 UNEXPLAINED = Cause(
     "Dips of up to {lost} have no visible cause",
-    "is unexplained, or noise",
     _unexplained_findings,
     _unexplained_advice,
     _unexplained_reason,

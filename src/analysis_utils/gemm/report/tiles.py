@@ -25,7 +25,7 @@ from analysis_utils.wording import (
     count,
     listing,
     percent,
-    percent_range,
+    percent_interval,
     sentences,
 )
 
@@ -63,6 +63,11 @@ def _padding(fit: Fit, every: pd.DataFrame) -> list[Finding]:
     return [Finding(title, sentences(f"{detail}.", elsewhere(every, dips)), dip_numbers(dips))]
 
 
+def multiples_named(fit: Fit, dips: pd.DataFrame) -> str:
+    """The tile sides that the findings and the advice speak of."""
+    return _multiples(fit, main_part(dips[dips.cause == "tile"]))
+
+
 def _multiples(fit: Fit, dips: pd.DataFrame) -> str:
     """The tile sides that matter where these dips lie, such as "128 in n"."""
     sides: dict[str, int] = {}
@@ -86,8 +91,8 @@ def _steps(fit: Fit, steps: pd.DataFrame) -> Finding:
         f"{within(fit, worst.series)}"
     )
     detail = (
-        f"That is the median of {count(worst.sweeps, 'sweep')} with {worst.among} (95% interval "
-        f"{percent_range(worst.low, worst.high)})."
+        f"The median of {count(worst.sweeps, 'sweep')} with {worst.among}, with its 95% interval, "
+        f"is {percent_interval(worst.slowdown, worst.low, worst.high)}."
     )
     if len(others := steps[steps.significant].drop(worst.name)):
         costs = (f"{percent(row.slowdown)} past {row.before:,}" for row in others.itertuples())
@@ -141,10 +146,7 @@ def steps_table(fit: Fit) -> pd.DataFrame:
     steps = steps[steps.before.isin(np.unique(steps.before)[:16])]
     cells = steps.assign(
         step=[f"{s.dimension} = {s.before:,} to {s.after:,}" for s in steps.itertuples()],
-        cost=[
-            f"{percent(s.slowdown, signed=True)} ({percent_range(s.low, s.high)})"
-            for s in steps.itertuples()
-        ],
+        cost=[percent_interval(s.slowdown, s.low, s.high, signed=True) for s in steps.itertuples()],
     )
     table = cells.pivot(index=["before", "step"], columns="series", values="cost").fillna("")
     return table.droplevel("before").reset_index()
@@ -178,7 +180,6 @@ def _tile_reason(fit: Fit, row: Any) -> str:
 
 TILE = Cause(
     "Padding to whole tiles causes dips of up to {lost}",
-    "is due to tile padding",
     _tile_findings,
     _tile_advice,
     _tile_reason,
@@ -231,7 +232,6 @@ def _wave_reason(fit: Fit, row: Any) -> str:
 
 WAVE = Cause(
     "A part-filled last wave causes dips of up to {lost}",
-    "is due to part-filled waves",
     _wave_findings,
     _wave_advice,
     _wave_reason,
