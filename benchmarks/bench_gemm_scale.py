@@ -23,8 +23,8 @@ def summarise(table):
 
 
 def operations(rng):
-    header("500 operations of 40 rows, against one of 20,000", "seconds", "ratio")
-    for step in (64, 1):
+    header("100 operations of 40 rows, against one of 4,000", "seconds", "ratio")
+    for step in (64, 2):
         each = (
             simulate.shapes(
                 m=512 + 64 * (i % 50),
@@ -32,11 +32,11 @@ def operations(rng):
                 k=1024 * (1 + i // 50),
                 op=f"op{i}",
             )
-            for i in range(500)
+            for i in range(100)
         )
         tables = (
             pd.concat(each, ignore_index=True),
-            simulate.shapes(n=1024 + step * np.arange(20_000)),
+            simulate.shapes(n=1024 + step * np.arange(4000)),
         )
         jobs = (partial(summarise, simulate.sweep(GPU, table, rng)) for table in tables)
         many, one = side_by_side(*jobs, rounds=3)

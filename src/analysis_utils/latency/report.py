@@ -23,7 +23,7 @@ from analysis_utils.report.blocks import (
     Table,
 )
 from analysis_utils.runs import Finding, Run
-from analysis_utils.wording import count, duration, listing, number, percent
+from analysis_utils.wording import count, duration, listing, number, percent, percent_interval
 
 _NOTABLY_ALIKE = 2
 _BEYOND_CHANCE = 20
