@@ -29,6 +29,7 @@ JOB_COLUMNS = {
     "grid": "The launch grid of its longest call.",
     "leading": "The leading dimension in that call.",
     "module": "The nn.Modules around that call.",
+    "modules": "Those around each of its calls, in the order of the trace.",
     "op": "The operation of that call.",
     "strides": "Its leading dimensions, where they are wider than the matrices.",
     "neighbours": "The operation around that call, and the one after it.",
