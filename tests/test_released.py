@@ -48,11 +48,13 @@ def test_a_stored_table_opens_whole_and_gives_its_summary(path):
         shapes = [{key: shape[key] for key in measured} for shape in old["job"]["shapes"]]
         sizes = [{"size": size["size"]} for size in old["job"]["sizes"]]
         old = {"rows": old["rows"], "job": old["job"] | {"shapes": shapes, "sizes": sizes}}
+    else:  # the sentences may be reworded, but each finding stays
+        assert len(new["findings"]) == len(old.pop("findings", new["findings"]))
     assert_holds(new, old)
 
 
 def test_an_option_of_another_function_is_ignored_while_it_is_not_set():
-    options = dict.fromkeys(["order", "unit", "sms", "price"])
+    options = dict.fromkeys(["order", "unit", "sms", "price"]) | {"kind": ""}
     assert au.analyse(au.load("ring-waits", **options), **options).summary["rows"] == 100
 
 
@@ -80,6 +82,8 @@ def test_the_manual_lists_what_the_notebooks_call():
     for path in [*ROOT.glob("notebooks/*.ipynb"), *FIXTURES.glob("released/**/*.ipynb")]:
         cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
         code = "".join("".join(c["source"]) + "\n" for c in cells if c["cell_type"] == "code")
+        if "import torch" in code:  # its model is PyTorch's
+            code = code.replace("model.", "")
         called |= set(re.findall(rf"(?<![\w.])(?:{owners})\.(?!ipynb)(\w+)", code))
     assert len(called) > 25
     assert not [name for name in called if not re.search(rf"[`.]{name}[`(]", manual)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -147,6 +147,7 @@ def load(
         {"order": order, "columns": columns, "group": group, "phases": phases, "unit": unit}
         | {"pattern": pattern}
     )
+    kind = kind or None  # a notebook or a form leaves it empty
     if isinstance(run, pd.DataFrame):
         return _read([frames.from_frame(run, Path("DataFrame"))], "DataFrame", kind, options)
     run = as_name(run)
@@ -216,11 +217,15 @@ def _read(sources: list[Source], run: object, kind: str | None, options: dict[st
 
 def _helpful(
     error: QuestionError, given: dict[str, Any], attempt: Callable[..., Run], questions: int = 3
-) -> Iterator[Hint]:
-    """The hints that load the run, or lead to another question that has such a hint."""
-    said = set()
+) -> list[Hint]:
+    """The hints that load the run, or lead to another question that has such a hint.
+
+    Of those that are introduced by the same words, one is enough: the first that loads the run.
+    """
+    loading: dict[str, Hint] = {}
+    leading_on: dict[str, Hint] = {}
     for hint in error.hints if questions else ():
-        if hint.before in said or given.keys() & hint.options.keys() - {"columns"}:
+        if hint.before in loading or given.keys() & hint.options.keys() - {"columns"}:
             continue
         if "columns" in hint.options:  # the new flag takes the place of the old one
             columns = reader("gemm").with_columns(given.get("columns"), hint.options["columns"])
@@ -229,13 +234,15 @@ def _helpful(
             hint = hint._replace(options=hint.options | {"columns": columns})
         try:
             attempt(chosen := given | hint.options)
+            loading[hint.before] = hint
         except QuestionError as then:
-            if str(then) == str(error) or not any(_helpful(then, chosen, attempt, questions - 1)):
-                continue
+            is_new = hint.before not in leading_on and str(then) != str(error)
+            if is_new and _helpful(then, chosen, attempt, questions - 1):
+                leading_on[hint.before] = hint
         except InputError:
             continue
-        said.add(hint.before)
-        yield hint
+    best = leading_on | loading
+    return [best[words] for words in dict.fromkeys(h.before for h in error.hints) if words in best]
 
 
 def _as_flags(options: dict[str, str]) -> str:

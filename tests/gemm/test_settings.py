@@ -31,7 +31,7 @@ def assert_the_findings_hold():
 
 def move(monkeypatch, name, direction):
     value = getattr(settings, name)
-    moved = value * (1 + direction / 5)
+    moved = np.multiply(value, 1 + direction / 5).tolist()
     monkeypatch.setattr(settings, name, round(moved) if isinstance(value, int) else moved)
 
 

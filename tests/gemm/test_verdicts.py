@@ -53,10 +53,11 @@ def test_the_dips_of_small_tables(name, size, expected):
         ("slow_powers_of_two", "stride", ["stride", "spare elements"]),
     ],
 )
-def test_the_first_sentence_names_the_rival_and_what_settles_it(name, rival, words):
+def test_the_first_finding_names_the_rival_and_what_settles_it(name, rival, words):
     summary = case(name).summary
     assert all(rival in dip["rivals"] for dip in summary["dips"]) and summary["dips"]
-    assert all(word in case(name).conclusions[0].title for word in words)
+    first = case(name).conclusions[0]
+    assert words[0] in first.title and words[1] in first.detail
     assert not faults.unrivalled_causes(summary)
 
 

@@ -56,7 +56,12 @@ def test_any_dip_can_be_looked_up(page, tmp_path):
 def test_a_traces_shapes_can_be_looked_up_in_any_browser(page, tmp_path):
     opened(page, tmp_path, "report", "gpt2-trace", "--gpu", "h100")
     rows, search = page.locator("table.dataTable tbody tr"), page.get_by_label("Search")
-    queries = {"(8,192×768) @ (768×50,257)": 1, "h.3.mlp": 6, "1x8192x50257x768": 1, "lm_head": 3}
+    queries = {
+        "(8,192×768) @ (768×50,257)": 1,
+        "blocks.3.linear1": 3,
+        "1x8192x50257x768": 1,
+        "head": 3,
+    }
     for query, found in queries.items():
         search.fill(query)
         expect(rows).to_have_count(found)

@@ -125,7 +125,8 @@ def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Config:
     activation = config.get("hidden_act") or config.get("hidden_activation")
     gated = family.gated if family else activation in _GATED_ACTIVATIONS or "gemma" in kind
     longest = config.get("max_position_embeddings") or config.get("n_positions")
-    positions = longest if isinstance(longest, int) and longest > 0 else None
+    learned = family.positions if family else 0
+    positions = longest if isinstance(longest, int) and longest > 0 else learned or None
     sizes.setdefault("mlp", 4 * sizes["hidden"])
     model = Transformer(
         **{size: sizes[size] for size in list(KEYS)[:5]},
@@ -133,7 +134,7 @@ def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Config:
         experts=_experts(sizes, names, config),
         gated=bool(config.get("gated", gated)),
         tied=bool(config.get("tie_word_embeddings", family.tied if family else True)),
-        positions=(positions or family.positions) if family and family.positions else 0,
+        positions=(positions or 0) if learned else 0,
         tensor_parallel=positive("tensor_parallel", tensor_parallel),
         causal="bert" not in kind,
         **_windows(config, kind, sizes["layers"]),
