@@ -18,7 +18,7 @@ from analysis_utils.gemm.report import figures, sections
 
 def test_each_class_has_its_own_gain():
     text = repr(analysed("h200-vocabulary").story().change)
-    gains = re.findall(r"([\d.]+) times as fast, the median of (\d+)", text)
+    gains = re.findall(r"([\d.]+) times as fast. That is the median gain of (\d+)", text)
     assert [(round(float(gain)), int(shapes)) for gain, shapes in gains] == [(8, 128), (3, 96)]
 
 

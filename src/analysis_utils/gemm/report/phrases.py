@@ -68,7 +68,9 @@ def main_part(dips: pd.DataFrame) -> pd.DataFrame:
 def elsewhere(dips: pd.DataFrame, named: pd.DataFrame) -> str:
     if not (rest := len(dips) - len(named)):
         return ""
-    return f"{rest:,} more {'lies' if rest == 1 else 'lie'} in other operations."
+    if rest == 1:
+        return "One more dip lies in another operation."
+    return f"Another {rest:,} dips lie in other operations."
 
 
 def faster_larger(fit: Fit, shape: Any) -> str:

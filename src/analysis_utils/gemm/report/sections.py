@@ -264,8 +264,8 @@ def _first_change(results: GemmResults) -> Change:
 def _typical_gain(alike: pd.DataFrame, which: str = "such shapes") -> str:
     """For shapes in the order of their gains."""
     typical = next(alike.iloc[[len(alike) // 2]].itertuples())
-    text = f"Padding {padding(typical)} makes the call {typical.speedup:.2f} times as fast"
-    return f"{text}, the median of {len(alike):,} {which}." if len(alike) > 2 else f"{text}."
+    text = f"Padding {padding(typical)} makes the call {typical.speedup:.2f} times as fast."
+    return f"{text} That is the median gain of {len(alike):,} {which}." if len(alike) > 2 else text
 
 
 def _gain_of_each_class(alike: pd.DataFrame) -> list[str]:
@@ -277,7 +277,7 @@ def _gain_of_each_class(alike: pd.DataFrame) -> list[str]:
     for _, same in medians.groupby((medians.diff().abs() > _ALIKE).cumsum()):
         names = ["odd sizes"] if 1 in same else []
         if even := [each for each in same.index if each > 1]:
-            names.append(f"multiples of only {listing(even, 'or')}")
+            names.append(f"sizes that are multiples of only {listing(even, 'or')}")
         texts.append(_typical_gain(alike[level.isin(same.index)], listing(names)))
     return texts[:_MOST_CLASSES]
 

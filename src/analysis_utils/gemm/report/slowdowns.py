@@ -159,7 +159,9 @@ def regime_advice(fit: Fit, regimes: pd.DataFrame, dips: pd.DataFrame) -> list[s
 def regime_title(regimes: pd.DataFrame) -> str:
     first = regimes.iloc[0]
     loss = percent(1 - first.slow_tflops / first.fast_tflops)
-    return f"From {first.dimension} = {first.onset:,} on, most shapes run about {loss} slower"
+    place = f" in {first.series}" if regimes.series.nunique() > 1 else ""
+    onset = f"{first.dimension} = {first.onset:,}"
+    return f"From {onset} on, most shapes{place} run about {loss} slower"
 
 
 def regime_table(regimes: pd.DataFrame) -> pd.DataFrame:
