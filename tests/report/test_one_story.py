@@ -13,7 +13,7 @@ from samples import FIXTURES, analysed
 import analysis_utils as au
 from analysis_utils import wording
 from analysis_utils.gemm import plots
-from analysis_utils.gemm.report import figures, sections
+from analysis_utils.gemm.report import figures, job_sections, sections
 
 
 def test_each_class_has_its_own_gain():
@@ -49,6 +49,20 @@ def test_the_worst_dip_has_the_same_cause_everywhere_and_says_what_padding_leave
     assert "likely a full cache" in " ".join(analysis.findings)
     left = sections.what_remains(analysis, worst).iloc[0]
     assert re.fullmatch(r"That still loses 3\d%\. Full speed needs k below [\d,]+\.", left)
+
+
+def test_a_traces_figure_saves_what_its_findings_do():
+    job = analysed("corpus/traces/training_a100.json.gz")
+    in_figure = re.findall(r"save ([\d.]+) ms", job_sections.where_the_time_goes(job).title)
+    in_findings = re.findall(r"save ([\d.]+) ms", " ".join(job.findings))
+    assert len(in_figure) == 2
+    assert sum(map(float, in_figure)) == pytest.approx(sum(map(float, in_findings)), abs=0.03)
+
+
+def test_waiting_comes_before_fine_matmuls_where_communication_takes_the_time():
+    titles = [found.title for found in analysed("corpus/traces/dlrm_8_ranks").conclusions]
+    assert "85% goes to communication" in titles[0]
+    assert "waits" in titles[2] and titles[3] == "Your matmuls are fine"
 
 
 def test_two_blocks_on_each_sm_stay_possible():

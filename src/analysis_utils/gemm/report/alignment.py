@@ -241,7 +241,7 @@ def effects_title(fit: Fit) -> str:
     name, level = sizes_of(groups[0].iloc[0]), _enough(fit, groups[0])
     if left := _remainder(groups[0]):
         level += f", and the rest at {left[1]}"
-    return f"For {name}, most of the loss is gone at {level} (95% intervals)"
+    return f"For {name}, most of the loss is gone at {level}; bars are 95% intervals"
 
 
 def advice(fit: Fit, dips: pd.DataFrame) -> list[str]:

@@ -201,21 +201,23 @@ def _where_the_time_went(job: JobResults) -> list[AtStake]:
     longest = job.other_kernels.head(3).itertuples()
     names = listing(f"{shorten(k.kernel, 50)} ({duration(k.seconds)})" for k in longest)
     detail = sentences(
-        f"The longest other kernels are {names}." if names else "", _timeline(job.breakdown)
+        f"Besides matmuls, the longest kernels are {names}." if names else "",
+        _timeline(job.breakdown),
     )
     numbers = {"share": share, "others": others.to_dict()}
     return [(settings.USUALLY_GAINED * max(others, default=0), Finding(title, detail, numbers))]
 
 
 def _waiting(job: JobResults) -> list[AtStake]:
-    """A slow rank or stage ranks by what it costs. Otherwise waiting follows all that can gain."""
+    """A slow rank or stage ranks by what it costs, and other waiting by the communication."""
     if not (ranks := job.ranks):
         return []
-    has_a_cause = ranks.slowdown and (ranks.stragglers or ranks.heavy_stages)
-    lost = 1 - 1 / ranks.slowdown[0] if has_a_cause and ranks.slowdown else 0
-    stake = (
-        lost * ranks.lengths.sum() * len(ranks.work) if job.is_measured else np.inf if lost else 0
-    )
+    if ranks.slowdown and (ranks.stragglers or ranks.heavy_stages):
+        lost = (1 - 1 / ranks.slowdown[0]) * ranks.lengths.sum() * len(ranks.work)
+        stake = lost if job.is_measured else np.inf
+    else:
+        kernels = job.other_kernels
+        stake = settings.USUALLY_GAINED * kernels.seconds[kernels.purpose == "communication"].sum()
     return [(stake, finding) for finding in ranks.findings()]
 
 
@@ -224,7 +226,8 @@ def _timeline(breakdown: dict[str, float] | None) -> str:
     if not breakdown:
         return ""
     parts = sorted(breakdown.items(), key=lambda part: -part[1])
-    times = listing(f"{PARTS[name]} ({duration(seconds)})" for name, seconds in parts if seconds)
+    names = PARTS | {"other": "other kernels with copies"}
+    times = listing(f"{names[name]} ({duration(seconds)})" for name, seconds in parts if seconds)
     return sentences(
         f"With overlapping streams counted once, the GPU's {duration(sum(breakdown.values()))} go "
         f"to {times}.",

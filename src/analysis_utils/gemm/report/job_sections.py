@@ -234,6 +234,8 @@ def where_the_time_goes(job: JobResults) -> Figure | None:
     saved = bars["saved by a fix"].sum()
     whole = f"{duration(total)} of {'GPU' if job.is_measured else 'predicted'} time"
     title = f"Other sizes would save {duration(saved)} of {whole}" if saved else f"Where {whole} go"
+    if saved and (unsure := job.sizes.saving[~(job.sizes.low > 0)].clip(lower=0).sum()):
+        title += f", and may save {duration(unsure)} more"
     return Figure("time", title, draw, 1.4 + 0.25 * len(bars))
 
 
