@@ -14,6 +14,7 @@ import analysis_utils as au
 from analysis_utils import wording
 from analysis_utils.gemm import plots
 from analysis_utils.gemm.report import figures, job_sections, sections
+from analysis_utils.report import Report
 
 
 def test_each_class_has_its_own_gain():
@@ -88,6 +89,16 @@ def test_a_comparison_tells_namesakes_apart_and_counts_rows_once(write):
     found = au.compare(old, new).summary
     assert found["findings"][0].startswith("new/gpu/sweep.csv ran slower than old/gpu/sweep.csv")
     assert found["groups"][0]["slower"] == len(found["regressions"]) == len(table)
+
+
+def test_the_provenance_tells_namesakes_apart(write, capsys):
+    old, new = (
+        au.load(write(f"m,n,k,tflops\n4096,4096,4096,{tflops}\n", f"{folder}/sweep.csv"))
+        for folder, tflops in (("old", 250), ("new", 200))
+    )
+    Report(au.compare(old, new)).provenance()
+    files = capsys.readouterr().out.partition("SHA-256")[2]
+    assert "old/sweep.csv" in files and "new/sweep.csv" in files
 
 
 def test_advice_names_its_model_its_file_and_its_gpu(write):

@@ -79,7 +79,7 @@ class Comparison(Differences, Analysis):
                 title = f"{new} ran slower than {old}" + (
                     f" in {names}" if len(self.groups) > 1 else ""
                 )
-                doubt = "The files do not both name their GPU. If it is one, this is a regression."
+                doubt = "The files do not both name a GPU. If it is the same, this is a regression."
             return Finding(
                 title,
                 sentences(f"Speed changed for {'; for '.join(details)}.", doubt),

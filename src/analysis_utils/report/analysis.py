@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import platform
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from importlib.metadata import version
@@ -180,10 +181,11 @@ class Report:
             ("Python", platform.python_version()),
         ]
         # Names only: a report gets passed around, and its author's folders are their own affair.
-        files = [
-            (f"{path.name} (bundled)" if path.is_relative_to(RAW) else path.name, checksum)
-            for path, checksum in self._run.files.items()
-        ]
+        namesakes = Counter(path.name for path in self._run.files)
+        files = []
+        for path, checksum in self._run.files.items():
+            name = f"{path.parent.name}/{path.name}" if namesakes[path.name] > 1 else path.name
+            files.append((f"{name} (bundled)" if path.is_relative_to(RAW) else name, checksum))
         parts: list[Part] = [Bullets([f"{name}: {value}" for name, value in facts])]
         if files:
             parts.insert(0, Table(pd.DataFrame(files, columns=["file", "SHA-256"]), most_rows=16))
