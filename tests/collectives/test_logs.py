@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import simulate_pipeline as pipeline
 from hypothesis import given
@@ -162,6 +163,24 @@ def test_wrapped_lines_are_joined():
     table = au.load(FIXTURES / "logs" / "wrapped_watchdog.log").table
     assert table.op.tolist() == ["nccl:_all_gather_base", "nccl:broadcast", "nccl:broadcast"]
     assert table.sizes.tolist() == ["[[513]]", "[[5164000]]", "[[5164000]]"]
+
+
+def test_a_log_reads_the_same_at_every_width_of_a_terminal(write):
+    text = pipeline.log(pipeline.simulate(569))
+    clean = au.load(write(text)).table.drop(columns="line")
+    for width in range(80, 110):
+        pieces = re.findall(f".{{1,{width}}}", text)
+        wrapped = au.load(write("\n".join(piece.rstrip() for piece in pieces)))
+        assert wrapped.table.drop(columns="line").equals(clean), width
+
+
+@pytest.mark.parametrize("seed", [31, 100, 127, 174, 327, 597])
+def test_a_call_whose_line_is_cut_off_lends_its_size_to_no_other_group(write, seed):
+    job, rng = pipeline.simulate(seed), np.random.default_rng(seed)
+    lines = [line[:120] if rng.random() < 0.15 else line for line in pipeline.log(job).split("\n")]
+    summary = au.analyse(au.load(write("\n".join(lines)))).summary
+    assert set(summary["suspect_ranks"]) <= {job.culprit}
+    assert "truncated or garbled" in summary["notes"][0]
 
 
 @pytest.mark.parametrize("left_as", list(pipeline.LEFT_AS)[1:])

@@ -26,6 +26,8 @@ _MESSAGE_END = re.compile(
     r"|last completed (?:NCCL )?work: -?\d"
 )
 _LONGEST_WRAPPED = 2000
+_MOST_SPACES = 2
+"""In a row, in a message of PyTorch. A terminal drops them where it breaks the line."""
 _IN_DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,6})\]")
 _DAYS_BEFORE = [0, 0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334]
 
@@ -115,7 +117,7 @@ def _joined(lines: list[Line], width: int, at_spaces: bool) -> list[Line]:
         text, last, taken = line.text, line.text, line.number
         following = line.file.utf8[line.end : line.end + _LONGEST_WRAPPED]
         for piece in following.decode(errors="replace").split("\n"):
-            overflow = len(piece.partition(" ")[0]) if at_spaces else 1
+            overflow = len(piece.partition(" ")[0]) if at_spaces else _MOST_SPACES
             if not piece or len(last) + overflow < width or _starts_a_message(piece):
                 break
             text += (" " if at_spaces else " " * (width - len(last))) + piece.rstrip()

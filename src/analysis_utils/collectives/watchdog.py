@@ -5,7 +5,7 @@ prefix `[rank6]:`, which early releases lack. They do not name the group either.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,6 +48,8 @@ class _Report:
     op: str = ""
     sizes: str = ""
     completed: int = -1
+    lost_before: int = 0
+    """How many earlier lines of its rank could not be read."""
 
 
 def is_event(line: Line) -> bool:
@@ -56,10 +58,15 @@ def is_event(line: Line) -> bool:
 
 
 def read(lines: list[Line]) -> Evidence:
-    parsed = [(line, _report(line)) for line in lines]
-    reports = _merged(_with_ranks([report for _, report in parsed if report]))
+    reports, unreadable, lost = [], [], Counter[int | None]()
+    for line in lines:
+        if parsed := _report(line):
+            reports.append(replace(parsed, lost_before=lost[line.rank]))
+        else:
+            unreadable.append(line.number)
+            lost[line.rank] += 1
+    reports = _merged(_with_ranks(reports))
     found = Evidence("watchdog", [])
-    unreadable = [line.number for line, report in parsed if not report]
     found.notes, found.unreadable = dropped(unreadable, "truncated or garbled"), len(unreadable)
     found.is_partial = bool(unreadable) or any("x across cluster]" in line.text for line in lines)
     reports = _with_groups(reports, found)
@@ -92,11 +99,7 @@ def _report(line: Line) -> _Report | None:
     name = "0" if description == "default_pg" else name
     if timeout:
         work = dict(_FIELD.findall(timeout["fields"] + timeout["more"]))
-        if (
-            not work.get("SeqNum", "").isdecimal()
-            or len(work["SeqNum"]) > 15
-            or "OpType" not in work
-        ):
+        if "OpType" not in work or not re.fullmatch(r"\d{1,15}", work.get("SeqNum", "")):
             return None
         seq, op = int(work["SeqNum"]), "nccl:" + usual_op(work["OpType"])
         local = int(timeout["local"])
@@ -153,17 +156,20 @@ def _with_ranks(reports: list[_Report]) -> list[_Report]:
 
 def _merged(reports: list[_Report]) -> list[_Report]:
     """A timeout is told in several lines: its work, its group, and again as the process ends."""
-    by_call = defaultdict(list)
-    for report in reports:
-        by_call[report.line.file, report.local, report.seq].append(report)
-    merged: dict[tuple[object, ...], _Report] = {}
+    by_call: dict[tuple[object, ...], list[_Report]] = defaultdict(list)
+    places = []
     for report in reports:
         same_call = by_call[report.line.file, report.local, report.seq]
-        alike = [other for other in same_call if _may_be_one(report, other)]
-        ranks = {sibling.rank for sibling in alike} - {None}
+        places.append((same_call, len(same_call)))
+        same_call.append(report)
+    merged: dict[tuple[object, ...], _Report] = {}
+    for report, (same_call, place) in zip(reports, places, strict=True):
+        before = _told_with(report, same_call[:place][::-1])
+        after = _told_with(report, same_call[place + 1 :])
+        ranks = {sibling.rank for sibling in [report, *before, *after]} - {None}
         if report.rank is None and len(ranks) > 1:  # an echo of one of those
             continue
-        report = _completed(replace(report, rank=ranks.pop() if ranks else None), alike)
+        report = _completed(replace(report, rank=ranks.pop() if ranks else None), before, after)
         process = report.rank if report.rank is not None else _process(report)
         # A rank's first word on a group is of its oldest call there.
         known = merged.get((process, report.group))
@@ -172,14 +178,24 @@ def _merged(reports: list[_Report]) -> list[_Report]:
     return list(merged.values())
 
 
-def _completed(report: _Report, alike: list[_Report]) -> _Report:
+def _told_with(report: _Report, others: list[_Report]) -> list[_Report]:
+    """Those that tell of the same timeout, until its rank turns to another or loses a line."""
+    siblings = []
+    for other in others:
+        may_be_one = _may_be_one(report, other)
+        is_same_rank = report.rank is not None and other.rank == report.rank
+        if is_same_rank and (not may_be_one or other.lost_before != report.lost_before):
+            break
+        if may_be_one:
+            siblings.append(other)
+    return siblings
+
+
+def _completed(report: _Report, before: list[_Report], after: list[_Report]) -> _Report:
     """The line with the work comes first, and the next one names its group."""
-    before = [sibling for sibling in alike if sibling.line.number < report.line.number][::-1]
-    after = [sibling for sibling in alike if sibling.line.number >= report.line.number]
-    named = next(
-        (sibling for sibling in [report, *after, *before] if sibling.group != _UNNAMED), report
-    )
-    work = next((sibling for sibling in [report, *before, *after] if sibling.op), report)
+    alike = [report, *after, *before]
+    named = next((sibling for sibling in alike if sibling.group != _UNNAMED), report)
+    work = next((sibling for sibling in [report, *before] if sibling.op), report)
     return replace(
         report,
         group=named.group,
@@ -217,9 +233,9 @@ def _with_groups(reports: list[_Report], found: Evidence) -> list[_Report]:
     settled = []
     for name, group_reports in by_group.items():
         found.names_groups &= name != _UNNAMED
-        if len({report.local for report in group_reports}) < len(
-            group_reports
-        ):  # several groups go by this name
+        is_name_shared = len({report.local for report in group_reports}) < len(group_reports)
+        is_name_lost = name == _UNNAMED and len(by_group) > 1 and found.unreadable
+        if is_name_shared or is_name_lost:
             found.names_groups = False
             settled += [replace(r, group=f"{name} (line {r.line.number})") for r in group_reports]
         elif name == _UNNAMED and _are_global(group_reports):
