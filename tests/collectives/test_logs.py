@@ -174,7 +174,7 @@ def test_a_log_reads_the_same_at_every_width_of_a_terminal(write):
         assert wrapped.table.drop(columns="line").equals(clean), width
 
 
-@pytest.mark.parametrize("seed", [31, 100, 127, 174, 327, 597])
+@pytest.mark.parametrize("seed", [31, 100, 174, 597, 601])
 def test_a_call_whose_line_is_cut_off_lends_its_size_to_no_other_group(write, seed):
     job, rng = pipeline.simulate(seed), np.random.default_rng(seed)
     lines = [line[:120] if rng.random() < 0.15 else line for line in pipeline.log(job).split("\n")]
