@@ -218,16 +218,17 @@ class Part:
 
         A surface may follow a slow kernel of one library, but a small shape can always be padded.
         """
-        least = np.full(len(shapes), np.inf)
-        for name in DIMENSIONS:
-            rows, factor = np.arange(len(shapes)), 2.0
-            while len(rows):  # until the larger shapes are far slower, and stay so
-                larger = shapes.iloc[rows].assign(**{name: factor * shapes[name].to_numpy()[rows]})
-                features = self.features(larger)
-                modelled = waits(self.costs, self._terms(larger, features)).total
-                seconds = np.exp(modelled + total(self.correction, features))
-                least[rows] = np.minimum(least[rows], seconds)
-                rows, factor = rows[modelled < log_seconds[rows] + np.log(1.8)], 2 * factor
+        least, sizes = np.full(len(shapes), np.inf), list(DIMENSIONS)
+        rows = np.repeat(np.arange(len(shapes)), len(sizes))  # each shape, once for each size
+        factors = np.tile(1 + np.eye(len(sizes)), (len(shapes), 1))
+        larger = shapes.iloc[rows]
+        while len(rows):  # until the larger shapes are far slower, and stay so
+            larger = larger.assign(**larger[sizes] * factors)
+            features = self.features(larger)
+            modelled = waits(self.costs, self._terms(larger, features)).total
+            np.minimum.at(least, rows, np.exp(modelled + total(self.correction, features)))
+            is_near = modelled < log_seconds[rows] + np.log(1.8)
+            larger, rows, factors = larger[is_near], rows[is_near], factors[is_near]
         return settings.PADDING_ALLOWED * least
 
     def _terms(self, shapes: pd.DataFrame, features: Features) -> Terms:
