@@ -106,6 +106,19 @@ def test_attention_is_fused_and_convolutions_are_counted():
     assert found.summary["coverage"] == pytest.approx(0.5) and found.summary["step"] is None
 
 
+def test_causal_attention_fills_no_mask_in_memory():
+    class Causal(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            return nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    model, x = Causal(64, 64), torch.empty(1, 4, 2048, 64, device="meta")
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        advice = au.advise(model=model, inputs=(x,), gpu="h100")
+    assert [call["causal"] for call in advice.summary["attention"]] == [True]
+    assert max(event.cpu_memory_usage for event in profiler.events()) < 2048 * 2048
+
+
 def test_a_size_of_the_input_is_told_from_one_of_the_weights():
     class Scores(nn.Module):
         def forward(self, x):

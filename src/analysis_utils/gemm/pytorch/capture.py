@@ -191,7 +191,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         try:
             if query.is_meta:  # autocast does not reach the meta device
                 key, value = key.to(query.dtype), value.to(query.dtype)
-            return _ATTENTION(query, key, value, *more, **named)
+                options["is_causal"] = False  # or else each layer fills a mask in real memory
+            return _ATTENTION(query, key, value, **options)
         finally:
             self._fused = None
             self._mark()
