@@ -39,6 +39,7 @@ profiles: .venv/.extra-benchmarks
 	$(BIN)/python benchmarks/build_fused.py
 
 benchmarks: .venv/.extra-benchmarks
+	$(INSTALL) torch transformers peft diffusers
 	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done
 
 fuzz: .venv/.extra-test
