@@ -236,8 +236,7 @@ def dumps(job, only_pending=False, buffer=2000):
         yield rank, {"version": "2.10", "pg_config": config, "pg_status": status, "entries": kept}
 
 
-def _wrapped(text, rng):
-    width = rng.integers(72, 240)
+def wrapped(text, width):
     pieces = (line[i : i + width] for line in text.split("\n") for i in range(0, len(line), width))
     return "\n".join(piece.rstrip() for piece in pieces) + "\n"
 
@@ -253,7 +252,7 @@ def _behind_a_progress_bar(text, rng):
 
 LEFT_AS = {
     "written": lambda text, rng: text,
-    "wrapped": _wrapped,
+    "wrapped": lambda text, rng: wrapped(text, rng.integers(72, 240)),
     "wrapped at spaces": lambda text, rng: "\n".join(
         textwrap.fill(line, 100, break_on_hyphens=False) for line in text.split("\n")
     ),

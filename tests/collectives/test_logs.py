@@ -169,8 +169,7 @@ def test_a_log_reads_the_same_at_every_width_of_a_terminal(write):
     text = pipeline.log(pipeline.simulate(569))
     clean = au.load(write(text)).table.drop(columns="line")
     for width in range(80, 110):
-        pieces = re.findall(f".{{1,{width}}}", text)
-        wrapped = au.load(write("\n".join(piece.rstrip() for piece in pieces)))
+        wrapped = au.load(write(pipeline.wrapped(text, width)))
         assert wrapped.table.drop(columns="line").equals(clean), width
 
 
