@@ -11,10 +11,17 @@ override RUN := $(value RUN)
 override OUT := $(value OUT)
 export RUN OUT
 
-.PHONY: report test lint lab notebooks profiles benchmarks fuzz constraints
+.PHONY: report data test lint lab notebooks profiles benchmarks fuzz constraints
 
 report: .venv/.package
 	$(BIN)/analysis-utils report -o "$$OUT" -- "$$RUN"
+
+# The tidy table of each bundled run.
+data: .venv/.package
+	for file in data/raw/*; do \
+		name=$$(basename "$$file"); name=$${name%%.*}; \
+		[ "$$name" = README ] || $(BIN)/analysis-utils table "$$file" -o "data/processed/$$name.parquet" || exit; \
+	done
 
 # nbval needs all cells of a notebook on one worker. The workers fill the cores, so BLAS must not.
 test: .venv/.extra-test

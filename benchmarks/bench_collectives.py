@@ -1,6 +1,5 @@
 """Diagnosing simulated dumps, against merely unpickling them."""
 
-import os
 import pickle
 import subprocess
 import sys
@@ -47,6 +46,5 @@ def measure(folder, ranks):
 if __name__ == "__main__":
     header("ranks", "seconds", "ratio", "ratio with start-up", "peak memory")
     for ranks in map(int, sys.argv[1:] or (128, 1024)):
-        with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as no_folder:
-            os.environ["ANALYSIS_UTILS_PROCESSED"] = no_folder.name  # so that no cached table helps
+        with tempfile.TemporaryDirectory() as folder:
             measure(Path(folder), ranks)

@@ -1,6 +1,5 @@
 """Diagnosing a simulated log of 500 MB and 1,024 ranks, against reading and searching it once."""
 
-import os
 import re
 import tempfile
 from pathlib import Path
@@ -39,7 +38,6 @@ def write(path):
 
 with tempfile.TemporaryDirectory() as folder:
     write(log := Path(folder) / "job.log")
-    os.environ["ANALYSIS_UTILS_PROCESSED"] = str(log)  # no folder, so that no cached table helps
 
     def diagnose():
         assert au.analyse(au.load(log)).summary["suspect_ranks"] == [CULPRIT]

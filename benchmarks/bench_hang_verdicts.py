@@ -1,6 +1,5 @@
 """The verdicts on 1,000 simulated pipeline jobs. This takes about twenty minutes."""
 
-import os
 import sys
 from collections import Counter
 
@@ -10,7 +9,6 @@ from measuring import header, row
 from judge_pipeline import FORMS, verdicts
 from simulate_pipeline import LEFT_AS, simulate
 
-os.environ["ANALYSIS_UTILS_PROCESSED"] = __file__  # no folder, so that nothing is cached
 tally = Counter()
 for seed in range(int(sys.argv[1]) if sys.argv[1:] else 1000):
     job = simulate(seed)

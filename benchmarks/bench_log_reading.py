@@ -1,6 +1,5 @@
 """Loading a simulated log of 100 MB, against a bare re.finditer over its throughput lines."""
 
-import os
 import re
 import subprocess
 import sys
@@ -67,7 +66,6 @@ if __name__ == "__main__":
     header(
         "a log of 100 MB", "seconds", "ratio", "ratio to the search alone", "memory over file size"
     )
-    with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as no_folder:
-        os.environ["ANALYSIS_UTILS_PROCESSED"] = no_folder.name  # so that no cached table helps
+    with tempfile.TemporaryDirectory() as folder:
         for log in (the_seed_repeated, with_prefixes, one_operation):
             measure(log.__name__.replace("_", " "), log(), Path(folder) / "sweep.log")

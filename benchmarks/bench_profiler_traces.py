@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -74,6 +73,5 @@ def main(folder):
 
 
 if __name__ == "__main__" and TRACE.exists():
-    with tempfile.TemporaryDirectory() as scratch, tempfile.NamedTemporaryFile() as no_folder:
-        os.environ["ANALYSIS_UTILS_PROCESSED"] = no_folder.name  # so that no cached table helps
+    with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

@@ -1,6 +1,5 @@
 """Whole reports, against papermill and nbconvert on a notebook that only imports the stack."""
 
-import os
 import tempfile
 from pathlib import Path
 
@@ -30,6 +29,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as no_folder:
-        os.environ["ANALYSIS_UTILS_PROCESSED"] = no_folder.name  # so that no cached table helps
+    with tempfile.TemporaryDirectory() as folder:
         main(Path(folder))

@@ -1,7 +1,6 @@
 """A million simulated ring waits and requests, against json.loads on the same data."""
 
 import json
-import os
 import tempfile
 from pathlib import Path
 
@@ -42,8 +41,7 @@ def measure(name, text, parse, folder):
 
 if __name__ == "__main__":
     header("a million", "seconds", "ratio")
-    with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as no_folder:
-        os.environ["ANALYSIS_UTILS_PROCESSED"] = no_folder.name  # so that no cached table helps
+    with tempfile.TemporaryDirectory() as folder:
         measure("ring waits", ring(), json.loads, folder)
         lines = [json.dumps(request) for request in requests()]
         measure(

@@ -9,14 +9,6 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
-@pytest.fixture(autouse=True, scope="session")
-def processed_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("processed")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ANALYSIS_UTILS_PROCESSED", str(folder))
-        yield folder
-
-
 @pytest.fixture
 def write(tmp_path):
     def write(content, name="run.txt"):

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tarfile
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -220,31 +219,3 @@ def test_a_name_that_papermill_took_for_a_number(write, tmp_path, monkeypatch, n
 def test_what_fuzzing_found(write, text, rows):
     summary = au.analyse(au.load(write(text))).summary
     assert json.loads(json.dumps(summary, ensure_ascii=False).encode())["rows"] == rows
-
-
-def test_loads_at_the_same_time_share_the_cache(write, processed_folder):
-    path = write(small_log(), "contended.log")
-    orders = ["pytorch", "cutlass"] * 20  # both are cached under one name
-    with ThreadPoolExecutor(8) as threads:
-        tables = list(threads.map(lambda order: au.load(path, order=order).table, orders))
-    assert [table.k[0] for table in tables] == [258, 512] * 20
-    (cached,) = processed_folder.glob("*contended*")
-    assert len(au.load(cached).table) == 30
-    assert not list(processed_folder.glob(".*"))
-
-
-def test_a_read_only_folder_is_no_obstacle(write, tmp_path):
-    write(small_log(), "project/sweep.log")
-    (processed := tmp_path / "project" / "data" / "processed").mkdir(parents=True)
-    processed.chmod(0o555)
-    # Permissions do not bind root, so the child gives that up once it has its modules.
-    code = """
-import os, analysis_utils as au
-os.environ["ANALYSIS_UTILS_PROCESSED"] = os.devnull
-au.load("sweep.log")
-os.environ["ANALYSIS_UTILS_PROCESSED"] = "data/processed"
-os.geteuid() or os.seteuid(65534)
-print(len(au.load("sweep.log").table))
-"""
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path / "project")
-    assert (printed, list(processed.iterdir())) == (b"30\n", [])

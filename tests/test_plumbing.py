@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import openpyxl
@@ -28,16 +29,14 @@ def flipped(data, bit):
     return data[: bit // 8] + bytes([data[bit // 8] ^ 1 << bit % 8]) + data[bit // 8 + 1 :]
 
 
-def test_a_cached_table_with_a_flipped_bit_is_rebuilt(write, processed_folder):
-    run = au.load(path := write(small_log(), "flipped.log"))
-    (cached,) = processed_folder.glob("flipped*")
-    whole = cached.read_bytes()
-    assert store.recall(run.name, run.files, run.options)
-    for bit in range(0, 8 * len(whole), 97):
-        cached.write_bytes(flipped(whole, bit))
-        assert store.recall(run.name, run.files, run.options) is None
-    pd.testing.assert_frame_equal(au.load(path).table, run.table)
-    assert cached.read_bytes() == whole
+def test_a_saved_table_with_a_flipped_bit_never_opens_as_another(write, tmp_path):
+    run = au.load(write(small_log()))
+    run.save(path := tmp_path / "tidy.parquet")
+    whole = path.read_bytes()
+    for bit in range(0, 8 * len(whole), 397):
+        path.write_bytes(flipped(whole, bit))
+        with suppress(au.InputError):  # a flip in the checksum's own name leaves the table whole
+            pd.testing.assert_frame_equal(au.load(path).table, run.table)
 
 
 def test_a_saved_table_is_refused_if_damaged_but_not_if_rewritten(write, tmp_path):

@@ -1,15 +1,16 @@
 import codecs
+import os
 import subprocess
 import sys
 
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
-from samples import ROOT, record, shared, small_log
+from samples import ROOT, shared, small_log
 
 import analysis_utils as au
 from analysis_utils.files import store
-from analysis_utils.gemm import read
+from analysis_utils.files.paths import bundled_runs
 
 
 @pytest.mark.parametrize(
@@ -77,26 +78,41 @@ def test_the_seed_loads_as_it_was_saved():
     pd.testing.assert_frame_equal(saved.table.assign(line=saved.table.line - 10), bundled.table)
 
 
-def test_the_cache_is_used_but_never_stale(write, monkeypatch, processed_folder):
-    path = write(record("8x8x8", 1), "cached.txt")
-    first = au.load(path)
-    (stored,) = processed_folder.glob("cached*.parquet")
-    assert b'"format_version": 1' in pq.read_schema(stored).metadata[b"analysis_utils"]
-    with monkeypatch.context() as patch:
-        patch.setattr(read, "read", None)
-        again = au.load(path)
-    pd.testing.assert_frame_equal(again.table, first.table)
-    assert again.notes == first.notes
+def test_load_writes_nothing(write, tmp_path, monkeypatch):
+    def every_file():
+        return sorted([*tmp_path.rglob("*"), *(ROOT / "data").rglob("*")])
 
-    write(record("8x8x8", 2), "cached.txt")  # the same name and size
-    assert au.load(path).table.tflops.item() == 2
-    stored.write_bytes(stored.read_bytes()[:50])
-    assert au.load(path).table.tflops.item() == 2
+    write(small_log(), "sweep.log")
+    (tmp_path / "data" / "processed").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    before = every_file()
+    assert len(au.load("sweep.log").table) == 30 and every_file() == before
 
 
-def test_an_unwritable_cache_is_no_obstacle(write, monkeypatch):
-    monkeypatch.setenv("ANALYSIS_UTILS_PROCESSED", str(write("a file", "blocked") / "folder"))
-    assert len(au.load(write(small_log())).table) == 30
+@pytest.mark.parametrize("name", sorted(bundled_runs()))
+def test_a_saved_run_opens_as_it_was(name, tmp_path):
+    run = au.load(name)
+    run.save(path := tmp_path / "tidy.parquet")
+    assert b'"format_version": 1' in pq.read_schema(path).metadata[b"analysis_utils"]
+    again = au.load(path)
+    pd.testing.assert_frame_equal(again.table, run.table)
+    assert (again.kind, again.notes, again.context) == (run.kind, run.notes, run.context)
+
+
+def test_a_run_is_never_saved_over_its_input(write):
+    run = au.load(path := write(text := "m,n,k,time_us\n8,8,8,1.5\n", "sweep.csv"))
+    with pytest.raises(au.InputError, match="is an input"):
+        run.save(path)
+    assert path.read_text() == text
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o444, 0o666])
+def test_a_replaced_output_keeps_its_permissions(write, mode):
+    (path := write("old", "tidy.csv")).chmod(mode)
+    os.utime(path, (0, 0))
+    au.load("h200-vocabulary").save(path)
+    assert path.read_text().startswith("op,") and path.stat().st_mtime > 0
+    assert path.stat().st_mode & 0o777 == mode
 
 
 def test_a_table_saved_in_format_1_opens_whole():

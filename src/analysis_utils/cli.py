@@ -17,7 +17,7 @@ from analysis_utils import gemm, wording
 from analysis_utils.batching.reports import batch
 from analysis_utils.comparing import THRESHOLD, compare
 from analysis_utils.errors import InputError
-from analysis_utils.files.outputs import check_output, replacing, to_csv, write_text
+from analysis_utils.files.outputs import check_output, replacing, to_csv
 from analysis_utils.files.paths import NOTEBOOKS
 from analysis_utils.files.sources import check_rereadable
 from analysis_utils.gemm.advice import advise
@@ -171,19 +171,11 @@ def _print_wrapped(text: str, subsequent_indent: str = "") -> None:
 @_with(_READING)
 def table(run: str, output: Path | None, **options: Any) -> None:
     """Write the tidy table of RUN, one row per measurement."""
-    from analysis_utils.files import store
-
-    if output and output.suffix.lower() not in (".csv", ".parquet"):
-        raise InputError(f"{output}: the name must end in .csv or .parquet.")
     loaded = load(run, **options)
     if output is None:
         click.echo(to_csv(loaded.table), nl=False)
     else:
-        check_output(output, loaded.files)
-        if output.suffix.lower() == ".parquet":
-            store.save(loaded, output)
-        else:
-            write_text(output, to_csv(loaded.table))
+        loaded.save(output)
     for note in loaded.notes:
         _say(f"Note: {note}")
 
@@ -371,5 +363,3 @@ def init(folder: Path) -> None:
         with replacing(copy) as scratch:
             scratch.write_bytes(notebook.read_bytes())
         click.echo(f"Wrote {copy}")
-    with replacing(folder / "data" / "processed" / ".gitkeep") as scratch:
-        scratch.touch()

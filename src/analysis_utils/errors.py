@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from analysis_utils.privacy import redact
+
 
 class Hint(NamedTuple):
     """A sentence around some options of `load`. It is printed only if they turn out to help."""
@@ -14,6 +16,9 @@ class Hint(NamedTuple):
 
 class InputError(ValueError):
     """Bad input. The message names the file, the line where there is one, and the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))  # a batch's index and a notebook's output quote it
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this instead of a stack, which would only bury the message.

@@ -20,7 +20,7 @@ from analysis_utils.errors import Hint, InputError, QuestionError
 from analysis_utils.files.paths import as_name, find_files, name_of
 from analysis_utils.files.sources import Source, read_source
 from analysis_utils.report.analysis import Analysis
-from analysis_utils.runs import Run, remark_of
+from analysis_utils.runs import Run, remark_of, without_secrets
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -149,10 +149,11 @@ def load(
     )
     kind = kind or None  # a notebook or a form leaves it empty
     if isinstance(run, pd.DataFrame):
-        return _read([frames.from_frame(run, Path("DataFrame"))], "DataFrame", kind, options)
+        source = frames.from_frame(run, Path("DataFrame"))
+        return without_secrets(_read([source], "DataFrame", kind, options))
     run = as_name(run)
     try:
-        return _load_files(run, kind, options)
+        return without_secrets(_load_files(run, kind, options))
     except MemoryError:
         raise InputError(f"{run}: needs more memory than this process has.") from None
 
@@ -170,17 +171,9 @@ def _load_files(run: str | os.PathLike[str], kind: str | None, options: dict[str
                 raise given[0].error("is a tidy table already, so it takes no reading options.")
             _checked(saved.kind, kind, run)
             return replace(saved, name=name, files=files.result())
-        is_known = store.knows(name, [source.path for source in given], kind)
-        if is_known and (cached := store.recall(name, files.result(), options, kind)):
-            return cached
-
         sources, skipped = _opened(given)
         loaded = _read(sources, run, kind, options)
-        loaded = replace(loaded, name=name, files=files.result(), notes=loaded.notes + skipped)
-    sources.clear()  # their text is the larger part of the memory in use
-    given.clear()
-    store.remember(loaded, kind)
-    return loaded
+        return replace(loaded, name=name, files=files.result(), notes=loaded.notes + skipped)
 
 
 def _opened(given: list[Source]) -> tuple[list[Source], list[str]]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from analysis_utils import markup, wording
 from analysis_utils.errors import InputError
+from analysis_utils.privacy import REMOVED, is_secret_name, redact, redact_apart
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,6 +75,19 @@ class Run:
     context: dict[str, Any] = field(default_factory=dict)
     """What the files say beyond their rows, such as the members of each process group."""
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the tidy table to a .parquet file, which `load` opens again, or to a .csv file.
+
+        A Parquet file also holds the kind, the notes and the context.
+
+        Examples
+        --------
+        >>> au.load("cutlass-sweep").save("tidy.parquet")
+        """
+        from analysis_utils.files import store
+
+        store.save(self, Path(path).expanduser())
+
     def __repr__(self) -> str:
         size = f"{wording.count(len(self.table), 'row')}, {wording.count(len(self.notes), 'note')}"
         return f"<Run {self.name}: {self.kind}, {size}>"
@@ -83,6 +99,42 @@ class Run:
         rows = wording.count(len(self.table), "row")
         head = markup.paragraph(f"{self.name}: a {self.kind} run of {rows}, which begins:")
         return markup.inert(head + markup.table(self.table.head()) + markup.bullets(self.notes))
+
+
+def without_secrets(run: Run) -> Run:
+    """Every text of the run, redacted. A label in the context stays equal to that in the table."""
+    table = run.table
+    columns = table.select_dtypes(exclude=["number", "bool", "datetime", "timedelta"])
+    labels = {name: _texts_in(column) for name, column in columns.items()}
+    clean = redact_apart(set(table.columns).union(*labels.values()))
+    for name, texts in labels.items():
+        if not texts.isdisjoint(clean):
+            changed = table[name].map(lambda cell: clean.get(cell, cell), na_action="ignore")
+            table = table.assign(**{name: changed})
+
+    def redacted(value: Any) -> Any:
+        if isinstance(value, str):
+            return clean.get(value) or redact_once(value)
+        if isinstance(value, dict):
+            return {redacted(key): redacted(_unless_secret(key, v)) for key, v in value.items()}
+        return type(value)(map(redacted, value)) if isinstance(value, list | tuple) else value
+
+    redact_once = cache(redact)
+    return replace(
+        run,
+        table=table.rename(columns=clean),
+        name=redact(run.name),
+        notes=redacted(run.notes),
+        context=redacted(run.context),
+    )
+
+
+def _texts_in(column: pd.Series) -> set[str]:
+    return {value for value in column.dropna().unique() if isinstance(value, str)}
+
+
+def _unless_secret(key: object, value: Any) -> Any:
+    return REMOVED if isinstance(value, str) and is_secret_name(str(key)) else value
 
 
 @dataclass(frozen=True)

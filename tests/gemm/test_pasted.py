@@ -68,8 +68,8 @@ def test_what_the_tools_say_beside_their_rows():
     ],
 )
 def test_a_lone_size_beside_a_throughput_is_square_and_the_first_line_says_so(write, text):
-    for _ in ("read", "cached"):
-        run = au.load(write(text))
+    au.load(path := write(text)).save(saved := path.with_suffix(".parquet"))
+    for run in map(au.load, (path, saved)):
         assert au.analyse(run).description.startswith("Taken as a sweep of squares")
     assert shapes(run) == [[512] * 3, [1024] * 3]
     assert run.table.tflops.tolist() == pytest.approx([1, 2])

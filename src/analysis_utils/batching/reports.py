@@ -25,6 +25,7 @@ from analysis_utils.files.paths import bundled_runs, find_files, name_of
 from analysis_utils.files.sources import Source, check_rereadable
 from analysis_utils.kinds import load, only_set, refusing_others, taken_by
 from analysis_utils.markup import Link
+from analysis_utils.privacy import redact
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,11 +48,12 @@ class Job:
     error: str | None = None
 
     def fail(self, error: BaseException) -> None:
-        cause = str(error).strip() or "no cause was given"
-        cause = cause.replace(str(Path(self.run).absolute()), self.run)  # as the worker knew it
+        cause = redact(str(error).strip()) or "no cause was given"
+        as_the_worker_knew_it = redact(str(Path(self.run).absolute()))
+        cause = cause.replace(as_the_worker_knew_it, self.run)
         is_ours = isinstance(error, InputError)
         self.status = "failed"
-        self.error = cause if is_ours else f"{self.run}: {type(error).__name__}: {cause}"
+        self.error = redact(cause if is_ours else f"{self.run}: {type(error).__name__}: {cause}")
 
     def finish(self, status: str, stamp: dict[str, str]) -> None:
         self.status, self.kind, self.finding = status, stamp["kind"], stamp["finding"]
@@ -269,11 +271,11 @@ def _index_page(jobs: list[Job]) -> str:
     from analysis_utils.report.export import page_of_blocks
 
     # The folder that all runs share is their author's affair, and only noise here.
-    folders = [Path(job.run).parent.parts for job in jobs if Path(job.run).parent.parts]
+    folders = [parts for job in jobs if (parts := Path(redact(job.run)).parent.parts)]
     shared = Path(*(same[0] for same in takewhile(_are_alike, zip(*folders, strict=False))))
 
     def short(text: str) -> str:
-        return text.removeprefix(f"{shared}{os.sep}")
+        return redact(text).removeprefix(f"{shared}{os.sep}")
 
     blocks: list[Block] = [Heading("Reports", 1), Paragraph(tally([job.status for job in jobs]))]
     done = [

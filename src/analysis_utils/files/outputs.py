@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,12 +40,25 @@ def replacing(path: Path) -> Iterator[Path]:
             raise InputError(f"{path}: is not a regular file, so it cannot be replaced.")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
+            if target.exists():
+                scratch.touch(0o600)  # a private file's new content is never open to others
             yield scratch
+            if target.exists():
+                _take_permissions(target, scratch)
             scratch.replace(target)
         finally:
             scratch.unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(path, error) from None
+
+
+def _take_permissions(old: Path, new: Path) -> None:
+    about = old.stat()
+    for owners in ({"group": about.st_gid}, {"user": about.st_uid}) if os.name == "posix" else ():
+        with suppress(PermissionError):  # only root may give a file away
+            shutil.chown(new, **owners)
+    shutil.copystat(old, new)  # the mode and any access list, but also the old times
+    os.utime(new)
 
 
 def _unwritable(path: Path, error: OSError) -> InputError:

@@ -22,14 +22,6 @@ def bundled_runs() -> dict[str, Path]:
     return {path.name.partition(".")[0]: path for path in files if path.suffix != ".md"}
 
 
-def processed_folder() -> Path | None:
-    """The project's data/processed, or None outside a project: we litter no other folder."""
-    if chosen := os.environ.get("ANALYSIS_UTILS_PROCESSED"):
-        return Path(chosen)
-    folders = (root / "data" / "processed" for root in (Path.cwd(), Path.cwd().parent, _ROOT))
-    return next((folder for folder in folders if folder.is_dir()), None)
-
-
 def name_of(run: str | os.PathLike[str]) -> str:
     return os.fsencode(Path(run).absolute().name).decode(errors="replace")
 

@@ -12,6 +12,7 @@ import pandas as pd
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source, check_size
+from analysis_utils.privacy import hidden_apart, is_secret_name
 from analysis_utils.runs import Note, remark_of
 
 IsHeader = Callable[[list[str]], bool]
@@ -38,6 +39,14 @@ class Table:
     """By the line of each header, the lines of text above it."""
     footer: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        # Once a column such as api_key has become the groups' names, nothing shows what they are.
+        for name in filter(is_secret_name, self.cells.columns.astype(str)):
+            if hidden := hidden_apart(self.cells[name]):
+                self.cells = self.cells.assign(
+                    **{name: self.cells[name].astype(object).replace(hidden)}
+                )
+
 
 def check_names(source: Source, names: Sequence[str], line: int | None = None) -> None:
     check_size(source, 0, len(names), line)
@@ -48,7 +57,7 @@ def check_names(source: Source, names: Sequence[str], line: int | None = None) -
 def labels(cells: pd.Series) -> pd.Series:
     """A column as short texts, empty where a cell is. It undoes the quote of `outputs.to_csv`."""
     codes, values = pd.factorize(_hashable(cells))
-    texts = [wording.shorten(str(value).strip(), _LONGEST_LABEL) for value in values]
+    texts = [wording.cut(str(value).strip(), _LONGEST_LABEL) for value in values]
     texts = [text[1:] if text[:2] in ("'=", "'+", "'-", "'@") else text for text in texts]
     return pd.Series(np.array([*texts, ""], object)[codes], cells.index, name=cells.name)
 

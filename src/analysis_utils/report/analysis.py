@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from importlib.metadata import version
 from itertools import accumulate, count
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from analysis_utils import wording
 from analysis_utils.files.paths import RAW
+from analysis_utils.privacy import redact
 from analysis_utils.report.blocks import (
     Bullets,
     Figure,
@@ -175,8 +177,9 @@ class Report:
         import pandas as pd
 
         options = self._run.options | self._analysis.options
+        given = [f"{name} = {redact(str(value))}" for name, value in options.items()]
         facts = [
-            ("Parameters", ", ".join(f"{k} = {v}" for k, v in options.items()) or "the defaults"),
+            ("Parameters", ", ".join(given) or "the defaults"),
             ("Versions", ", ".join(f"{name} {version(name)}" for name in _PACKAGES)),
             ("Python", platform.python_version()),
         ]
@@ -184,7 +187,8 @@ class Report:
         namesakes = Counter(path.name for path in self._run.files)
         files = []
         for path, checksum in self._run.files.items():
-            name = f"{path.parent.name}/{path.name}" if namesakes[path.name] > 1 else path.name
+            parts_shown = 2 if namesakes[path.name] > 1 else 1
+            name = "/".join(Path(redact(str(path))).parts[-parts_shown:])
             files.append((f"{name} (bundled)" if path.is_relative_to(RAW) else name, checksum))
         parts: list[Part] = [Bullets([f"{name}: {value}" for name, value in facts])]
         if files:

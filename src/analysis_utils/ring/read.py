@@ -118,7 +118,9 @@ def _read_one(source: Source, others: dict[str, object]) -> tuple[pd.DataFrame, 
         }
     )
     others |= {
-        keys[i].as_py(): float(numbers[i]) if np.isfinite(numbers[i]) else values[i].as_py()[:200]
+        keys[i].as_py(): float(numbers[i])
+        if np.isfinite(numbers[i])
+        else wording.shorten(values[i].as_py(), 200)
         for i in np.flatnonzero(~is_wait)[:_MOST_OTHER_KEYS]
     }
     return table[is_wait & is_valid], notes

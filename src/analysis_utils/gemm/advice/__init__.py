@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from analysis_utils.errors import InputError
+from analysis_utils.privacy import redact
 from analysis_utils.runs import Run
 
 if TYPE_CHECKING:
@@ -145,10 +146,12 @@ def advise(
         options = workload | _given(tensor_parallel=tensor_parallel, dtype=dtype)
         advice = _for_a_config(prices, config, sizes, bool(training), options)
     if isinstance(config, str | os.PathLike):
-        file = Path(config).absolute()
+        file = Path(redact(str(Path(config).absolute())))
         is_usual = file.name == "config.json"  # then its folder names the model
         advice.subject += f" ({Path(*file.parts[-2:]) if is_usual else file.name})"
-    return replace(advice, subject=f"{advice.subject}, from {prices.name}", provenance=provenance)
+    return replace(
+        advice, subject=redact(f"{advice.subject}, from {prices.name}"), provenance=provenance
+    )
 
 
 def _for_a_config(
