@@ -252,10 +252,17 @@ def fit_command(run: str, output: Path, tile: str | None, sms: int | None, **rea
 
 @main.command("measure")
 @click.argument("run", required=False)
-@click.option("--m", metavar="SIZES", help="A size, or START:STOP[:STEP] with STOP left out.")
-@click.option("--n", metavar="SIZES")
-@click.option("--k", metavar="SIZES", help="The reduction dimension.")
-@click.option("--batch", metavar="SIZES", help="The number of products in a call. [default: 1]")
+@click.option(
+    "--m",
+    metavar="SIZES",
+    multiple=True,
+    help="A size, or START:STOP[:STEP] with STOP left out. May be repeated.",
+)
+@click.option("--n", metavar="SIZES", multiple=True)
+@click.option("--k", metavar="SIZES", multiple=True, help="The reduction dimension.")
+@click.option(
+    "--batch", metavar="SIZES", multiple=True, help="The number of products in a call. [default: 1]"
+)
 @click.option("--contiguous", metavar="kkn", help="The contiguous size of A, B and C.")
 @click.option("-o", "--output", type=Path, required=True, help="A CSV file to write or resume.")
 @click.option("--dtype", help="The data type. [default: the run's, or bfloat16]")
@@ -275,7 +282,7 @@ def measure_command(
     from analysis_utils.gemm.pytorch import plan
     from analysis_utils.gemm.pytorch.measure import measure
 
-    ranges = {name: options[name] for name in ("batch", "m", "n", "k") if options[name] is not None}
+    ranges = {name: options[name] for name in ("batch", "m", "n", "k") if options[name]}
     if (ranges or contiguous) if run else not ranges.keys() >= {"m", "n", "k"}:
         raise InputError("Give either a run, or all of --m, --n and --k.")
     if run:

@@ -111,6 +111,9 @@ def modules_text(paths: list[str]) -> str:
     """As in "layers.*.mlp (up_proj, down_proj)"."""
     by_parent: dict[str, list[str]] = {}
     for path in paths:
+        path = re.sub(
+            r"^\d+(?=\.|$)", r"model[\g<0>]", path
+        )  # a Sequential only numbers its layers
         by_parent.setdefault(path.rpartition(".")[0], []).append(path)
     texts = []
     for parent, alike in by_parent.items():

@@ -1,5 +1,6 @@
 """`analysis-utils measure`, for real on the CPU, and what the analysis makes of its order."""
 
+import shlex
 import sys
 from importlib.util import find_spec
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
+from samples import shared
 from simulate_trace import FALLBACK, Trace
 
 import analysis_utils as au
@@ -14,6 +16,7 @@ from analysis_utils.cli import main
 from analysis_utils.gemm import pytorch as package
 from analysis_utils.gemm.model.profiles import for_device
 from analysis_utils.gemm.pytorch import plan
+from analysis_utils.gemm.report.sizes import measure_command
 
 needs_torch = pytest.mark.skipif(
     not find_spec("torch"), reason="PyTorch is optional: pip install torch"
@@ -126,7 +129,9 @@ def test_without_pytorch_one_message_says_what_to_install(measure, monkeypatch, 
     assert "pip install torch" in result.stderr and not output.exists()
 
 
-@pytest.mark.parametrize("sizes", ["0", "8:4", "4:8:0", "x", "4,096", "1:9999999"])
+@pytest.mark.parametrize(
+    "sizes", ["0", "8:4", "4:8:0", "x", "4,096", "50,257", "50,257:50,304", "1:9999999"]
+)
 def test_bad_ranges(measure, sizes):
     assert measure("--m", "8", "--k", "8", "--n", sizes).exit_code == 2
 
@@ -172,7 +177,10 @@ def test_a_low_clock_keeps_throttling_in_play():
 
 @needs_torch
 def test_the_sizes_are_echoed(measure):
-    assert "m = 8 and 192; n = 8; k = 8" in measure("--m", "8,192", "--n", "8", "--k", "8").stderr
+    assert (
+        "m = 8 and 192; n = 8; k = 8"
+        in measure("--m", "8", "--m", "192", "--n", "8", "--k", "8").stderr
+    )
 
 
 @needs_torch
@@ -223,3 +231,33 @@ def test_advice_from_a_noisy_run_says_so():
     noisy = rows.assign(tflops=rows.tflops * np.random.default_rng(0).lognormal(0, 0.1, len(rows)))
     said = [au.advise(au.load(t), "8192x8192x1024").findings[-1] for t in (rows, noisy)]
     assert ["is noisy" in text for text in said] == [False, True]
+
+
+@needs_torch
+@pytest.mark.parametrize("dtype", ["bfloat16", "fp8", "fp8_block"])
+@pytest.mark.parametrize("contiguous", ["kkn", "mnn"])
+def test_the_commands_that_advice_prints_run(measure, output, dtype, contiguous):
+    call = {"batch": 2, "m": 32, "n": 125, "k": 32, "dtype": dtype, "contiguous": contiguous}
+    command = shlex.split(measure_command(call | {"new_m": 32, "new_n": 128, "new_k": 32}))
+    assert measure(*command[2:-2]).exit_code == 0 and set(pd.read_csv(output).n) == {125, 128}
+    assert measure("--m", "32", "--n", "32", "--k", "32", "--dtype", dtype).exit_code == 0
+
+
+def test_no_command_is_printed_for_what_cannot_be_timed():
+    call = {"batch": 1, "dtype": "bfloat16", "contiguous": "kkn"}
+    call |= dict.fromkeys(["m", "n", "k", "new_m", "new_n", "new_k"], 8)
+    assert measure_command(call)
+    assert not measure_command(call | {"dtype": "int8"}) + measure_command(
+        call | {"contiguous": "kkk"}
+    )
+
+
+@needs_torch
+def test_a_type_that_cannot_be_timed_is_skipped_and_the_rest_is_timed(measure, output, monkeypatch):
+    from analysis_utils.gemm.pytorch import device
+
+    monkeypatch.setattr(device, "_by_the_clock", lambda call: 1.0)  # its shapes are large
+    monkeypatch.setattr(device, "_WARM_UP", 0)
+    result = measure(shared("cases/steps/mixed_int8.json"), "--repeats", "1")
+    assert result.exit_code == 0 and "int8 cannot be timed" in result.stderr
+    assert set(au.load(output).table.dtype) == {"bfloat16"}

@@ -1,12 +1,15 @@
-"""Advice for a model itself, and `pad`."""
+"""Advice for a model itself."""
 
 import copy
 import json
+import re
+import warnings
 
 import pytest
 from samples import shared
 
 import analysis_utils as au
+from analysis_utils.gemm import settings
 from analysis_utils.gemm.sizing.configs import from_config
 from analysis_utils.gemm.sizing.families import FAMILIES
 
@@ -28,10 +31,6 @@ def built(content, device="cpu"):
     maker = "AutoModelForMaskedLM" if "bert" in config.model_type else "AutoModelForCausalLM"
     with torch.device(device):
         return getattr(transformers, maker).from_config(config)
-
-
-def mlp(*middle, first=256, last=256):
-    return nn.Sequential(nn.Linear(first, 1001), *middle, nn.Linear(1001, last))
 
 
 def sizes(model, *inputs, **options):
@@ -86,11 +85,11 @@ def test_the_model_and_the_random_state_are_left_as_they_were():
     x, before = torch.randn(4, 8), copy.deepcopy(model.state_dict())
     state = torch.get_rng_state()
     advice = au.advise(model=model, inputs=(x,), gpu="h100", training=True)
-    assert "ran on the real ones" in " ".join(advice.findings)
+    assert "ran on its real tensors" in " ".join(advice.findings)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(state, torch.get_rng_state()) and not hasattr(model[0], "last")
     assert model[0].weight.grad is None and not model.training
-    with pytest.raises(au.InputError, match=r"failed in 0 .*real weights"):
+    with pytest.raises(au.InputError, match=r"failed in model\[0\] .*real weights"):
         au.advise(model=model.to("meta"), inputs=(x,), gpu="h100")
 
 
@@ -148,109 +147,77 @@ def test_checkpointing_counts_the_second_forward_pass():
     assert {gemm["op"]: gemm["calls"] for gemm in gemms} == {"0": 2, "0, backward": 1}
 
 
-# pad
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_model_with_transformers_checkpointing_is_followed(is_reentrant):
+    def matmuls():
+        advice = au.advise(model=model, inputs=(ids,), gpu="h100", training=True)
+        return {gemm["op"]: gemm["calls"] for gemm in advice.summary["gemms"] if gemm["k"] == 256}
+
+    model, ids = built(LLAMA), torch.zeros(2, 16, dtype=torch.long)
+    assert matmuls()["model.layers.*.mlp.up_proj"] == 2
+    with warnings.catch_warnings(action="ignore"):
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    assert matmuls()["model.layers.*.mlp.up_proj"] == 4
 
 
-def losses(model, step, count=3):
-    optimizer, found = torch.optim.AdamW(model.parameters(), 1e-3), []
-    for _ in range(count):
-        optimizer.zero_grad()
-        found.append(step(model))
-        found[-1].backward()
-        optimizer.step()
-    return torch.stack(found)  # whose graphs stay alive, as a user's last loss does
+def test_following_a_model_never_calls_its_train_method():
+    class Fetching(nn.Linear):
+        def train(self, mode=True):
+            raise AssertionError("transformers fetches kernels here")
+
+    advice = au.advise(model=Fetching(8, 8), inputs=(torch.zeros(4, 8),), gpu="h100")
+    assert advice.summary["notes"] == []
 
 
-@pytest.mark.parametrize("activation", [nn.GELU(), nn.Sigmoid(), nn.Softplus()], ids=str)
-def test_training_gives_the_same_losses_and_undo_keeps_what_was_learnt(activation):
-    model, x = mlp(activation).double(), torch.randn(4096, 256).double()
-    plain, padding = copy.deepcopy(model), au.pad(model, inputs=(x,), gpu="h100")
-    assert padding.changes.to_numpy().tolist() == [["0", 1001, 1024], ["2", 1001, 1024]]
-
-    def step(which):
-        return which(x[:64]).square().mean()
-
-    torch.testing.assert_close(kept := losses(model, step), losses(plain, step))
-    padding.undo()
-    torch.testing.assert_close(model.state_dict(), plain.state_dict())
-    assert model[0].out_features == 1001 and losses(model, step, 1) != kept[0]
-
-
-@pytest.mark.parametrize(
-    "content", [LLAMA | {"tie_word_embeddings": True}, LLAMA | {"model_type": "gpt2"}]
-)
-def test_a_language_model_keeps_its_logits_and_its_loss(content):
-    model, ids = built(content).eval(), torch.randint(1001, (16, 256))
-    expected, shapes = model(ids, labels=ids), {n: w.shape for n, w in model.state_dict().items()}
-    padding = au.pad(model, inputs={"input_ids": ids, "labels": ids}, gpu="h100")
-    assert model.lm_head.weight is model.get_input_embeddings().weight
-    assert model.lm_head.weight.shape == (1024, 256)
-    found = model(ids, labels=ids)
-    torch.testing.assert_close((found.logits, found.loss), (expected.logits, expected.loss))
-    padding.undo()
-    assert shapes == {name: weight.shape for name, weight in model.state_dict().items()}
-
-
-def test_a_first_layers_inputs_and_a_low_rank():
-    model = nn.Sequential(nn.Linear(1001, 4096), nn.Linear(4096, 125, False), nn.Linear(125, 4096))
-    expected = model(x := torch.randn(2048, 1001))
-    changes = au.pad(model, inputs=(x,), gpu="h100").changes
-    assert sorted(zip(changes.module, changes.instead, strict=True)) == [
-        ("0", 1024),
-        ("1", 128),
-        ("2", 128),
-    ]
-    torch.testing.assert_close(model(x), expected)
-
-
-@pytest.mark.parametrize(
-    "mixer",
-    [nn.LayerNorm(1001), nn.Softmax(-1), nn.RMSNorm(1001, elementwise_affine=False)],
-    ids=str,
-)
-def test_a_size_that_is_mixed_is_left_with_the_reason(mixer):
-    model, x = mlp(mixer), torch.randn(4096, 256)
-    padding = au.pad(model, inputs=(x,), gpu="h100")
-    assert padding.changes.empty and model[0].weight.shape == (1001, 256)
-    assert "in 1 works across it" in padding.left.reason[0] and not sizes(model, x)[0]["exact"]
-
-
-def test_the_check_on_real_outputs_catches_what_the_flow_cannot():
-    class Scaled(nn.Module):
+def test_a_long_real_run_must_be_asked_for_and_the_true_error_is_shown(monkeypatch):
+    class Picky(nn.Linear):
         def forward(self, x):
-            return x / x.shape[-1]
+            if self.weight.is_meta:
+                raise ValueError("no kernel for this device")
+            computed.append(super().forward(x))
+            return computed[-1]
 
-    model = mlp(Scaled())
-    padding = au.pad(model, inputs=(100 * torch.randn(4096, 256),), gpu="h100")
-    assert "changes an output" in padding.left.reason[0] and model[2].in_features == 1001
-
-
-def test_a_copy_that_costs_more_than_it_gains_is_not_made():
-    padding = au.pad(nn.Linear(8, 1001), inputs=(torch.randn(8, 8),), gpu="h100")
-    assert padding.changes.empty
-
-
-def test_after_an_error_the_model_is_unchanged():
-    class Interrupted(nn.Module):
-        def forward(self, x):
-            if x.shape[-1] != 1001:
-                raise KeyboardInterrupt
-            return x
-
-    model = mlp(Interrupted())
-    before = copy.deepcopy(model.state_dict())
-    with pytest.raises(KeyboardInterrupt):
-        au.pad(model, inputs=(torch.randn(4096, 256),), gpu="h100")
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    computed, question = (
+        [],
+        {"model": Picky(64, 64), "inputs": (torch.zeros(64, 64),), "gpu": "h100"},
+    )
+    monkeypatch.setattr(settings, "MOST_UNASKED", 64**3)
+    with pytest.raises(au.InputError, match=r"no kernel for this device.*run_for_real=True"):
+        au.advise(**question)
+    assert not computed
+    (note,) = au.advise(**question, run_for_real=True).summary["notes"]
+    assert "no kernel for this device" in note and len(computed) == 1
 
 
-def test_models_that_cannot_be_checked_are_refused():
-    quantized = mlp()
-    quantized[0].weight = nn.Parameter(torch.zeros(1001, 256, dtype=torch.int8), False)
-    for model, message in [
-        (mlp().to("meta"), "no weights"),
-        (quantized, "0 is quantized"),
-        (3, "Module"),
-    ]:
-        with pytest.raises(au.InputError, match=message):
-            au.pad(model, inputs=(torch.randn(8, 256),), gpu="h100")
+@pytest.mark.parametrize("way_in", ["config", "model"])
+def test_following_the_recipes_keeps_the_loss_of_a_model_with_very_negative_logits(way_in):
+    def loss(logits):
+        return nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten())
+
+    content = LLAMA | {"model_type": "phi"}  # whose head has a bias
+    model, ids = built(content).eval(), torch.randint(1001, (2, 16))
+    model.lm_head.bias.data -= 100
+    question = {"model": model, "inputs": (torch.zeros(64, 512, dtype=torch.long),)}
+    advice = au.advise(gpu="h100", **{"config": content} if way_in == "config" else question)
+    text, sizes = " ".join(advice.findings), advice.summary["sizes"]
+    new = {size["size"]: size["instead"] for size in sizes if size["exact"]}
+    assert new.keys() == {683, 1001} and f"F.pad(weight, (0, {new[683] - 683}))" in text
+
+    grown = built(content | {size["name"]: size["instead"] for size in sizes}).eval()
+    for name, weight in model.state_dict().items():
+        extra = [end for size in weight.shape[::-1] for end in (0, new.get(size, size) - size)]
+        grown.state_dict()[name].copy_(nn.functional.pad(weight, extra))
+    names = {"logits": grown(ids).logits}
+    assert loss(names["logits"]) > 50
+    exec(re.search(r"logits = \S+ \S+\]", text)[0], names)
+    torch.testing.assert_close(loss(names["logits"]), loss(model(ids).logits))
+
+
+def test_an_mlp_with_a_norm_across_it_is_not_said_to_keep_its_outputs():
+    model = built(
+        LLAMA
+        | {"model_type": "bitnet", "num_key_value_heads": 4, "bos_token_id": 1, "eos_token_id": 2},
+        "meta",
+    )
+    found = sizes(model, torch.zeros(64, 512, dtype=torch.long))
+    assert {size["size"]: size["exact"] for size in found} == {683: False, 1001: True}

@@ -194,6 +194,22 @@ SMALL_KERNEL = 3e-6
 OTHER_KERNELS = 0.5
 """The log error to allow for all those, since a compiler can fuse many of them."""
 
+# Padding inside each call. benchmarks/bench_padding.py fits the first two.
+
+COPY_PASSES = 3.0
+"""How often a padded copy moves its matrix: to fill in zeros, to read and to write."""
+COPY_LAUNCH = 2e-5
+"""Seconds. What such a copy takes however small it is, the host's part included."""
+OTHER_COPIES = 0.5
+"""The log error to allow for those two, which were measured on one GPU."""
+MOST_RISK = 0.25
+"""A layer is padded on a prediction if a loss is no likelier. The copies then cost under half of
+what alignment should save, and they are the most that can be lost."""
+MOST_TIMED_RISK = 0.05
+"""The same for timings, which can be surer."""
+MOST_UNASKED = 1e11
+"""FLOPs. A CPU takes seconds for these, so no more are run on one unless the user asks."""
+
 # Traces
 
 OTHER_TYPE = 0.25

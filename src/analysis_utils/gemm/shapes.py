@@ -110,6 +110,17 @@ FITTED_COLUMNS = SHAPE_COLUMNS | {
 }
 """What `gemm.fit` makes of that table, and `analysis.shapes_of` returns."""
 
+MEASURABLE = [
+    "bfloat16",
+    "float16",
+    "tf32",
+    "float32",
+    "float64",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+]
+"""The types that `analysis-utils measure` can time."""
+_OTHER_NAMES = {"half": "float16", "float": "float32", "double": "float64"}
 _NAMED_WIDTHS = {"half": 2, "float": 4, "double": 8}
 
 
@@ -207,6 +218,14 @@ def as_measured(asked: str, measured: list[str]) -> str:
     same = [name for name in measured if short(name) == short(asked)]
     alike = same or [name for name in measured if asked.lower() in name.lower().split()]
     return alike[0] if len(alike) == 1 and asked not in measured else asked
+
+
+def measurable_type(dtype: str) -> str | None:
+    """The one of `MEASURABLE` that stands for this type. Any scaling of fp8 counts as plain fp8."""
+    name = as_measured(_OTHER_NAMES.get(dtype.lower(), dtype), MEASURABLE)
+    if name not in MEASURABLE and re.match("fp8|float8", dtype.lower()):
+        return "float8_e4m3fn"
+    return name if name in MEASURABLE else None
 
 
 def misaligned_sizes(shape: Any, dtype: str) -> list[str]:

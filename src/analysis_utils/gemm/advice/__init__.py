@@ -13,7 +13,7 @@ from analysis_utils.privacy import redact
 from analysis_utils.runs import Run
 
 if TYPE_CHECKING:
-    from analysis_utils.gemm.advice.module import Padding
+    from analysis_utils.gemm.advice.padding import Padding
     from analysis_utils.gemm.advice.result import Advice
     from analysis_utils.gemm.model.fitted_model import Model
     from analysis_utils.gemm.model.profiles import Profile
@@ -48,6 +48,7 @@ def advise(
     decode: int | None = None,
     model: Any = None,
     inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
+    run_for_real: bool = False,
     **synonyms: int | None,
 ) -> Advice:
     """Propose faster sizes for one shape, for a transformer's config, or for any PyTorch model.
@@ -91,6 +92,9 @@ def advise(
         In place of a config: the model itself. It is left as it is, and needs no GPU.
     inputs : tuple or dict, optional
         With a model: the arguments of one forward pass, by position or by keyword.
+    run_for_real : bool, optional
+        If the model cannot be followed on the meta device, allow a real pass on the CPU even where
+        that may take minutes.
     **synonyms : int
         Sizes under another family's names, such as GPT-2's ``n_embd``.
 
@@ -140,7 +144,7 @@ def advise(
         from analysis_utils.gemm.advice.module import advise_module
 
         prices, provenance = prices_from(run, gpu, setup)
-        advice = advise_module(prices, model, inputs, bool(training), dtype)
+        advice = advise_module(prices, model, inputs, bool(training), dtype, run_for_real)
     else:
         prices, provenance = prices_from(run, gpu, setup)
         options = workload | _given(tensor_parallel=tensor_parallel, dtype=dtype)
@@ -175,37 +179,44 @@ def pad(
     model: Any,
     inputs: tuple[Any, ...] | Mapping[str, Any],
     *,
-    gpu: str | os.PathLike[str] | Profile,
+    gpu: str | os.PathLike[str] | Profile | None = None,
     training: bool = False,
+    run_for_real: bool = False,
 ) -> Padding:
-    """Pad a PyTorch model's misaligned sizes with zeros, in place, where that keeps its outputs.
+    """Make a PyTorch model's linear layers pad their misaligned sizes inside each call.
+
+    No parameter changes, so each layer computes the same function, and checkpoints and optimizers
+    stay valid. A layer is padded only where that is faster, with its copies counted.
 
     Parameters
     ----------
     model : torch.nn.Module
-        With real weights. It runs on the inputs, to check each change. After an error it is
-        unchanged.
+        After an error it is unchanged.
     inputs : tuple or dict
         The arguments of one forward pass, by position or by keyword. Their sizes decide what gains.
-    gpu : str
-        One of ``gemm.profiles()``.
+    gpu : str, optional
+        One of ``gemm.profiles()``, to predict the gains of a model that is on no GPU. Otherwise
+        each distinct layer is timed on the model's own device.
     training : bool, optional
         Whether to count the backward pass in the gains. The padded model can be trained either way.
+    run_for_real : bool, optional
+        Allow work on the CPU that may take minutes.
 
     Returns
     -------
     Padding
         With ``changes`` (``module, size, instead``), the sizes that were ``left`` and why,
-        ``findings``, and ``undo()``. Make the optimizer after padding, and again after undoing.
+        ``findings``, and ``undo()``.
 
     Examples
     --------
-    >>> padding = au.pad(model, inputs=(ids,), gpu="h100")
+    >>> padding = au.pad(model, inputs=(ids,), gpu="h100", training=True)
     >>> padding.undo()
     """
-    from analysis_utils.gemm.advice.module import pad_module
+    from analysis_utils.gemm.advice.padding import pad_module
 
-    return pad_module(prices_from(None, gpu, {})[0], model, inputs, bool(training))
+    prices = None if gpu is None else prices_from(None, gpu, {})[0]
+    return pad_module(prices, model, inputs, bool(training), run_for_real)
 
 
 def prices_from(run: Any, gpu: Any, setup: dict[str, str]) -> tuple[Prices, str]:

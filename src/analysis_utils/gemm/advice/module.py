@@ -1,117 +1,36 @@
-"""For a PyTorch model: the sizes to change and where they are, and `pad`, which changes them."""
+"""Advice for a PyTorch model: the sizes to change, and where they are."""
 
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
-
-import pandas as pd
 
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
+from analysis_utils.gemm.advice import padding
+from analysis_utils.gemm.advice.captured import CapturedModel
 from analysis_utils.gemm.advice.result import Advice, source_of_times
-from analysis_utils.gemm.advice.whole import PricedModel
-from analysis_utils.gemm.model.profiles import USUAL_TYPE
 from analysis_utils.gemm.pytorch import with_pytorch
 from analysis_utils.gemm.report import sizes as size_words
-from analysis_utils.gemm.shapes import DIMENSIONS
-from analysis_utils.gemm.sizing import calls, gains
-from analysis_utils.gemm.sizing.calls import Size
-from analysis_utils.gemm.sizing.configs import KEYS, positive
+from analysis_utils.gemm.sizing import gains
+from analysis_utils.gemm.sizing.configs import positive
 from analysis_utils.gemm.sizing.prices import Prices
-from analysis_utils.report.blocks import Findings
 from analysis_utils.runs import Finding
-from analysis_utils.wording import count, duration, folded, modules_text, percent, sentences
+from analysis_utils.wording import count, duration, percent, sentences
 
-_WIDE_TYPES = ("float32", "float64")
-_PADDED_KEYS = [*KEYS["vocabulary"], *KEYS["mlp"], *KEYS["expert_mlp"], "d_ff"]
 _MOST_SIZES = 5
 
 
-class CapturedModel(PricedModel):
-    def __init__(
-        self, prices: Prices, model: Any, inputs: Any, training: bool, dtype: str | None
-    ) -> None:
-        self.captured = with_pytorch("capture", "A model").capture(model, inputs, training)
-        if not self.captured.rows:
-            raise InputError("The model ran no matmul, attention or convolution on these inputs.")
-        self._keys = _config_keys(model)
-        self._weight_sizes = set().union(*self.captured.weight_sizes.values())
-        rows = calls.table(pd.DataFrame(self.captured.rows))
-        self.float32_share = _float32_share(rows)
-        # Nobody tunes sizes for float32, so they are judged in the type that one would use.
-        is_retyped = (rows.kind == "matmul") & (rows.dtype.isin(_WIDE_TYPES) | bool(dtype))
-        rows["dtype"] = rows.dtype.mask(is_retyped, prices.dtype if dtype else USUAL_TYPE)
-        if "attention" not in prices.kinds:  # a run stands for whatever type it has
-            rows["dtype"] = prices.dtype
-        super().__init__(prices.price(self._grouped(rows)), prices)
-
-    def _grouped(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """Repeated layers as one row, with a `Size` for each dimension."""
-        rows = rows.assign(module=rows.module.map(folded), paths=rows.module)
-        keys = ["module", "kind", "op", "is_backward", "batch", *DIMENSIONS, "dtype", "contiguous"]
-        groups = rows.groupby([*keys, *calls.OF_A_FUSED_CALL], sort=False)
-        found = groups.agg(calls=("calls", "sum"), paths=("paths", frozenset)).reset_index()
-        sizes = {
-            value: self._size(value) for value in set(found[DIMENSIONS].to_numpy().ravel().tolist())
-        }
-        for name in DIMENSIONS:
-            found[f"{name}_size"] = [sizes[value] for value in found[name].tolist()]
-        is_grouped = found.op.str.contains("grouped")
-        for name in DIMENSIONS:  # a group's share of the tokens is no size of the model
-            is_share = is_grouped & ~found[name].isin(self._weight_sizes)
-            found[f"{name}_size"] = found[f"{name}_size"].where(~is_share, None)
-        place = found.module.replace("", "the model")
-        layer = place.where(found.kind == "matmul", found.op + " in " + place)
-        op = layer.mask(found.is_backward, layer + ", backward")
-        modules = [(module,) if module else () for module in found.module]
-        return calls.table(found.assign(layer=layer, op=op, modules=modules))
-
-    def _size(self, value: int) -> Size:
-        if value not in self._weight_sizes:
-            return Size(value)
-        key, groups = self._keys.get(value, ""), self.groups_of(value)
-        can_pad = bool(groups) and not any(group.obstacle for group in groups)
-        return Size(value, key, exact=can_pad or (key in _PADDED_KEYS and not groups))
-
-    def groups_of(self, size: int) -> list[Any]:
-        return [group for group in self.captured.groups if group.size == size]
-
-    def size_finding(self, size: Any) -> Finding:
-        found = size_words.finding(size, self.whole, in_modules=True)
-        origin = "It is a size of the input, such as a sequence length: pad the data, with a mask."
-        if size.size in self._weight_sizes:
-            obstacles = [group.obstacle for group in self.groups_of(size.size) if group.obstacle]
-            origin = "It is a size of the weights."
-            origin += f" Zero padding changes the outputs: {obstacles[0]}." if obstacles else ""
-        return Finding(found.title, sentences(found.detail, origin), found.numbers)
-
-
-def _config_keys(model: Any) -> dict[int, str]:
-    """For a transformers model, its config's key for each value. The usual keys win."""
-    config = getattr(model, "config", None)
-    content = config.to_dict() if config is not None and hasattr(config, "to_dict") else {}
-    nested = [value for value in content.values() if isinstance(value, dict)]
-    pairs = [pair for part in [content, *nested] for pair in part.items() if type(pair[1]) is int]
-    usual = [*_PADDED_KEYS, *(key for keys in KEYS.values() for key in keys)]
-    pairs = [(key, value) for key, value in pairs if not str(key).endswith(("_id", "_index"))]
-    pairs.sort(key=lambda pair: usual.index(pair[0]) if pair[0] in usual else len(usual))
-    return {value: key for key, value in reversed(pairs)}
-
-
-def _float32_share(rows: pd.DataFrame) -> float:
-    """Of the forward matmuls' FLOPs, those in float32 outside autocast."""
-    forward = rows[(rows.kind == "matmul") & ~rows.is_backward]
-    if forward.empty:
-        return 0.0
-    work = calls.work(forward)
-    return work[forward.dtype.isin(_WIDE_TYPES) & ~forward.is_cast.astype(bool)].sum() / work.sum()
-
-
 def advise_module(
-    prices: Prices, module: Any, inputs: Any, training: bool, dtype: str | None
+    prices: Prices,
+    module: Any,
+    inputs: Any,
+    training: bool,
+    dtype: str | None,
+    run_for_real: bool = False,
 ) -> Advice:
-    model = CapturedModel(prices, module, inputs, training, dtype)
+    model = CapturedModel(prices, module, inputs, training, dtype, run_for_real)
     first, rest = model.sizes[:_MOST_SIZES], model.sizes[_MOST_SIZES:]
-    changes = [model.size_finding(size) for size in first.itertuples(index=False)]
+    plan = padding.predicted_plan(model) if prices.bandwidth and len(first) else None
+    changes = [_size_finding(model, size, plan) for size in first.itertuples(index=False)]
     changes += size_words.more_sizes(rest, model.whole)
     float32, saving = _float32(model) if not dtype else ([], 0)
     is_first = saving > max(model.sizes.saving.fillna(0), default=0)
@@ -122,6 +41,7 @@ def advise_module(
     )
     findings = [
         *(float32 + changes if is_first else changes + float32),
+        *_already_padded(model),
         *model.about_the_time(),
         *size_words.how_to_measure(model.sizes),
         Finding(f"This is for {work} on the given inputs", about),
@@ -142,6 +62,32 @@ def advise_module(
         "subject": f"Sizes for {type(module).__name__}",
     }
     return Advice(findings, candidates, model.to_measure(), tables, details, **shown)
+
+
+def _size_finding(model: CapturedModel, size: Any, plan: padding.Plan | None) -> Finding:
+    found = size_words.finding(size, model.whole, in_modules=True)
+    if size.size not in model.captured.weight_sizes:
+        origin = "It is a size of the input, such as a sequence length: pad the data, with a mask."
+        return replace(found, detail=sentences(found.detail, origin))
+    recipe = ""
+    if not size.exact:
+        recipe = "It is a size of the weights, so changing it makes another model."
+        if size.size in model.captured.output_sizes:
+            recipe = size_words.cut_the_logits(size.size, "If it counts classes or tokens, cut")
+    by_pad = padding.what_pad_does(plan, size.size) if plan else ""
+    return replace(found, detail=sentences(found.detail, recipe, by_pad))
+
+
+def _already_padded(model: CapturedModel) -> list[Finding]:
+    padding_of = with_pytorch("layers", "A model").padding_of
+    padded = [path for path, layer in model.captured.layers.items() if padding_of(layer.module)]
+    if not padded:
+        return []
+    detail = (
+        "The times and savings here are against the model without that. So a change of the model "
+        "itself now gains only what the copies in each call cost."
+    )
+    return [Finding(f"au.pad has already padded {count(len(padded), 'layer')}", detail)]
 
 
 def advise_by_transformers(
@@ -209,112 +155,3 @@ def _float32(model: CapturedModel) -> tuple[list[Finding], float]:
         detail = "All times here are for bfloat16. At these small sizes the type matters little."
     title = "The model runs in float32" + (": use bfloat16" if matters else "")
     return [Finding(title, detail, {"saving": saving})], saving if matters else 0
-
-
-@dataclass(repr=False)
-class Padding:
-    """What `pad` did to a model."""
-
-    changes: pd.DataFrame
-    """A row for each padded layer: its `module`, the old `size`, and the size `instead`."""
-    left: pd.DataFrame
-    """A row for each `size` that was left as it is, with its `modules` and the `reason`."""
-    conclusions: list[Finding]
-    _steps: list[Any] = field(default_factory=list)
-
-    @property
-    def findings(self) -> list[str]:
-        return list(map(str, self.conclusions))
-
-    def undo(self) -> None:
-        """Restore the original shapes, with whatever was trained since."""
-        with_pytorch("padding", "pad").take_back(self._steps)
-
-    def __repr__(self) -> str:
-        return repr(Findings(self.conclusions))
-
-    def _repr_html_(self) -> str:
-        return Findings(self.conclusions).html()
-
-
-def pad_module(prices: Prices, module: Any, inputs: Any, training: bool) -> Padding:
-    padding, capture = with_pytorch("padding", "pad"), with_pytorch("capture", "pad")
-    if not prices.bandwidth:
-        raise InputError("pad needs a bundled GPU, such as h100, to know what a copy costs.")
-    padding.check_weights(module := capture.checked(module))
-    model = CapturedModel(prices, module, inputs, training, None)
-    steps: list[Any] = []
-    changes, left, findings, expected = [], [], [], None
-    try:
-        for size in model.sizes.itertuples():
-            groups, saving, reason = _plan(model, size, training)
-            tried: list[Any] = []
-            steps.append(lambda tried=tried: padding.take_back(tried))
-            if not reason:
-                expected = expected or padding.outputs_of(module, inputs)
-                for group in groups:
-                    padding.pad_group(module, group, size.instead, tried)
-                reason = padding.difference(module, inputs, expected)
-            if reason:
-                padding.take_back(tried)
-                left.append((size.size, size.modules, reason))
-                continue
-            paths = list(dict.fromkeys(path for g in groups for path in [*g.writers, *g.readers]))
-            changes += [(path, size.size, size.instead) for path in paths]
-            findings.append(_padded(model, size, paths, saving))
-    except BaseException:
-        padding.take_back(steps)
-        raise
-    findings += [
-        Finding(f"Left {size:,} as it is in {modules_text(where) or 'the model'}", f"Why: {why}.")
-        for size, where, why in left
-    ]
-    last = (
-        Finding("Make a new optimizer now", _OPTIMIZER)
-        if changes
-        else Finding("Nothing was padded")
-    )
-    return Padding(
-        pd.DataFrame(changes, columns=["module", "size", "instead"]),
-        pd.DataFrame(left, columns=["size", "modules", "reason"]),
-        [*findings, last],
-        steps,
-    )
-
-
-_OPTIMIZER = (
-    "One that has taken a step keeps state in the old shapes. Call undo() before you save a "
-    "checkpoint, so that it loads into the original model."
-)
-
-
-def _plan(model: CapturedModel, size: Any, training: bool) -> tuple[list[Any], float, str]:
-    """The groups of layers to pad, the seconds that this saves, and any reason not to."""
-    every = model.groups_of(size.size)
-    if not (groups := [group for group in every if not group.obstacle]):
-        return [], 0, every[0].obstacle if every else "it is no size of a plain linear layer"
-    paths = {path for group in groups for path in [*group.writers, *group.readers]}
-    before = model.priced[model.priced.paths.map(lambda found: found <= paths)]
-    change = {Size(size.size, size.name, exact=exact): size.instead for exact in (True, False)}
-    after = model.prices.price(calls.resized(before, [change] * len(before)))
-    # A copy reads and writes 16 bits, and the backward pass copies the gradient.
-    moving = 4 * sum(group.copied for group in groups) / (model.prices.bandwidth or 1)
-    launches = sum(bool(group.copied) for group in groups) * settings.SMALL_KERNEL
-    copies = (moving + launches) * (1 + training)
-    saving = before.seconds.sum() - after.seconds.sum() - copies
-    if saving > (settings.WORTHWHILE - 1) * before.seconds.sum():
-        return groups, saving, ""
-    cost = f", since its copies take {duration(copies)}" if copies else ""
-    return [], 0, f"padding would gain too little{cost}"
-
-
-def _padded(model: CapturedModel, size: Any, paths: list[str], saving: float) -> Finding:
-    place = modules_text(list(dict.fromkeys(map(folded, paths))))
-    detail = (
-        f"That changes {count(len(paths), 'layer')}, and the outputs are the same up to rounding. "
-        f"It should save {model.whole.share(saving)}, with any copy counted. To time it on your "
-        f"GPU: {size_words.measure_command(size.worst)}"
-    )
-    return Finding(
-        f"Padded {size.size:,} to {size.instead:,} in {place}", detail, {"saving": saving}
-    )

@@ -186,7 +186,8 @@ def _wide(call: Any, faster: list[dict[str, Any]]) -> list[Finding]:
     if not faster or faster[0]["high"] < settings.WIDE_INTERVAL * faster[0]["low"]:
         return []
     command = measure_command(call._asdict() | {f"new_{d}": faster[0][d] for d in DIMENSIONS})
-    return [Finding("The interval is wide, so measure the gain", f"On your GPU, run: {command}")]
+    how = f"On your GPU, run: {command}" if command else "Time both shapes in your own kernel."
+    return [Finding("The interval is wide, so measure the gain", how)]
 
 
 def _worth_a_try(call: Any, options: pd.DataFrame) -> Finding | None:

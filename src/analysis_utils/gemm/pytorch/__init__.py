@@ -1,8 +1,8 @@
 """What needs PyTorch, which is optional.
 
 For `analysis-utils measure`, `plan` says what to time, `device` times one matmul, and `measure`
-writes the table. For a model, `capture` records the calls of its `stand_in`, `flow` follows each
-layer's output to see which sizes can be padded, and `padding` pads them.
+writes the table. For a model, `capture` records the calls of its `stand_in`. `layers` gives a
+linear layer a forward pass that calls `padded_linear`, and `layer_timing` times that.
 """
 
 from importlib import import_module

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
@@ -19,11 +20,12 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.pytorch.flow import Flow, Group
+from analysis_utils.gemm import settings
+from analysis_utils.gemm.pytorch.layers import Layer, linear_layers
 from analysis_utils.gemm.pytorch.stand_in import MetaDevice, moved, stand_in_for, tensors_in
 from analysis_utils.gemm.read.operations import FIRST_MATRIX, attention_sizes, product
 from analysis_utils.traces.events import Inputs
-from analysis_utils.wording import shorten
+from analysis_utils.wording import modules_text, shorten
 
 _ATTENTION = nn.functional.scaled_dot_product_attention
 _OTHER_PRODUCTS = {"mv", "addmv", "addbmm", "_trilinear", "mkldnn_rnn_layer", "_cudnn_rnn"}
@@ -35,25 +37,42 @@ _running_node = torch._C._current_autograd_node  # noqa: SLF001
 class Capture:
     rows: list[dict[str, Any]]
     """One for each call, with its `module` and those of the `calls.CALL_COLUMNS` that apply."""
-    groups: list[Group]
-    weight_sizes: dict[str, set[int]]
-    """By module, the sizes of its own parameters."""
+    layers: dict[str, Layer]
+    """By path, the linear layers of the model itself."""
+    weight_sizes: set[int]
+    scale_sizes: set[int]
+    """Those of the vectors outside linear layers, such as a norm's weights."""
+    output_sizes: set[int]
+    """The last size of each output, such as the vocabulary."""
     parameters: int
     notes: list[str]
 
 
-def capture(model: Any, inputs: Any, training: bool) -> Capture:
-    """On the meta device; or on the model's own tensors, if it needs their values."""
-    model, (arguments, keywords) = checked(model), split_inputs(inputs)
-    given = [*model.parameters(), *tensors_in((arguments, keywords))]
+class _TooLong(Exception):
+    """A run on real tensors has used up what it may compute."""
+
+
+def capture(model: Any, inputs: Any, training: bool, run_for_real: bool = False) -> Capture:
+    """On the meta device. If that fails, on the model's own tensors, as long as that is quick."""
+    model, given = checked(model), split_inputs(inputs)
+    tensors = [*model.parameters(), *tensors_in(given)]
     try:
-        return _run(model, arguments, keywords, training, is_real=False)
+        return _run(model, given, training, _Recorder(is_real=False))
     except InputError as error:
-        if any(tensor.is_meta for tensor in given):
-            cause = "If it reads the values of tensors, it needs real weights and inputs."
-            raise InputError(f"{error} {cause}") from error
-    found = _run(model, arguments, keywords, training, is_real=True)
-    found.notes.append("The model reads the values of its tensors, so it ran on the real ones.")
+        on_meta = f"On PyTorch's meta device, {str(error).replace('The', 'the', 1)}"
+        if any(tensor.is_meta or type(tensor).__name__ == "DTensor" for tensor in tensors):
+            cause = "If it reads the values of tensors, it needs whole, real weights and inputs."
+            raise InputError(f"{on_meta} {cause}") from error
+    is_on_a_cpu = any(weight.is_cpu for weight in model.parameters())
+    most_flops = settings.MOST_UNASKED if is_on_a_cpu and not run_for_real else math.inf
+    try:
+        found = _run(model, given, training, _Recorder(is_real=True, most_flops=most_flops))
+    except _TooLong:
+        raise InputError(
+            f"{on_meta} A pass on its real tensors may take minutes on the CPU. To run one, pass "
+            "run_for_real=True, or move the model to a GPU."
+        ) from None
+    found.notes.append(f"{on_meta} So it ran on its real tensors.")
     return found
 
 
@@ -63,7 +82,10 @@ def checked(model: Any) -> Any:
         raise InputError(f"The model is a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return checked(model.module)
-    return dict(model.named_children()).get("_orig_mod", model)
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        raise InputError("The first FSDP hides the weights. Give the model before you wrap it.")
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return model if compiled is None else checked(compiled)
 
 
 def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -88,8 +110,7 @@ def same_random_state(model: Any) -> Iterator[None]:
         np.random.set_state(numpy)  # noqa: NPY002
 
 
-def _run(model: Any, arguments: Any, keywords: Any, training: bool, is_real: bool) -> Capture:
-    recorder = _Recorder(is_real)
+def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Capture:
     try:
         with (
             same_random_state(model),
@@ -98,25 +119,32 @@ def _run(model: Any, arguments: Any, keywords: Any, training: bool, is_real: boo
             torch.set_grad_enabled(training),
         ):
             torch.default_generator.manual_seed(0)  # so that dropped layers are the same each time
-            stand_in = stand_in_for(model, is_real).train(training)
+            stand_in = stand_in_for(model, recorder.is_real, training)
             recorder.watch(stand_in)
-            given = pytree.tree_map_only(
-                torch.Tensor, partial(moved, is_real), (arguments, keywords)
-            )
+            move = partial(moved, recorder.is_real)
+            arguments, keywords = pytree.tree_map_only(torch.Tensor, move, given)
             with _FusedAttention(recorder), recorder:
-                outputs = stand_in(*given[0], **given[1])
+                outputs = stand_in(*arguments, **keywords)
                 if training:
                     _backward(outputs)
+    except _TooLong:
+        raise
     except Exception as error:  # whatever the user's own code raises
-        place = recorder.failed_in or "its top level"
+        place = modules_text([recorder.place_of(error)]) or "its top level"
         cause = shorten(f"{type(error).__name__}: {error}".partition("\n")[0], 300).rstrip(".")
         raise InputError(f"The model failed in {place} ({cause}).") from error
-    sizes = {
-        path: {size for weight in module.parameters(recurse=False) for size in weight.shape}
-        for path, module in stand_in.named_modules()
-    }
-    count = sum(weight.numel() for weight in stand_in.parameters())
-    return Capture(recorder.rows, recorder.flow.groups(), sizes, count, [])
+    layers, weights = linear_layers(model), list(stand_in.parameters())
+    others = (module for path, module in stand_in.named_modules() if path not in layers)
+    vectors = [w for module in others for w in module.parameters(recurse=False) if w.ndim == 1]
+    return Capture(
+        recorder.rows,
+        layers,
+        weight_sizes={size for weight in weights for size in weight.shape},
+        scale_sizes=set(map(len, vectors)),
+        output_sizes={output.shape[-1] for output in tensors_in(outputs) if output.ndim},
+        parameters=sum(weight.numel() for weight in weights),
+        notes=[],
+    )
 
 
 def _backward(outputs: Any) -> None:
@@ -131,11 +159,12 @@ def _backward(outputs: Any) -> None:
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     """Sees every operation that reaches a kernel, and knows the module that asked for it."""
 
-    def __init__(self, is_real: bool) -> None:
+    def __init__(self, is_real: bool, most_flops: float = math.inf) -> None:
         super().__init__()
+        self.is_real, self._flops_left = is_real, most_flops
         self._meta = None if is_real else MetaDevice()
         self.rows: list[dict[str, Any]] = []
-        self.flow = Flow()
+        self._failure: tuple[BaseException | None, str] = (None, "")
         self._open: list[tuple[str, Any]] = []
         self._is_cast = False
         self._fused: dict[str, Any] | None = None
@@ -143,10 +172,9 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         """From each number on, autograd's nodes belong to this module and call of attention."""
         self._differentiated: set[int] = set()
 
-    @property
-    def failed_in(self) -> str:
-        """After an error, the module that never returned."""
-        return self._path
+    def place_of(self, error: BaseException) -> str:
+        """The innermost module that this error has left."""
+        return self._failure[1] if self._failure[0] is error else ""
 
     @property
     def _path(self) -> str:
@@ -155,19 +183,27 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def watch(self, model: Any) -> None:
         for path, module in model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, path))
-            module.register_forward_hook(partial(self._leave, path), prepend=True)
+            # Checkpointing leaves its modules by an exception, as soon as it has what it needs.
+            module.register_forward_hook(partial(self._leave, path), prepend=True, always_call=True)
 
-    def _enter(self, path: str, module: Any, arguments: tuple[Any, ...]) -> None:
+    def _enter(self, path: str, module: Any, _: Any) -> None:
         self._open.append((path, module))
         self._mark()
-        if _running_node() is None:
-            self.flow.enter(module, path, arguments)
 
-    def _leave(self, path: str, module: Any, _: Any, output: Any) -> None:
-        self._open.pop()
+    def _leave(self, path: str, *_: Any) -> None:
+        if sys.exception() is not self._failure[0]:
+            self._failure = (sys.exception(), path)
+        if self._open and self._path == path:  # not if one of its earlier hooks has failed
+            self._open.pop()
         self._mark()
-        if _running_node() is None:
-            self.flow.leave(module, path, output)
+
+    def _spend(self, row: dict[str, Any] | None) -> None:
+        if row:
+            self._flops_left -= (
+                2.0 * row["batch"] * row["m"] * row["n"] * row["k"] * row.get("heads", 1)
+            )
+        if self._flops_left < 0:
+            raise _TooLong
 
     def _mark(self) -> None:
         self._is_cast = any(map(torch.is_autocast_enabled, ("cuda", "cpu")))
@@ -186,6 +222,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         row |= {"kind": "attention", "op": "attention", "contiguous": "kkk", "module": self._path}
         row |= {"causal": bool(options.get("is_causal") or says_so is True), "dtype": "bfloat16"}
         self.rows += [row] if sizes else []
+        self._spend(row if sizes else None)
         self._fused = row
         self._mark()
         try:
@@ -200,38 +237,44 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
         inputs = tensors_in((arguments, named))
         named = named or {}
-        output = (
-            self._meta.call(op, arguments, named, inputs) if self._meta else op(*arguments, **named)
-        )
         node, path, fused = _running_node(), self._path, self._fused
-        if node is None:
-            self.flow.follow(op, inputs, tensors_in(output), path)
-        # With checkpointing, the forward pass of a module runs again inside a node.
-        if is_backward := node is not None and not torch.is_grad_enabled():
+        row = None if fused else _matmul(op, arguments)
+        self._spend(row)  # before it runs, since one product can take minutes
+        if self._meta:
+            output = self._meta.call(op, arguments, named, inputs)
+        else:
+            output = op(*arguments, **named)
+        if not (fused or row):
+            self._spend(row := _unpriced(op, arguments, output))
+        # With checkpointing, a forward pass runs again inside a node, and with gradients on.
+        is_forward = torch.is_grad_enabled() or bool(self._open)
+        if is_backward := node is not None and not is_forward:
             number = node._sequence_nr()  # noqa: SLF001
             _, path, fused = self._origins[
                 bisect_right(self._origins, number, key=lambda o: o[0]) - 1
             ]
-            self._open.clear()  # checkpointing leaves its modules as soon as it has what it needs
             if fused and id(fused) not in self._differentiated:
                 self._differentiated.add(id(fused))
                 self.rows.append(fused | {"is_backward": True})
-        if not fused and (row := _row(op, arguments, output)):
+        if row and not fused:
             self.rows.append(
                 row | {"module": path, "is_backward": is_backward, "is_cast": self._is_cast}
             )
         return output
 
 
-def _row(op: Any, arguments: Any, output: Any) -> dict[str, Any] | None:
-    name = op.name().partition(".")[0]
-    if name in FIRST_MATRIX:
-        given = [x if isinstance(x, torch.Tensor) else torch.empty(()) for x in arguments]
-        types = [str(x.dtype).removeprefix("torch.").replace("int32", "int") for x in given]
-        shapes, strides = [list(x.shape) for x in given], [list(x.stride()) for x in given]
-        row = product(name, Inputs(shapes, [], strides, types))
-        return row and row | {"kind": "matmul"}
-    name = name.removeprefix("aten::")
+def _matmul(op: Any, arguments: Any) -> dict[str, Any] | None:
+    if (name := op.name().partition(".")[0]) not in FIRST_MATRIX:
+        return None
+    given = [x if isinstance(x, torch.Tensor) else torch.empty(()) for x in arguments]
+    types = [str(x.dtype).removeprefix("torch.").replace("int32", "int") for x in given]
+    shapes, strides = [list(x.shape) for x in given], [list(x.stride()) for x in given]
+    row = product(name, Inputs(shapes, [], strides, types))
+    return row and row | {"kind": "matmul"}
+
+
+def _unpriced(op: Any, arguments: Any, output: Any) -> dict[str, Any] | None:
+    name = op.name().partition(".")[0].removeprefix("aten::")
     if name.startswith("convolution"):
         is_backward = name == "convolution_backward"
         result, given, weight = arguments[:3] if is_backward else (output, *arguments[:2])

@@ -19,35 +19,17 @@ from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.gemm.pytorch.plan import Shape
 from analysis_utils.gemm.read.trace import read_rank
-from analysis_utils.gemm.shapes import as_measured
+from analysis_utils.gemm.shapes import MEASURABLE
 from analysis_utils.traces.timeline import Timeline
 
 _WARM_UP, _CALLS = 3, 15
 _FLUSHED_BYTES = 2**28
 """More than any GPU's cache. Triton's benchmarker clears as much before each call."""
 _HEAD_START = 20
-_TYPES = {
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "tf32": torch.float32,
-    "float32": torch.float32,
-    "float64": torch.float64,
-    "float8_e4m3fn": torch.float8_e4m3fn,
-    "float8_e4m3fnuz": torch.float8_e4m3fnuz,
-}
-_OTHER_NAMES = {"half": "float16", "float": "float32", "double": "float64", "fp8": "float8_e4m3fn"}
 
 
 class Unmeasurable(Exception):
     """This shape cannot run here, though others may."""
-
-
-def checked_type(dtype: str) -> str:
-    name = as_measured(_OTHER_NAMES.get(dtype.lower(), dtype), list(_TYPES))
-    if name not in _TYPES:
-        known = wording.listing(_TYPES, "or")
-        raise InputError(f"{dtype} cannot be measured. Pass --dtype with {known}.")
-    return name
 
 
 class Device:
@@ -118,7 +100,9 @@ class Device:
         return statistics.median(start.elapsed_time(end) for start, end in marks) / 1e3, clock
 
     def _call(self, shape: Shape) -> Callable[[], object]:
-        dtype = _TYPES[shape.dtype]
+        if shape.dtype not in MEASURABLE:
+            raise Unmeasurable(f"{shape.dtype} cannot be timed")
+        dtype = torch.float32 if shape.dtype == "tf32" else getattr(torch, shape.dtype)
         numbers = shape.batch * (shape.m * shape.k + shape.k * shape.n + shape.m * shape.n)
         # The CPU promises memory that it lacks, and then kills the process.
         if not self.is_gpu and numbers * dtype.itemsize > psutil.virtual_memory().available:

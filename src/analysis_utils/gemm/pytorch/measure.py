@@ -18,7 +18,7 @@ from analysis_utils.errors import InputError
 from analysis_utils.files.outputs import to_csv, write_text
 from analysis_utils.gemm.pytorch import with_pytorch
 from analysis_utils.gemm.pytorch.plan import Fix, Plan, Shape
-from analysis_utils.gemm.shapes import SIZES, shape_text
+from analysis_utils.gemm.shapes import SIZES, measurable_type, shape_text
 from analysis_utils.wording import count, duration
 
 if TYPE_CHECKING:
@@ -37,7 +37,11 @@ _SECONDS_BETWEEN_UPDATES = 1.0  # a job's log gets each update too
 def measure(plan: Plan, output: Path, device: str, repeats: int, say: Callable[[str], None]) -> str:
     """Write the table, and return the gains as text. `say` is told what else a user must know."""
     timer = with_pytorch("device", "measure")
-    plan, on = plan.with_types(timer.checked_type), timer.Device(device)
+    asked = {shape.dtype for shape in plan.shapes}
+    plan, on = plan.with_types(lambda name: measurable_type(name) or name), timer.Device(device)
+    for name in sorted(asked):
+        if name != "fp8" and measurable_type(name) == "float8_e4m3fn" != name:
+            say(f"{name} is timed as float8_e4m3fn, with one scale for each matrix.")
     journal, planned = Journal(output, on.about), plan.shuffled(repeats)
     to_do = journal.still_to_do(planned)
     done = len(planned) - len(to_do)

@@ -3,7 +3,7 @@
 import math
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -11,7 +11,15 @@ import pandas as pd
 
 from analysis_utils.errors import InputError
 from analysis_utils.gemm.model.profiles import USUAL_TYPE
-from analysis_utils.gemm.shapes import LARGEST_SIZE, LINEAR, RIVALS, SIZES, checked_layout
+from analysis_utils.gemm.shapes import (
+    LARGEST_SIZE,
+    LINEAR,
+    MEASURABLE,
+    RIVALS,
+    SIZES,
+    checked_layout,
+    measurable_type,
+)
 from analysis_utils.gemm.sizing.job import JobResults, changes
 from analysis_utils.runs import Run
 from analysis_utils.wording import listing
@@ -57,7 +65,6 @@ class Plan(NamedTuple):
         return self._replace(shapes=list(shapes), fixes=list(distinct.values()))
 
     def sizes_text(self) -> str:
-        """So that a user sees it if 8,192 was read as 8 and 192."""
         texts = []
         for name in SIZES:
             values = sorted({getattr(shape, name) for shape in self.shapes})
@@ -73,17 +80,32 @@ class Plan(NamedTuple):
         return [(shape, repeat) for repeat, order in enumerate(passes) for shape in order]
 
 
-def of_ranges(ranges: dict[str, str], dtype: str | None, contiguous: str | None) -> Plan:
+def of_ranges(ranges: dict[str, Sequence[str]], dtype: str | None, contiguous: str | None) -> Plan:
     layout = checked_layout(contiguous)
-    sizes = [_sizes(name, ranges.get(name, "1")) for name in SIZES]
+    sizes = [
+        [part for text in ranges.get(name, ["1"]) for part in _sizes(name, text)] for name in SIZES
+    ]
     if (count := math.prod(sum(map(len, parts)) for parts in sizes)) > _MOST_SHAPES:
         raise InputError(f"Those ranges make {count:,} shapes, and the limit is {_MOST_SHAPES:,}.")
-    labels = [dtype or USUAL_TYPE, layout, "", ""]
+    labels = [_checked_type(dtype) or USUAL_TYPE, layout, "", ""]
     each = (dict.fromkeys(size for part in parts for size in part) for parts in sizes)
     return Plan([Shape._make([*shape, *labels]) for shape in product(*each)], [])
 
 
+def _checked_type(dtype: str | None) -> str | None:
+    if dtype and not measurable_type(dtype):
+        raise InputError(
+            f"{dtype} cannot be measured. Pass --dtype with {listing(MEASURABLE, 'or')}."
+        )
+    return dtype
+
+
 def _sizes(name: str, text: str) -> list[range]:
+    if found := re.search(r"(?<!\d)(\d{1,3}),(\d{3})(?!\d)", text):
+        raise InputError(
+            f"--{name} {text} is ambiguous: {found[0]} may be one size or two. Write one size as "
+            f"{found[1]}{found[2]}, and two as --{name} {found[1]} --{name} {int(found[2])}."
+        )
     wrong = InputError(
         f"--{name} takes a size or START:STOP[:STEP], where STOP is left out as in Python, or "
         f"several with commas between them; not {text}."
@@ -100,6 +122,7 @@ def _sizes(name: str, text: str) -> list[range]:
 
 
 def of_a_run(run: Run, dtype: str | None) -> Plan:
+    dtype = _checked_type(dtype)
     fixes, further = _of_a_job(run) if "trace" in run.context else _of_a_sweep(run)
     shapes = [shape for fix in fixes for shape in (fix.before, fix.after)] + further
     device = "".join(map(str, run.table.get("device", [])[:1]))

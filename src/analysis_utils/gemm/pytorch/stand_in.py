@@ -2,6 +2,7 @@
 
 import copy
 import types
+from collections import OrderedDict
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from analysis_utils.gemm.pytorch.layers import PaddedForward
 from analysis_utils.gemm.read.operations import FIRST_MATRIX
 
+_FSDP2 = ("torch.distributed.fsdp", "torch.distributed._composable")
 _MOST_KEPT = 2**24
 _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, partial)
 """The attributes of a module that may lead back to it. Its stand-in shares all others."""
@@ -33,23 +36,54 @@ def moved(is_real: bool, tensor: Any) -> Any:
     return empty.requires_grad_(tensor.requires_grad)
 
 
-def stand_in_for(model: Any, is_real: bool) -> Any:
-    """A copy of the modules, but not of the weights: those are on the meta device, or shared."""
-    known: dict[int, Any] = {}
+def stand_in_for(model: Any, is_real: bool, training: bool) -> Any:
+    """A copy of the modules, but not of the weights: those are on the meta device, or shared.
+
+    It is neither sharded by FSDP2 nor padded, so it makes the calls of the model's own sizes.
+    """
+    modules = list(model.modules())
+    known: dict[int, Any] = {id(module): _empty_like(module) for module in modules}
     for weight in model.parameters():
-        data = (
-            weight.detach()
-            if is_real
-            else torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        empty = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        known[id(weight)] = nn.Parameter(
+            weight.detach() if is_real else empty, weight.requires_grad
         )
-        known[id(weight)] = nn.Parameter(data, weight.requires_grad)
-    for module in model.modules():
+    for module in modules:
         for value in [*vars(module).values(), *module.buffers(recurse=False)]:
             if isinstance(value, torch.Tensor) and id(value) not in known:
                 known[id(value)] = moved(is_real, value)
+            elif isinstance(value, PaddedForward):
+                known[id(value)] = types.MethodType(type(module).forward, known[id(module)])
             elif not isinstance(value, _COPIED):
                 known.setdefault(id(value), value)
-    return copy.deepcopy(model, known)
+    states = copy.deepcopy(list(map(_own_state, modules)), known)
+    for module, state in zip(modules, states, strict=True):
+        vars(known[id(module)]).update(state)
+        if model.training != training:  # `train()` may do far more, such as fetch kernels
+            known[id(module)].training = training
+    return known[id(model)]
+
+
+def _empty_like(module: Any) -> Any:
+    """FSDP2 derives a class of its own from a module's."""
+    kind = next(kind for kind in type(module).__mro__ if not kind.__module__.startswith(_FSDP2))
+    return object.__new__(kind)
+
+
+def _own_state(module: Any) -> dict[str, Any]:
+    """Without what FSDP2 and `module.compile()` have added, which leads to the real module."""
+    state = {
+        name: value
+        for name, value in vars(module).items()
+        if not name.startswith(("__composable", "_compiled_call_impl"))
+    }
+    for name in ("_forward_pre_hooks", "_forward_hooks"):
+        state[name] = OrderedDict(
+            (number, hook)
+            for number, hook in state[name].items()
+            if not str(getattr(hook, "__module__", "")).startswith(_FSDP2)
+        )
+    return state
 
 
 class MetaDevice:

@@ -169,8 +169,9 @@ def _advice(job: JobResults) -> list[Part]:
     if (useful := job.sizes[~(job.sizes.saving <= 0)]).empty:
         return []
     steps = [
-        "Change the size where the model defines it. Mask padded tokens, and ignore the logits "
-        "of a padded vocabulary, so that the results stay the same.",
+        "Change the size where the model defines it, or let au.pad(model, inputs) pad the linear "
+        "layers inside each call. Padded tokens need a mask.",
+        sizes.cut_the_logits("old_size", "If you pad a vocabulary, cut"),
         "To time each shape beside its fix first: analysis-utils measure TRACE -o fixes.csv",
         "To see what it really saved: analysis-utils compare TRACE NEW_TRACE",
     ]

@@ -1,6 +1,6 @@
 """The "sizes to change", in words and as a table. Every way in shows them through this file."""
 
-import shlex
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.shapes import DIMENSIONS, LINEAR, VECTOR_BYTES
+from analysis_utils.gemm.shapes import CONTIGUOUS, DIMENSIONS, LINEAR, VECTOR_BYTES, measurable_type
+from analysis_utils.gemm.sizing.configs import KEYS
 from analysis_utils.runs import Finding
 from analysis_utils.wording import (
     capital,
@@ -25,7 +26,10 @@ ASSUMED = (
     "A saving allows for the added work. It assumes that the size changes in the model, with no "
     "copy at each call."
 )
-_EXACT = "Padding keeps the model's outputs, if the added part is zero or masked."
+_ZEROS = (
+    "Trained weights keep their outputs if each tensor with this size is padded with zeros, as in "
+    "F.pad(weight, (0, {extra})) for a last dimension."
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def finding(size: Any, whole: Whole, harm: str = "", in_modules: bool = False) -
     detail = sentences(
         f"The size {size.size:,}, in {where}, {harm or usual_harm(size)}.",
         f"It is {size.name}." if size.name and is_placed else "",
-        _EXACT if size.exact else "",
+        _recipe(size) if size.exact else "",
         _partners(size),
         _interval(size),
         "" if np.isnan(size.saving) else as_good(size.as_good),
@@ -61,6 +65,20 @@ def finding(size: Any, whole: Whole, harm: str = "", in_modules: bool = False) -
     titled = size._replace(name="") if is_placed else size
     return Finding(
         _title(titled, whole, f" in {place}" if is_placed else ""), detail, size._asdict()
+    )
+
+
+def _recipe(size: Any) -> str:
+    if size.name in KEYS["vocabulary"]:
+        return cut_the_logits(size.size)
+    return _ZEROS.format(extra=size.instead - size.size)
+
+
+def cut_the_logits(vocabulary: int | str, cut: str = "Cut") -> str:
+    """Zeros are no mask: a trained model's logits can all lie far below 0."""
+    return (
+        f"{cut} the added logits off before any loss or sampling, also inside the model: logits = "
+        f"logits[..., :{vocabulary}]. Zero weights are not enough, since a logit of 0 still counts."
     )
 
 
@@ -125,22 +143,30 @@ def more_sizes(sizes: pd.DataFrame, whole: Whole) -> list[Finding]:
 def how_to_measure(sizes: pd.DataFrame) -> list[Finding]:
     """For the first predicted gain whose interval is wide: the command that settles it."""
     is_wide = ~(sizes.high < settings.WIDE_INTERVAL * sizes.low)
-    for size in sizes[is_wide & sizes.saving.notna()].head(1).itertuples():
-        title = f"What padding {size.size:,} gains depends on your library, so measure it"
-        return [Finding(title, f"On your GPU, run: {measure_command(size.worst)}")]
+    for size in sizes[is_wide & sizes.saving.notna()].itertuples():
+        if command := measure_command(size.worst):
+            title = f"What padding {size.size:,} gains depends on your library, so measure it"
+            return [Finding(title, f"On your GPU, run: {command}")]
     return []
 
 
 def measure_command(shape: dict[str, Any]) -> str:
-    """For a shape with its `new_m` and so on."""
-    flags = {"batch": shape["batch"]} if shape["batch"] > 1 else {}
-    for name in DIMENSIONS:
-        flags[name] = ",".join(map(str, dict.fromkeys([shape[name], shape[f"new_{name}"]])))
-    if shape["contiguous"] not in ("", LINEAR):
-        flags["contiguous"] = shape["contiguous"]
-    if shape["dtype"] not in ("", "bfloat16"):
-        flags["dtype"] = shlex.quote(shape["dtype"])
-    options = " ".join(f"--{name} {value}" for name, value in flags.items())
+    """For a call with its `new_m` and so on. Empty if `measure` cannot time such a call."""
+    dtype = measurable_type(shape["dtype"] or "bfloat16")
+    if not dtype or not re.fullmatch(CONTIGUOUS, shape["contiguous"] or LINEAR):
+        return ""
+    flags: list[tuple[str, object]] = [
+        (name, size)
+        for name in DIMENSIONS
+        for size in dict.fromkeys([shape[name], shape[f"new_{name}"]])
+    ]
+    if not dtype.startswith("float8"):  # whose kernels take only single linear layers
+        flags += [("batch", shape["batch"])] if shape["batch"] > 1 else []
+        flags += (
+            [("contiguous", shape["contiguous"])] if shape["contiguous"] not in ("", LINEAR) else []
+        )
+    flags += [("dtype", dtype)] if dtype != "bfloat16" else []
+    options = " ".join(f"--{name} {value}" for name, value in flags)
     return f"analysis-utils measure {options} -o check.csv"
 
 

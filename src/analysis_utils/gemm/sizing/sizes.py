@@ -19,7 +19,7 @@ SIZE_COLUMNS = {
     "instead": "The value to use.",
     "as_good": "Other values that are as fast.",
     "name": "What the model calls the size; empty if that is not known.",
-    "exact": "Whether padding with zeros is known to keep the model's outputs.",
+    "exact": "Whether padding with zeros is known to keep the outputs, once added logits are cut.",
     "cause": "alignment, tile or wave; missing unless a loss is shown.",
     "evidence": "One of `calls.EVIDENCE`.",
     "shapes": "The number of shapes that lose to it.",
