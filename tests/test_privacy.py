@@ -11,7 +11,7 @@ from samples import FIXTURES
 
 import analysis_utils as au
 from analysis_utils.cli import main
-from analysis_utils.privacy import redact, redact_apart
+from analysis_utils.privacy import redact, redacted_names
 from analysis_utils.wording import shorten
 
 PRIVATE = FIXTURES / "private"
@@ -41,6 +41,18 @@ TAIL = "MADEUP" * 6
         (f"sk-proj-{TAIL} and ghp_{TAIL}", "*** and ***"),
         ('File "/home/MADEUP/train.py", line 3', 'File "~/train.py", line 3'),
         ("PATH=/usr/bin:/gpfs/home1/MADEUP/bin:/Users/MADEUP", "PATH=/usr/bin:~/bin:~"),
+        ("['curl', '-u', 'ada:MADEUP', 'x']", "['curl', '-u', '***', 'x']"),
+        (
+            "password=SecretStr('MADEUP') api_keys=['A', 'B']",
+            "password=SecretStr(***) api_keys=[***]",
+        ),
+        ("[(b'x-api-key', b'MADEUP')]", "[(b'x-api-key', b'***')]"),
+        (r"https:\/\/ada:MADEUP@host", r"https:\/\/***@host"),
+        ("aws_secret_access_key ........ MADEUP", "aws_secret_access_key ........ ***"),
+        ("HF_TOKEN_WRITE=MADEUP wandb_key=MADEUP123", "HF_TOKEN_WRITE=*** wandb_key=***"),
+        ("docker login -u ada -p MADEUP host", "docker login -u ada -p *** host"),
+        ("Incorrect API key provided: MADEUP", "Incorrect API key provided: ***"),
+        ("/users/ada/x /fsx/home-ada/x /home/lab/a/ada/x /home/ada/a/x", "~/x ~/x ~/x ~/a/x"),
         (r"C:\Users\Made Up\train.py", r"~\train.py"),
     ],
 )
@@ -54,6 +66,7 @@ def test_what_is_removed(text, kept):
         "time_to_first_token=0.3 seconds_per_token: 2 max_tokens=512 pad_token_id: 0",
         "These times end at the first token: ttft",
         "HF_TOKEN is not set",
+        "Invalid token: expired, num_token=16 query_key=fused store_based_barrier_key:1",
         "KeyError: 'input_ids' in the forward pass: layer 3",
         "https://host/home/page and https://host:8000/v1/users/7 by ada@host",
         "sk_learn_is_a_long_name_without_any_digit /usr/lib/python3/torch/nn.py",
@@ -71,9 +84,9 @@ def test_no_cut_leaves_part_of_a_secret(width, form):
 
 @given(st.sets(st.from_regex(r"https://(a:[a-c]{1,2}@)?h/[ab](\?k=[a-z]{1,3})?", fullmatch=True)))
 def test_texts_that_differ_stay_apart(texts):
-    clean = redact_apart(texts)
+    clean = redacted_names(texts)
     assert len({clean.get(text, text) for text in texts}) == len(texts)
-    assert not redact_apart(clean.values())
+    assert not redacted_names(clean.values())
 
 
 @pytest.mark.parametrize("name", ["token_in_error.log", "url_keys.csv", "dumps_with_home_path"])
@@ -100,16 +113,20 @@ def requests(column, milliseconds):
     return au.load(pd.DataFrame(rows, columns=[column, "latency_ms"]), group=column)
 
 
-@pytest.mark.parametrize(("column", "form"), [("url", "https://h/v1?key={}"), ("api_key", "{}")])
+@pytest.mark.parametrize(
+    ("column", "form"),
+    [("url", "https://h/v1?key={}"), ("api_key", "{}"), ("API Key", "{}"), ("model", "/home/{}/m")],
+)
 def test_groups_that_differ_only_in_a_secret_stay_apart_and_match_across_runs(column, form):
     a, b, c = (form.format(f"MADEUP{letter}") for letter in "abc")
     before, after = requests(column, {a: 100, b: 200}), requests(column, {b: 200, c: 400})
+    assert au.compare(before, requests(column, {a: 200})).has_fault
     assert before.table.group.nunique() == 2 and "MADEUP" not in before.table.to_csv()
     assert before.table.group.iloc[-1] == after.table.group.iloc[0] != before.table.group.iloc[0]
 
 
 def test_a_price_is_found_under_either_spelling():
     run = au.load(PRIVATE / "url_keys.csv")
-    for key in ("MADEUP4", "***"):
-        groups = au.analyse(run, price={f"https://example.invalid/a?key={key}": 2}).groups
+    for name in ("https://example.invalid/a?key=MADEUP4", run.table.group[0]):
+        groups = au.analyse(run, price={name: 2}).groups
         assert groups.cost_per_thousand.notna().sum() == 1

@@ -143,3 +143,18 @@ def test_starting_up_loads_no_heavy_library():
 def test_a_name_in_place_of_a_run_is_refused(call):
     with pytest.raises(au.InputError, match=r"call load\(\)"):
         call("cutlass-sweep")
+
+
+def test_an_input_is_known_after_a_change_of_folder(write, tmp_path, monkeypatch):
+    path = write("m,n,k,time_us\n8,8,8,1.5\n", "sweep.csv")
+    monkeypatch.chdir(tmp_path)
+    run = au.load("sweep.csv")
+    monkeypatch.chdir(tmp_path.parent)
+    with pytest.raises(au.InputError, match="is an input"):
+        run.save(path)
+
+
+def test_waits_that_were_saved_as_csv_are_not_taken_for_work(tmp_path):
+    au.load("ring-waits").save(tmp_path / "waits.csv")
+    with pytest.raises(au.InputError, match=r"save it as \.parquet"):
+        au.load(tmp_path / "waits.csv")

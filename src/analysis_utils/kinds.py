@@ -163,7 +163,7 @@ def _load_files(run: str | os.PathLike[str], kind: str | None, options: dict[str
 
     name, given = name_of(run), [read_source(path) for path in find_files(run)]
     with ThreadPoolExecutor(1) as thread:  # checksums of a long log take as long as reading it
-        files = thread.submit(lambda: {source.path: source.sha256 for source in given})
+        files = thread.submit(lambda: {source.path.absolute(): source.sha256 for source in given})
         if len(given) == 1 and (saved := store.open_saved(given[0])):
             if saved.kind not in KINDS:
                 raise store.from_newer_release(given[0])

@@ -1,40 +1,50 @@
 """Removing secrets and home folders from text that came from a user's file.
 
-`redact` is the only judge of what is private. It is applied where such text enters something that
-may be shared: to a whole `Run` as it is loaded, to every `InputError`, and to a text before it is
-cut short, since half a secret may no longer look like one.
+This module is the only judge of what is private. It is asked where such text enters something that
+may be shared: for a whole `Run` as it is loaded, for every `InputError`, and for a text before it
+is cut short, since half a secret may no longer look like one.
 """
 
 import hashlib
+import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 REMOVED = "***"
 
-_SECRET_ENDING = re.compile(
-    r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|authorization|cookie"
-    r"|(?:api|access|secret|private|account|auth|license|[_-])key|(?-i:_(?:PASS|PWD|AUTH|PAT)))"
+# Names. A sure one always holds a secret. A doubtful one, such as model_key, does if its value
+# looks random.
+_SURE_NAME = re.compile(
+    r"(?:[\w-]token|secrets?|passw(?:or)?ds?|passphrase|credentials?|authorization|cookie"
+    r"|(?:api|access|secret|private|account|auth|license|subscription)[ _-]?keys?(?: provided)?"
+    r"|(?-i:(?<![A-Z])(?:TOKEN|SECRET|PASSWORD)(?:_[A-Z\d_]+)?|_(?:KEY|PASS|PWD|AUTH|PAT)|\bPwd))"
     r"(?:[_-]?(?:id|\d+))?$",
     re.IGNORECASE,
 )
-_HARMLESS_ENDING = re.compile(
-    r"(?<![a-z])(?:(?:per|first|next|inter|[be]os|pad|unk)[ _-]?token|(?:sort|cache)_key)(?:_id)?$",
-    re.IGNORECASE,
+_DOUBTFUL_NAME = re.compile(r"(?:token|(?<![a-z])(?:keys?|auth|pass|pwd))$", re.IGNORECASE)
+_HARMLESS_NAME = re.compile(
+    r"(?<![a-z])(?:per|first|next|inter|[be]os|pad|unk)[ _-]?token(?:_id)?$", re.IGNORECASE
 )
-"""Such as that of time_to_first_token."""
-_MEASUREMENT = re.compile(r"[\d\s.,x×()+-]*[a-zµ/]{0,3}")
+_RANDOM = re.compile(r"(?=[A-Za-z\d]{7})(?:[A-Za-z]+\d|\d+[A-Za-z])|[A-Za-z\d]{16}")
+_MEASUREMENT = re.compile(r"(?:\d{1,6}(?:\.\d+)?(?!\d)[\sx×,;)]*)+[a-zµ/]{0,3}|None|null|")
 
-# In each pattern, the group `secret` is what goes. A quoted value may hold spaces.
-_VALUE = r"""(?:\\?["'](?P<quoted>[^"'\n]*?)(?=\\?["']|$)|(?P<secret>[^\s"']+))"""
+# A value stands in brackets, as in SecretStr('a') or ['a', 'b']; in quotes; or before a space.
+_VALUE = (
+    r"""(?:\w*[(\[](?P<bracketed>[^)\]\n]{1,2000})"""
+    r"""|b?\\?["'](?P<quoted>[^"'\n]*?)(?=\\?["']|$)|(?P<bare>[^\s"']+))"""
+)
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80}+)"
 _NAMED_VALUES = [
-    re.compile(rf"""{_NAME}(?=\\?["']?\]?[ \t]*(?::|=>?)[ \t]*b?{_VALUE})"""),
-    re.compile(rf"""(?<![\w-])--(?P<name>[\w-]{{1,80}}+)(?=["',]*[ \t]+(?!--){_VALUE})"""),
+    re.compile(rf"""{_NAME}(?=(?:\\?["']?\]?[ \t]*(?::|=>?)|[ \t]+\.{{3,}}+)[ \t]*{_VALUE})"""),
+    re.compile(rf"""\(b?["']{_NAME}(?=["'], ?{_VALUE})"""),  # a header, as a pair
+    re.compile(rf"""(?<![\w-])(?P<name>--[\w-]{{1,80}}+)(?=["',]*[ \t]+(?!--){_VALUE})"""),
     re.compile(
-        rf"(?<![\w.-])(?P<name>[A-Z]+(?:_[A-Z\d]+){{1,9}}+)(?=[ \t.]+(?:is )?(?=\S*\d)\b{_VALUE})"
+        rf"(?<![\w.-])(?P<name>[A-Z]+(?:_[A-Z\d]+){{1,9}}+)(?=\s+(?:is )?(?=\S*\d){_VALUE})"
     ),
 ]
+
 _KNOWN_TOKENS = [
     r"(?:hf|api_org|gh[pousr]|github_pat|gsk|r8|npm|wandb_v1)_(?=\w*[A-Z\d])\w{20,}",
     r"(?:sk|rk|pk|glpat|nvapi|pypi|xai|xox[a-z])[-_](?=[\w-]*[A-Z\d])[\w-]{16,}",
@@ -43,27 +53,42 @@ _KNOWN_TOKENS = [
     r"eyJ[\w-]{8,}(?:\.[\w-]*){1,2}",
     r"(?s:-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z))",
 ]
+_GAP = r"""["', ]+"""
+"""Between two words of a command, be it a line or a list."""
+# In each of these patterns, the group `secret` is what goes.
 _SECRETS = [
-    re.compile(r"""://(?P<secret>[^\s/:]{1,80}:(?!\d+/)[^\s"'<>]{1,200}|[^\s/"'<>]{1,500})@"""),
-    re.compile(r"""[?&#][\w.%\[\]-]{1,80}+=(?P<secret>[^\s&#"'<>]*[^\s&#"'<>.,;:)])"""),
-    re.compile(
+    re.compile(pattern)
+    for pattern in (
+        # A URL's user and password, then its query values.
+        r""":\\?/\\?/(?P<secret>[^\s/:]{1,80}:(?!\d+\\?/)[^\s"'<>]{1,200}|[^\s/"'<>]{1,500})@""",
+        r"""[?&#][\w.%\[\]-]{1,80}+=(?P<secret>[^\s&#"'<>]*[^\s&#"'<>.,;:)])""",
+        # Headers, whose values hold spaces.
         r"""(?i)(?:authorization|cookie)\\?["']?\]?[ \t]*[:=][ \t]*b?\\?["']?"""
-        r"""(?P<secret>[^\n"'\\]*[^\s"'\\])"""
-    ),
-    re.compile(r"\b(?:[Bb]earer|Basic|Token)[ \t]+(?P<secret>(?=[\w.~+/-]*[\d=])[\w.~+/=-]{6,})"),
-    re.compile(r"""(?<![\w-])(?:-u|--user)[ =]["']?(?P<secret>[^\s:"']+:[^\s"']+)"""),
-    re.compile(r"\b(?:wandb|huggingface-cli|hf auth) login(?: --\S+)* (?P<secret>\w{6,})"),
-    re.compile(r"hooks\.slack\.com/\w+/(?P<secret>[\w/]+)"),
-    re.compile(rf"(?<![A-Za-z\d])(?P<secret>{'|'.join(_KNOWN_TOKENS)})"),
+        r"""(?P<secret>[^\n"'\\]*[^\s"'\\])""",
+        r"\b(?:[Bb]earer|Basic|Token)[ \t]+(?P<secret>(?=[\w.~+/-]*[\d=])[\w.~+/=-]{6,})",
+        # Commands that take a secret by position, or after a flag of one letter.
+        rf"""(?<![\w-])(?:-u|--user)(?:=|{_GAP})(?P<secret>[^\s:"']+:[^\s"']+)""",
+        rf"""\b(?:login|sshpass|mysql)\b[^\n]{{0,200}}?["' ]-p(?:{_GAP})?(?P<secret>[^\s"']+)""",
+        rf"\b(?:wandb|huggingface-cli|auth){_GAP}login(?:{_GAP}--[\w-]+)*{_GAP}(?P<secret>\w{{6,}})",
+        r"""\bauth=\w*\((?P<secret>[^)\n]+)""",
+        r"hooks\.slack\.com/\w+/(?P<secret>[\w/]+)",
+        rf"(?<![A-Za-z\d])(?P<secret>{'|'.join(_KNOWN_TOKENS)})",
+    )
 ]
+
 _FOLDER = r"""[^\s/\\"':;,()<>]+"""
+_STARTS_A_PATH = r"(?:(?<![\w./~*\]-])(?<!:(?=//))|(?<=file://)|(?<=\s-[IL]))"
+"""The path of a URL is no folder."""
+_OWN_HOME = os.path.expanduser("~").rstrip("/")  # noqa: PTH111 (Path's raises if there is none)
+_HOME_FORMS = [
+    # Clusters mount homes anywhere, and sort them by initial: /gpfs/home1/ada, /home/lab/a/ada.
+    rf"(?:/{_FOLDER}){{0,4}}?/(?:homes?\d*|Users)(?:(?:/{_FOLDER})?/(\w)(?=/\2))?/{_FOLDER}",
+    rf"(?:/{_FOLDER}){{0,4}}?/(?:users/(?=[a-z])|home-){_FOLDER}(?=/)",
+    r"/root(?=/)",
+    *([rf"{re.escape(_OWN_HOME)}(?![\w.-])"] if _OWN_HOME.count("/") > 1 else []),
+]
 _HOMES = [
-    # Clusters mount them anywhere, as in /gpfs/home1/ada. The path of a URL is no folder.
-    re.compile(
-        rf"(?:(?<![\w./~*\]-])(?<!:(?=//))|(?<=file://)|(?<=\s-[IL]))"
-        rf"(?P<secret>(?:/{_FOLDER}){{0,4}}?/(?:homes?\d*(?:/[a-z\d](?=/))?|Users)/{_FOLDER}"
-        rf"|/root(?=/))"
-    ),
+    *(re.compile(rf"{_STARTS_A_PATH}(?P<secret>{form})") for form in _HOME_FORMS),
     re.compile(r"""(?i)\b(?P<secret>[a-z]:[\\/]+Users[\\/]+(?:[^\\/"'\n]{1,40}(?=[\\/])|\w+))"""),
 ]
 
@@ -74,54 +99,58 @@ class _Span(NamedTuple):
     stand_in: str
 
 
-def is_secret_name(name: str) -> bool:
-    """Whether a variable, a header or a column of this name holds a secret."""
-    return bool(_SECRET_ENDING.search(name[-40:]) and not _HARMLESS_ENDING.search(name[-40:]))
-
-
-def hidden_apart(values: Iterable[object]) -> dict[str, str]:
-    """For the cells of a column with a secret's name: what stands in for each, but for numbers."""
-    secrets = [v for v in values if isinstance(v, str) and not _MEASUREMENT.fullmatch(v)]
-    return _apart({text: (REMOVED, [text]) for text in secrets if not _is_removed(text)})
-
-
 def redact(text: str) -> str:
     """The text without its private parts. Redacting it again changes nothing."""
     return _split(text)[0]
 
 
-def redact_apart(texts: Iterable[str]) -> dict[str, str]:
-    """For each of these texts that changes, its redacted form. No two become the same.
+def may_name_a_secret(name: str) -> bool:
+    end = name[-60:]
+    is_alike = _SURE_NAME.search(end) or _DOUBTFUL_NAME.search(end)
+    return bool(is_alike and not _HARMLESS_NAME.search(end))
 
-    Texts that would become the same get a mark, as in "/v1?model=*** #5f1c". The mark depends only
-    on the removed parts in which they differ, so two runs give one group the same name.
+
+def is_secret(name: str, value: str) -> bool:
+    """For a variable, a header, a flag or a column of this name."""
+    if not may_name_a_secret(name) or _is_removed(value):
+        return False
+    if "passw" not in name.lower() and _MEASUREMENT.fullmatch(value):
+        return False
+    return bool(_SURE_NAME.search(name[-60:]) or _RANDOM.search(value))
+
+
+def redacted_names(texts: Iterable[str]) -> dict[str, str]:
+    """For each of these names that holds something private, what to call it instead.
+
+    A mark keeps names apart, as in "/v1?model=*** #5f1c". It follows from what was removed, so two
+    runs give one group the same name, and two groups different ones.
     """
-    return _apart({text: _split(text) for text in texts})
+    parts = {text: _split(text) for text in texts}
+    return _marked({text: split for text, split in parts.items() if split[1]})
 
 
-def _apart(parts: dict[str, tuple[str, list[str]]]) -> dict[str, str]:
-    alike: dict[str, dict[str, list[str]]] = {}
-    for text, (clean, removed) in parts.items():
-        alike.setdefault(clean, {})[text] = removed
-    found = {}
-    for clean, removed_from in alike.items():
-        marks = _marks(removed_from) if len(removed_from) > 1 else {}
-        for text in removed_from.keys() - {clean}:
-            found[text] = f"{clean} #{marks[text]}" if marks else clean
-    return found
+def hidden_cells(name: str, values: Iterable[str]) -> dict[str, str]:
+    """The same for the cells of a column, whose name may say that they are secrets."""
+    return _marked({value: (REMOVED, [value]) for value in values if is_secret(name, value)})
 
 
-def _marks(removed_from: dict[str, list[str]]) -> dict[str, str]:
-    """As short as they can be, since a long digest would let a reader test a guessed password."""
-    shared = set.intersection(*(set(enumerate(parts)) for parts in removed_from.values()))
-    digests = {}
-    for text, parts in removed_from.items():
-        own = [part for place, part in enumerate(parts) if (place, part) not in shared]
-        digests[text] = hashlib.sha256(ascii(own).encode()).hexdigest()
-    length, distinct = 4, len(set(digests.values()))
-    while len({digest[:length] for digest in digests.values()}) < distinct:
-        length += 1
-    return {text: digest[:length] for text, digest in digests.items()}
+def _marked(parts: dict[str, tuple[str, list[str]]]) -> dict[str, str]:
+    """A mark is short, and leaves a URL's password out, so that no guess can be tested against it.
+
+    Only names that would still be the same get a longer one, of all that they lost.
+    """
+
+    def marked(clean: str, removed: list[str], length: int) -> str:
+        return f"{clean} #{hashlib.sha256(ascii(removed).encode()).hexdigest()[:length]}"
+
+    names = {
+        text: marked(clean, [p.partition(":")[0] if f"/{p}@" in text else p for p in removed], 4)
+        for text, (clean, removed) in parts.items()
+    }
+    uses = Counter(names.values())
+    return {
+        text: name if uses[name] == 1 else marked(*parts[text], 8) for text, name in names.items()
+    }
 
 
 def _split(text: str) -> tuple[str, list[str]]:
@@ -143,11 +172,11 @@ def _spans(text: str) -> list[_Span]:
             spans += [_Span(*found.span("secret"), stand_in) for found in pattern.finditer(text)]
     for pattern in _NAMED_VALUES:
         for found in pattern.finditer(text):
-            group = "secret" if found["secret"] else "quoted"
-            is_in_a_url = text[found.start() - 1 : found.start()] in ("?", "&")
-            name = text[max(found.start() - 8, 0) : found.end()]  # "first token" is one name
-            if is_secret_name(name) and not is_in_a_url and found[group]:
-                spans.append(_Span(*found.span(group), REMOVED))
+            value = next(way for way in ("bracketed", "quoted", "bare") if found[way] is not None)
+            before = text[max(found.start("name") - 8, 0) : found.start("name")]
+            # The word before may belong to the name, as in "first token" and "API key".
+            if not before.endswith(("?", "&")) and is_secret(before + found["name"], found[value]):
+                spans.append(_Span(*found.span(value), REMOVED))
     return [span for span in spans if not _is_removed(text[span.start : span.end])]
 
 

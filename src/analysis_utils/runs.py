@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from analysis_utils import markup, wording
 from analysis_utils.errors import InputError
-from analysis_utils.privacy import REMOVED, is_secret_name, redact, redact_apart
+from analysis_utils.privacy import REMOVED, is_secret, redact, redacted_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -101,25 +101,31 @@ class Run:
         return markup.inert(head + markup.table(self.table.head()) + markup.bullets(self.notes))
 
 
-def without_secrets(run: Run) -> Run:
-    """Every text of the run, redacted. A label in the context stays equal to that in the table."""
-    table = run.table
-    columns = table.select_dtypes(exclude=["number", "bool", "datetime", "timedelta"])
-    labels = {name: _texts_in(column) for name, column in columns.items()}
-    clean = redact_apart(set(table.columns).union(*labels.values()))
-    for name, texts in labels.items():
-        if not texts.isdisjoint(clean):
-            changed = table[name].map(lambda cell: clean.get(cell, cell), na_action="ignore")
-            table = table.assign(**{name: changed})
+_QUOTED_COLUMNS = ("stack", "neighbours")
+"""Their texts are only shown. Any other column may tell rows apart, so its texts stay distinct."""
 
-    def redacted(value: Any) -> Any:
+
+def without_secrets(run: Run) -> Run:
+    """Every text of the run, redacted. A name in the context stays equal to that in the table."""
+    table, clean = run.table, redacted_names(run.table.columns)
+    for name in table.select_dtypes(exclude=["number", "bool", "datetime", "timedelta"]):
+        texts = [value for value in table[name].dropna().unique() if isinstance(value, str)]
+        if name in _QUOTED_COLUMNS:
+            own = {text: new for text in texts if (new := redact(text)) != text}
+        else:
+            clean |= (own := redacted_names(texts))
+        if own:
+            changed = table[name].map(lambda cell, own=own: own.get(cell, cell), "ignore")
+            table = table.assign(**{name: changed})
+    redact_once = cache(redact)
+
+    def redacted(value: Any, key: str = "") -> Any:
         if isinstance(value, str):
-            return clean.get(value) or redact_once(value)
+            return REMOVED if is_secret(key, value) else clean.get(value) or redact_once(value)
         if isinstance(value, dict):
-            return {redacted(key): redacted(_unless_secret(key, v)) for key, v in value.items()}
+            return {redacted(name): redacted(item, str(name)) for name, item in value.items()}
         return type(value)(map(redacted, value)) if isinstance(value, list | tuple) else value
 
-    redact_once = cache(redact)
     return replace(
         run,
         table=table.rename(columns=clean),
@@ -127,14 +133,6 @@ def without_secrets(run: Run) -> Run:
         notes=redacted(run.notes),
         context=redacted(run.context),
     )
-
-
-def _texts_in(column: pd.Series) -> set[str]:
-    return {value for value in column.dropna().unique() if isinstance(value, str)}
-
-
-def _unless_secret(key: object, value: Any) -> Any:
-    return REMOVED if isinstance(value, str) and is_secret_name(str(key)) else value
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import threading
 import warnings
 
 import pytest
@@ -221,3 +222,36 @@ def test_an_mlp_with_a_norm_across_it_is_not_said_to_keep_its_outputs():
     )
     found = sizes(model, torch.zeros(64, 512, dtype=torch.long))
     assert {size["size"]: size["exact"] for size in found} == {683: False, 1001: True}
+
+
+def test_helper_objects_and_a_cache_among_the_inputs_are_left_as_they_were():
+    class Helper:
+        def __init__(self):
+            self.seen, self.lock = {"inputs": []}, threading.Lock()
+
+    class Helped(nn.Linear):
+        def forward(self, x):
+            self.helper.seen["inputs"].append(x)
+            return super().forward(x)
+
+    model = Helped(8, 8)
+    model.helper = Helper()
+    sizes(model, torch.zeros(4, 8))
+    assert model.helper.seen == {"inputs": []}
+
+    model, ids = built(LLAMA).eval(), torch.zeros(1, 4, dtype=torch.long)
+    cache = model(ids).past_key_values
+    au.advise(model=model, inputs={"input_ids": ids[:, :1], "past_key_values": cache}, gpu="h100")
+    assert cache.get_seq_length() == 4 and not cache.layers[0].keys.is_meta
+
+
+def test_a_fused_gate_follows_its_mlp_and_a_head_size_is_no_size_of_the_input():
+    content = {"model_type": "phi3", "hidden_size": 3200, "intermediate_size": 4099}
+    model = built(content | {"num_hidden_layers": 1}, "meta").bfloat16()
+    inputs = (torch.zeros(32, 512, dtype=torch.long),)
+    advice = au.advise(model=model, inputs=inputs, gpu="h100")
+    by_size = {f.numbers["size"]: f for f in advice.conclusions if "instead" in f.numbers}
+    assert by_size.keys() == {4099, 100}
+    assert "pad each half" in by_size[4099].detail and "head size" in by_size[100].detail
+    changes = au.pad(model, inputs, gpu="h100").changes.set_index("size").instead
+    assert changes[8198] == 2 * changes[4099] == 2 * by_size[4099].numbers["instead"]

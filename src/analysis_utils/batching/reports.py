@@ -173,7 +173,7 @@ def batch(
             bar.update()
             done = sum(queued.status != "not run" for queued, _ in tasks)
             line = f"[{done}/{len(tasks)}] {job.status}: {job.run}"
-            bar.write(wording.printable(line), file=sys.stderr)
+            bar.write(wording.printable(redact(line)), file=sys.stderr)
 
         try:
             if executor:

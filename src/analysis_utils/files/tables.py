@@ -12,7 +12,7 @@ import pandas as pd
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source, check_size
-from analysis_utils.privacy import hidden_apart, is_secret_name
+from analysis_utils.privacy import hidden_cells, may_name_a_secret
 from analysis_utils.runs import Note, remark_of
 
 IsHeader = Callable[[list[str]], bool]
@@ -41,11 +41,10 @@ class Table:
 
     def __post_init__(self) -> None:
         # Once a column such as api_key has become the groups' names, nothing shows what they are.
-        for name in filter(is_secret_name, self.cells.columns.astype(str)):
-            if hidden := hidden_apart(self.cells[name]):
-                self.cells = self.cells.assign(
-                    **{name: self.cells[name].astype(object).replace(hidden)}
-                )
+        for name in filter(may_name_a_secret, self.cells.columns.astype(str)):
+            texts = self.cells[name].map(str, na_action="ignore")
+            if hidden := hidden_cells(name, texts.dropna().unique()):
+                self.cells = self.cells.assign(**{name: texts.replace(hidden)})
 
 
 def check_names(source: Source, names: Sequence[str], line: int | None = None) -> None:

@@ -11,7 +11,7 @@ import pandas as pd
 from analysis_utils.errors import InputError
 from analysis_utils.latency import statistics
 from analysis_utils.latency.records import MOST_GROUPS, PHASE, TOKENS
-from analysis_utils.privacy import redact_apart
+from analysis_utils.privacy import redacted_names
 from analysis_utils.runs import Results, Run
 from analysis_utils.stats import timer_resolution
 from analysis_utils.wording import listing
@@ -147,7 +147,7 @@ def _prices(given: Any, groups: list[str]) -> dict[str, float]:
         raise InputError(
             f"Give hourly prices as {groups[0]}=1.50, separated by commas, not {given!r}."
         )
-    as_loaded = redact_apart(prices)  # a URL may be given as the file has it
+    as_loaded = redacted_names(prices)  # a URL may be given as the file has it
     prices = {as_loaded.get(name, name): price for name, price in prices.items()}
     if unknown := sorted(prices.keys() - set(groups)):
         raise InputError(

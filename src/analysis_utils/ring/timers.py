@@ -101,6 +101,11 @@ def _read_one(source: Source, unit: str | None) -> tuple[pd.DataFrame, list[str]
     cells, roles, notes = found.cells, _roles(list(found.cells)), found.notes
     if cells.empty or not _is_header(list(cells)):
         raise source.error("holds no timer.")
+    if {"phase", "buffer", "line"} <= set(cells):
+        raise source.error(
+            "is a tidy table of waits, and no table of timers. As CSV it lacks what the analysis "
+            "needs, so save it as .parquet."
+        )
     stated = _unit(roles["duration"])
     if unit and stated and SECONDS_PER[unit] != SECONDS_PER[stated]:
         raise source.error(

@@ -16,7 +16,8 @@ from analysis_utils.gemm.sizing.prices import Prices
 from analysis_utils.wording import folded
 
 _WIDE_TYPES = ("float32", "float64")
-_PADDED_KEYS = [*KEYS["vocabulary"], *KEYS["mlp"], *KEYS["expert_mlp"], "d_ff"]
+_MLP_KEYS = [*KEYS["mlp"], *KEYS["expert_mlp"], "d_ff"]
+_PADDED_KEYS = [*KEYS["vocabulary"], *_MLP_KEYS]
 
 
 class CapturedModel(PricedModel):
@@ -66,10 +67,23 @@ class CapturedModel(PricedModel):
         modules = [(module,) if module else () for module in found.module]
         return calls.table(found.assign(layer=layer, op=op, modules=modules))
 
+    @property
+    def advised(self) -> dict[int, int]:
+        """The new value of each size to change, and of each weight's size that follows from one."""
+        instead = dict(zip(self.sizes["size"].tolist(), self.sizes.instead.tolist(), strict=True))
+        origins = {value: self._size(value).value for value in self.captured.weight_sizes}
+        return {
+            value: value // size * instead[size]
+            for value, size in origins.items()
+            if size in instead
+        }
+
     def _size(self, value: int) -> Size:
         if value not in self.captured.weight_sizes:
             return Size(value)
         key = self.keys.get(value, "")
+        if not key and value % 2 == 0 and self.keys.get(value // 2) in _MLP_KEYS:
+            return self._size(value // 2)  # a gate and an up projection in one weight
         # A norm across an MLP would see the added zeros.
         is_normed = key not in KEYS["vocabulary"] and value in self.captured.scale_sizes
         return Size(value, key, exact=key in _PADDED_KEYS and not is_normed)

@@ -67,15 +67,26 @@ def advise_module(
 def _size_finding(model: CapturedModel, size: Any, plan: padding.Plan | None) -> Finding:
     found = size_words.finding(size, model.whole, in_modules=True)
     if size.size not in model.captured.weight_sizes:
-        origin = "It is a size of the input, such as a sequence length: pad the data, with a mask."
-        return replace(found, detail=sentences(found.detail, origin))
+        return replace(found, detail=sentences(found.detail, _origin(model, size.size)))
     recipe = ""
     if not size.exact:
-        recipe = "It is a size of the weights, so changing it makes another model."
+        recipe = "It is a size of the weights, and zeros may not keep a trained model's outputs."
         if size.size in model.captured.output_sizes:
             recipe = size_words.cut_the_logits(size.size, "If it counts classes or tokens, cut")
     by_pad = padding.what_pad_does(plan, size.size) if plan else ""
     return replace(found, detail=sentences(found.detail, recipe, by_pad))
+
+
+def _origin(model: CapturedModel, size: int) -> str:
+    """For a size that no weight has."""
+    if size in model.captured.input_sizes:
+        return "It is a size of the input, such as a sequence length: pad the data, with a mask."
+    if size in set(model.calls.k[model.calls.kind == "attention"]):
+        return "It is attention's head size, so changing it makes another model."
+    return (
+        "No weight and no input has that size. If it counts tokens or patches, pad the data, with "
+        "a mask. If it is a head size, changing it makes another model."
+    )
 
 
 def _already_padded(model: CapturedModel) -> list[Finding]:

@@ -181,8 +181,7 @@ def _candidates(
     model: CapturedModel,
 ) -> tuple[dict[str, list[LayerWork]], dict[str, tuple[list[int], str]]]:
     """The `work` and the `left` of a plan, before any time is known."""
-    layers, advised = model.captured.layers, model.sizes
-    instead = dict(zip(advised["size"].tolist(), advised.instead.tolist(), strict=True))
+    layers, instead = model.captured.layers, model.advised
     calls_of, work, left = defaultdict(list), {}, {}
     for call in model.calls[model.calls.kind.isin(["matmul", "attention"])].itertuples():
         calls_of[call.module].append(call)

@@ -16,13 +16,12 @@ import numpy as np
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.pytorch.layers import Layer, linear_layers
-from analysis_utils.gemm.pytorch.stand_in import MetaDevice, moved, stand_in_for, tensors_in
+from analysis_utils.gemm.pytorch.stand_in import MetaDevice, stand_in_for, tensors_in
 from analysis_utils.gemm.read.operations import FIRST_MATRIX, attention_sizes, product
 from analysis_utils.traces.events import Inputs
 from analysis_utils.wording import modules_text, shorten
@@ -42,6 +41,7 @@ class Capture:
     weight_sizes: set[int]
     scale_sizes: set[int]
     """Those of the vectors outside linear layers, such as a norm's weights."""
+    input_sizes: set[int]
     output_sizes: set[int]
     """The last size of each output, such as the vocabulary."""
     parameters: int
@@ -119,10 +119,8 @@ def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Captu
             torch.set_grad_enabled(training),
         ):
             torch.default_generator.manual_seed(0)  # so that dropped layers are the same each time
-            stand_in = stand_in_for(model, recorder.is_real, training)
+            stand_in, (arguments, keywords) = stand_in_for(model, given, recorder.is_real, training)
             recorder.watch(stand_in)
-            move = partial(moved, recorder.is_real)
-            arguments, keywords = pytree.tree_map_only(torch.Tensor, move, given)
             with _FusedAttention(recorder), recorder:
                 outputs = stand_in(*arguments, **keywords)
                 if training:
@@ -141,6 +139,7 @@ def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Captu
         layers,
         weight_sizes={size for weight in weights for size in weight.shape},
         scale_sizes=set(map(len, vectors)),
+        input_sizes={size for tensor in tensors_in(given) for size in tensor.shape},
         output_sizes={output.shape[-1] for output in tensors_in(outputs) if output.ndim},
         parameters=sum(weight.numel() for weight in weights),
         notes=[],

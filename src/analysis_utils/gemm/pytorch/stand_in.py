@@ -2,7 +2,7 @@
 
 import copy
 import types
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,8 @@ from analysis_utils.gemm.read.operations import FIRST_MATRIX
 
 _FSDP2 = ("torch.distributed.fsdp", "torch.distributed._composable")
 _MOST_KEPT = 2**24
-_COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, partial)
-"""The attributes of a module that may lead back to it. Its stand-in shares all others."""
+_DEEPEST, _LONGEST = 3, 10_000
+"""A model may lead to its trainer and its data, which are not worth copying."""
 
 
 def tensors_in(nested: Any) -> list[Any]:
@@ -36,38 +36,91 @@ def moved(is_real: bool, tensor: Any) -> Any:
     return empty.requires_grad_(tensor.requires_grad)
 
 
-def stand_in_for(model: Any, is_real: bool, training: bool) -> Any:
-    """A copy of the modules, but not of the weights: those are on the meta device, or shared.
+def stand_in_for(model: Any, inputs: Any, is_real: bool, training: bool) -> tuple[Any, Any]:
+    """Copies of the model and its inputs. Their weights are on the meta device, or shared.
 
-    It is neither sharded by FSDP2 nor padded, so it makes the calls of the model's own sizes.
+    The copy is neither sharded by FSDP2 nor padded, so it makes the calls of the model's own sizes.
     """
-    modules = list(model.modules())
-    known: dict[int, Any] = {id(module): _empty_like(module) for module in modules}
+    copier = _Copier(is_real)
     for weight in model.parameters():
         empty = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-        known[id(weight)] = nn.Parameter(
-            weight.detach() if is_real else empty, weight.requires_grad
-        )
-    for module in modules:
-        for value in [*vars(module).values(), *module.buffers(recurse=False)]:
-            if isinstance(value, torch.Tensor) and id(value) not in known:
-                known[id(value)] = moved(is_real, value)
-            elif isinstance(value, PaddedForward):
-                known[id(value)] = types.MethodType(type(module).forward, known[id(module)])
-            elif not isinstance(value, _COPIED):
-                known.setdefault(id(value), value)
-    states = copy.deepcopy(list(map(_own_state, modules)), known)
-    for module, state in zip(modules, states, strict=True):
-        vars(known[id(module)]).update(state)
-        if model.training != training:  # `train()` may do far more, such as fetch kernels
-            known[id(module)].training = training
-    return known[id(model)]
+        data = weight.detach() if is_real else empty
+        copier.known[id(weight)] = nn.Parameter(data, weight.requires_grad)
+    stand_in, inputs = copier.copied((model, inputs))
+    if model.training != training:
+        for module in stand_in.modules():  # `train()` may do far more, such as fetch kernels
+            module.training = training
+    return stand_in, inputs
 
 
-def _empty_like(module: Any) -> Any:
+class _Copier:
+    """A deep copy of all that a pass may write to: modules, containers, and plain helper objects
+    such as a cache. What cannot be copied, such as a lock or a process group, is shared.
+    """
+
+    def __init__(self, is_real: bool) -> None:
+        self._is_real = is_real
+        self.known: dict[int, Any] = {}
+        """By `id`, what takes an object's place. It is the memo of `copy.deepcopy`."""
+        self._states: list[tuple[Any, dict[str, Any]]] = []
+        self._containers: set[int] = set()
+
+    def copied(self, value: Any) -> Any:
+        self._visit(value, _DEEPEST)
+        for empty, state in self._states:
+            vars(empty).update(copy.deepcopy(state, self.known))
+        return copy.deepcopy(value, self.known)
+
+    def _visit(self, value: Any, depth: int) -> None:
+        if id(value) in self.known or id(value) in self._containers:
+            return
+        if isinstance(value, torch.Tensor):
+            self.known[id(value)] = moved(self._is_real, value)
+        elif isinstance(value, PaddedForward):
+            self._visit(value.layer, depth)
+            layer = self.known[id(value.layer)]
+            self.known[id(value)] = types.MethodType(type(layer).forward, layer)
+        elif (parts := _parts_of(value)) is not None:
+            self._containers.add(id(value))
+            for part in parts:
+                self._visit(part, depth)
+        elif isinstance(value, nn.Module) or (depth and _is_plain(value)):
+            is_module = isinstance(value, nn.Module)
+            state = _own_state(value) if is_module else vars(value)
+            self.known[id(value)] = _empty_like(value)
+            self._states.append((self.known[id(value)], state))
+            self._visit(state, depth if is_module else depth - 1)
+        else:
+            self.known[id(value)] = value
+
+
+def _parts_of(value: Any) -> list[Any] | None:
+    """Of a container that `copy.deepcopy` rebuilds. A very long one is data, and is shared."""
+    if isinstance(value, types.MethodType):
+        return [value.__self__]
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if not isinstance(value, dict | list | tuple | set | deque) or len(value) > _LONGEST:
+        return None
+    return [*value, *value.values()] if isinstance(value, dict) else list(value)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether all its state lies in its attributes, and a copy is as good as the object itself."""
+    kind = type(value)
+    return (
+        hasattr(value, "__dict__")
+        and kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
+        and (kind is types.SimpleNamespace or kind.__reduce__ is object.__reduce__)
+        and not hasattr(kind, "__del__")
+        and not getattr(kind, "__slots__", ())
+    )
+
+
+def _empty_like(value: Any) -> Any:
     """FSDP2 derives a class of its own from a module's."""
-    kind = next(kind for kind in type(module).__mro__ if not kind.__module__.startswith(_FSDP2))
-    return object.__new__(kind)
+    kind = next(kind for kind in type(value).__mro__ if not kind.__module__.startswith(_FSDP2))
+    return kind() if kind is types.SimpleNamespace else object.__new__(kind)
 
 
 def _own_state(module: Any) -> dict[str, Any]:
@@ -108,7 +161,7 @@ class MetaDevice:
     def _can_be_real(
         self, op: Any, arguments: Any, named: dict[str, Any], inputs: list[Any]
     ) -> bool:
-        is_filled = op.overloadpacket.__name__ in ("arange", "ones", "full")
+        is_filled = op.overloadpacket.__name__ in ("arange", "ones", "full", "eye", "linspace")
         if not inputs and not is_filled and str(named.get("device")) == "meta":
             return False
         if any(x.is_meta or x.untyped_storage().data_ptr() in self._overwritten for x in inputs):

@@ -28,7 +28,8 @@ ASSUMED = (
 )
 _ZEROS = (
     "Trained weights keep their outputs if each tensor with this size is padded with zeros, as in "
-    "F.pad(weight, (0, {extra})) for a last dimension."
+    "F.pad(weight, (0, {extra})) for a last dimension. If one tensor holds a gate and then an up "
+    "projection, pad each half."
 )
 
 
