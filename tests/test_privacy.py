@@ -53,6 +53,12 @@ TAIL = "MADEUP" * 6
         ("docker login -u ada -p MADEUP host", "docker login -u ada -p *** host"),
         ("Incorrect API key provided: MADEUP", "Incorrect API key provided: ***"),
         ("/users/ada/x /fsx/home-ada/x /home/lab/a/ada/x /home/ada/a/x", "~/x ~/x ~/x ~/a/x"),
+        ("/home1/09123/ada/x /afs/site/user/a/ada/x /u/ada/x /sailhome/ada/x", "~/x ~/x ~/x ~/x"),
+        (
+            "{'name': 'WANDB_API_KEY', 'value': 'MADEUP'}",
+            "{'name': 'WANDB_API_KEY', 'value': '***'}",
+        ),
+        ("proxy ada:MADEUP@proxy.host:8080", "proxy ***@proxy.host:8080"),
         (r"C:\Users\Made Up\train.py", r"~\train.py"),
     ],
 )
@@ -66,6 +72,7 @@ def test_what_is_removed(text, kept):
         "time_to_first_token=0.3 seconds_per_token: 2 max_tokens=512 pad_token_id: 0",
         "These times end at the first token: ttft",
         "HF_TOKEN is not set",
+        "It begins 'password:' Expected a job's log",
         "Invalid token: expired, num_token=16 query_key=fused store_based_barrier_key:1",
         "KeyError: 'input_ids' in the forward pass: layer 3",
         "https://host/home/page and https://host:8000/v1/users/7 by ada@host",

@@ -33,12 +33,13 @@ _MEASUREMENT = re.compile(r"(?:\d{1,6}(?:\.\d+)?(?!\d)[\sx×,;)]*)+[a-zµ/]{0,3}
 # A value stands in brackets, as in SecretStr('a') or ['a', 'b']; in quotes; or before a space.
 _VALUE = (
     r"""(?:\w*[(\[](?P<bracketed>[^)\]\n]{1,2000})"""
-    r"""|b?\\?["'](?P<quoted>[^"'\n]*?)(?=\\?["']|$)|(?P<bare>[^\s"']+))"""
+    r"""|b?\\?["'](?P<quoted>(?! )[^"'\n]*?)(?=\\?["']|$)|(?P<bare>[^\s"']+))"""
 )
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80}+)"
 _NAMED_VALUES = [
     re.compile(rf"""{_NAME}(?=(?:\\?["']?\]?[ \t]*(?::|=>?)|[ \t]+\.{{3,}}+)[ \t]*{_VALUE})"""),
     re.compile(rf"""\(b?["']{_NAME}(?=["'], ?{_VALUE})"""),  # a header, as a pair
+    re.compile(rf"""{_NAME}(?=["'],\s*["']value["']: ?{_VALUE})"""),  # Kubernetes' variables
     re.compile(rf"""(?<![\w-])(?P<name>--[\w-]{{1,80}}+)(?=["',]*[ \t]+(?!--){_VALUE})"""),
     re.compile(
         rf"(?<![\w.-])(?P<name>[A-Z]+(?:_[A-Z\d]+){{1,9}}+)(?=\s+(?:is )?(?=\S*\d){_VALUE})"
@@ -71,6 +72,8 @@ _SECRETS = [
         rf"""\b(?:login|sshpass|mysql)\b[^\n]{{0,200}}?["' ]-p(?:{_GAP})?(?P<secret>[^\s"']+)""",
         rf"\b(?:wandb|huggingface-cli|auth){_GAP}login(?:{_GAP}--[\w-]+)*{_GAP}(?P<secret>\w{{6,}})",
         r"""\bauth=\w*\((?P<secret>[^)\n]+)""",
+        r"(?<![\w/:.@-])(?P<secret>[\w.-]{1,80}:[^\s/:@]{1,200})@[a-z][\w-]*(?:\.[\w-]+)*:\d",
+        r"/bot\d+:(?P<secret>[\w-]{30,})",
         r"hooks\.slack\.com/\w+/(?P<secret>[\w/]+)",
         rf"(?<![A-Za-z\d])(?P<secret>{'|'.join(_KNOWN_TOKENS)})",
     )
@@ -80,11 +83,12 @@ _FOLDER = r"""[^\s/\\"':;,()<>]+"""
 _STARTS_A_PATH = r"(?:(?<![\w./~*\]-])(?<!:(?=//))|(?<=file://)|(?<=\s-[IL]))"
 """The path of a URL is no folder."""
 _OWN_HOME = os.path.expanduser("~").rstrip("/")  # noqa: PTH111 (Path's raises if there is none)
+_SORTED = rf"(?:(?:/{_FOLDER})?/(?P<initial>\w)(?=/(?P=initial))|/[A-Z\d]+(?=/{_FOLDER}/))?"
+"""Clusters sort homes by initial, number or domain: /home/lab/a/ada, /home1/09123/ada."""
 _HOME_FORMS = [
-    # Clusters mount homes anywhere, and sort them by initial: /gpfs/home1/ada, /home/lab/a/ada.
-    rf"(?:/{_FOLDER}){{0,4}}?/(?:homes?\d*|Users)(?:(?:/{_FOLDER})?/(\w)(?=/\2))?/{_FOLDER}",
+    rf"(?:/{_FOLDER}){{0,4}}?/(?:[a-z]*homes?\d*|Users|user(?=/\w/)){_SORTED}/{_FOLDER}",
     rf"(?:/{_FOLDER}){{0,4}}?/(?:users/(?=[a-z])|home-){_FOLDER}(?=/)",
-    r"/root(?=/)",
+    rf"(?:/root|/u/{_FOLDER})(?=/)",
     *([rf"{re.escape(_OWN_HOME)}(?![\w.-])"] if _OWN_HOME.count("/") > 1 else []),
 ]
 _HOMES = [

@@ -2,10 +2,12 @@
 
 import copy
 import json
+import random
 import re
 import threading
 import warnings
 
+import numpy as np
 import pytest
 from samples import shared
 
@@ -221,7 +223,9 @@ def test_an_mlp_with_a_norm_across_it_is_not_said_to_keep_its_outputs():
         "meta",
     )
     found = sizes(model, torch.zeros(64, 512, dtype=torch.long))
-    assert {size["size"]: size["exact"] for size in found} == {683: False, 1001: True}
+    by_config = au.advise(config=model.config.to_dict(), gpu="h100").summary["sizes"]
+    for each in (found, by_config):
+        assert {size["size"]: size["exact"] for size in each} == {683: False, 1001: True}
 
 
 def test_helper_objects_and_a_cache_among_the_inputs_are_left_as_they_were():
@@ -232,12 +236,14 @@ def test_helper_objects_and_a_cache_among_the_inputs_are_left_as_they_were():
     class Helped(nn.Linear):
         def forward(self, x):
             self.helper.seen["inputs"].append(x)
+            self.noise.random(), self.counts.fill(1)
             return super().forward(x)
 
     model = Helped(8, 8)
-    model.helper = Helper()
+    model.helper, model.noise, model.counts = Helper(), random.Random(0), np.zeros(2)
     sizes(model, torch.zeros(4, 8))
-    assert model.helper.seen == {"inputs": []}
+    assert model.helper.seen == {"inputs": []} and not model.counts.any()
+    assert model.noise.random() == random.Random(0).random()
 
     model, ids = built(LLAMA).eval(), torch.zeros(1, 4, dtype=torch.long)
     cache = model(ids).past_key_values

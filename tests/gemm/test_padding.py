@@ -170,3 +170,11 @@ def test_the_copies_that_are_priced_are_those_that_are_made(family, monkeypatch)
         model(MANY_IDS[:1, :8]).logits.sum().backward()
     made = [e for e in profiler.events() if e.name == "aten::constant_pad_nd"]
     assert sum(len(e.input_shapes[0]) == 2 for e in made) == sum(times for _, times in priced)
+
+
+def test_no_gain_is_claimed_for_layers_that_a_fused_path_never_calls():
+    with torch.device("meta"):
+        model = nn.TransformerEncoderLayer(1024, 8, 2731, batch_first=True)
+        inputs = (torch.zeros(32, 512, 1024),)
+    assert au.pad(model, inputs, gpu="h100").left.reason.str.contains("fused path").all()
+    assert len(au.pad(model, inputs, gpu="h100", training=True).changes) == 2

@@ -172,7 +172,7 @@ def _growth(config: Config, changes: dict[str, int]) -> float:
 def _paddings(config: Config, padded: pd.DataFrame, seconds: float) -> list[dict[str, Any]]:
     """The sure paddings as candidates: changes to the config, of which the sequence is no part."""
     return [
-        {size.name: size.instead, "same_function": True}
+        {size.name: size.instead, "same_function": bool(size.exact)}
         | {"parameter_change": _growth(config, {size.name: size.instead})}
         | gains.as_speedup(size)
         | {"not_counted": size.not_counted, "seconds": seconds - size.saving}

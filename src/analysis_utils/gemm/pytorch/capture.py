@@ -84,6 +84,8 @@ def checked(model: Any) -> Any:
         return checked(model.module)
     if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
         raise InputError("The first FSDP hides the weights. Give the model before you wrap it.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("The model has lazy layers with no sizes yet. Call it once first.")
     compiled = dict(model.named_children()).get("_orig_mod")
     return model if compiled is None else checked(compiled)
 
@@ -131,7 +133,7 @@ def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Captu
         place = modules_text([recorder.place_of(error)]) or "its top level"
         cause = shorten(f"{type(error).__name__}: {error}".partition("\n")[0], 300).rstrip(".")
         raise InputError(f"The model failed in {place} ({cause}).") from error
-    layers, weights = linear_layers(model), list(stand_in.parameters())
+    layers, weights = linear_layers(model, training), list(stand_in.parameters())
     others = (module for path, module in stand_in.named_modules() if path not in layers)
     vectors = [w for module in others for w in module.parameters(recurse=False) if w.ndim == 1]
     return Capture(

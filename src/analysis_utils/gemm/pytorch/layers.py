@@ -12,6 +12,7 @@ from analysis_utils.gemm.pytorch.padded_linear import padded_linear, type_of_pro
 _ORDINARY = (torch.Tensor, nn.Parameter)
 _TRANSPOSED = ("transformers.pytorch_utils", "Conv1D.forward")
 """GPT-2's linear layer, whose weight has a column for each output."""
+_BYPASSED = "PyTorch's encoder has a fused path for inference, which never calls the layer"
 
 
 class Layer(NamedTuple):
@@ -22,9 +23,11 @@ class Layer(NamedTuple):
     """Why it cannot be padded; empty if it can."""
 
 
-def linear_layers(model: Any) -> dict[str, Layer]:
+def linear_layers(model: Any, training: bool) -> dict[str, Layer]:
     """By path, every module that calls itself a linear layer, be it plain or not."""
     found = {}
+    encoders = [m for m in model.modules() if isinstance(m, nn.TransformerEncoderLayer)]
+    bypassed = {layer for encoder in encoders if not training for layer in encoder.children()}
     for path, module in model.named_modules():
         names = ("nx", "nf") if is_transposed(module) else ("in_features", "out_features")
         sizes = [vars(module).get(name) for name in names]
@@ -34,7 +37,8 @@ def linear_layers(model: Any) -> dict[str, Layer]:
             sizes = list(weight.shape if is_transposed(module) else weight.shape[::-1])
         inputs, outputs = sizes
         if isinstance(inputs, int) and isinstance(outputs, int):
-            found[path] = Layer(module, inputs, outputs, _obstacle(module))
+            obstacle = _BYPASSED if module in bypassed else _obstacle(module)
+            found[path] = Layer(module, inputs, outputs, obstacle)
     return found
 
 

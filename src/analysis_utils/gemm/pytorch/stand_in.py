@@ -1,11 +1,13 @@
 """A model's stand-in on the meta device, where tensors have shapes and no values."""
 
 import copy
+import random
 import types
 from collections import OrderedDict, deque
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -15,6 +17,8 @@ from analysis_utils.gemm.read.operations import FIRST_MATRIX
 
 _FSDP2 = ("torch.distributed.fsdp", "torch.distributed._composable")
 _MOST_KEPT = 2**24
+_STATEFUL = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, np.ndarray)
+"""These copy themselves."""
 _DEEPEST, _LONGEST = 3, 10_000
 """A model may lead to its trainer and its data, which are not worth copying."""
 
@@ -90,7 +94,7 @@ class _Copier:
             self.known[id(value)] = _empty_like(value)
             self._states.append((self.known[id(value)], state))
             self._visit(state, depth if is_module else depth - 1)
-        else:
+        elif not isinstance(value, _STATEFUL) or getattr(value, "size", 0) > _MOST_KEPT:
             self.known[id(value)] = value
 
 
@@ -107,7 +111,7 @@ def _parts_of(value: Any) -> list[Any] | None:
 
 def _is_plain(value: Any) -> bool:
     """Whether all its state lies in its attributes, and a copy is as good as the object itself."""
-    kind = type(value)
+    kind: Any = type(value)
     return (
         hasattr(value, "__dict__")
         and kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)

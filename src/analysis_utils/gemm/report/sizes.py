@@ -28,8 +28,9 @@ ASSUMED = (
 )
 _ZEROS = (
     "Trained weights keep their outputs if each tensor with this size is padded with zeros, as in "
-    "F.pad(weight, (0, {extra})) for a last dimension. If one tensor holds a gate and then an up "
-    "projection, pad each half."
+    "F.pad(weight, (0, {extra})) for a last dimension. If one tensor holds both the gate and the "
+    "up projection, pad each half; where the two alternate, as in GPT-OSS, pad its end. Compare "
+    "the outputs afterwards."
 )
 
 

@@ -72,6 +72,8 @@ class Config:
     modules: dict[str, tuple[str, ...]]
     """For the sizes that can be padded, the paths of their modules in transformers, if known."""
     name: str
+    has_plain_mlp: bool
+    """Whether zeros are known to keep the MLP's outputs. Another family may have a norm inside."""
 
 
 def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> dict[str, Any]:
@@ -154,9 +156,8 @@ def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Config:
             f"{'tied' if model.tied else 'untied'}, with {model.kv_heads} key-value "
             "heads. Check the parameter count."
         )
-    return Config(
-        model, names, positions, notes, family.modules if family else {}, kind or "a model"
-    )
+    modules, is_plain = (family.modules, family.has_plain_mlp) if family else ({}, not kind)
+    return Config(model, names, positions, notes, modules, kind or "a model", is_plain)
 
 
 def _defaults(family: Family | None) -> dict[str, Any]:

@@ -46,7 +46,10 @@ def faster(workload: Workload, budget: float, paddings: dict[str, int]) -> list[
         is_likely = is_sure or row.merit >= settings.PROMISING
         is_exact = row.design == padded
         if is_likely and (row.merit >= settings.WORTHWHILE * to_beat or (is_exact and base.flaw)):
-            about = {"same_function": is_exact, "parameter_change": row.growth - 1}
+            about = {
+                "same_function": is_exact and workload.config.has_plain_mlp,
+                "parameter_change": row.growth - 1,
+            }
             rest = {"not_counted": row.not_counted, "seconds": row.seconds, "is_sure": is_sure}
             candidates.append(row.changes | about | gains.as_speedup(row) | rest)
     return candidates

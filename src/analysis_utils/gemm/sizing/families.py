@@ -36,6 +36,8 @@ class Family:
     positions: int = 0
     """The default length of a learned table of positions, if the family has one."""
     modules: Modules = field(default_factory=dict)
+    has_plain_mlp: bool = True
+    """False if a norm works across the MLP, and so would see added zeros."""
 
 
 def _experts(experts: int, active: int, **others: int) -> dict[str, int]:
@@ -48,7 +50,7 @@ _GPT2 = (768, 12, None, 50257, 12)
 
 FAMILIES = {
     "bert": Family((768, 12, 3072, 30522, 12), gated=False, tied=True, positions=512),
-    "bitnet": Family((2560, 20, 6912, 128256, 30), {"kv_heads": 5}),
+    "bitnet": Family((2560, 20, 6912, 128256, 30), {"kv_heads": 5}, has_plain_mlp=False),
     "deepseek_v3": Family(
         (7168, 128, 18432, 129280, 61),
         _LATENT | _experts(256, 8, expert_mlp=2048, shared_experts=1, dense_layers=3),

@@ -65,7 +65,8 @@ class Workload:
         found = {"sequence": Size(self.sequence_length, SEQUENCE)}
         for name in ("vocabulary", "mlp", "expert_mlp"):
             key, modules = self.config.names[name], self.config.modules.get(name, ())
-            found[name] = Size(getattr(model, name), key, model.tensor_parallel, True, modules)
+            exact = name == "vocabulary" or self.config.has_plain_mlp
+            found[name] = Size(getattr(model, name), key, model.tensor_parallel, exact, modules)
         return found
 
     @staticmethod
