@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 REMOVED = "***"
+LONGEST_SECRET = 4000
 
 # Names. A sure one always holds a secret. A doubtful one, such as model_key, does if its value
 # looks random.
@@ -31,24 +32,23 @@ _RANDOM = re.compile(r"(?=[A-Za-z\d]{7})(?:[A-Za-z]+\d|\d+[A-Za-z])|[A-Za-z\d]{1
 _MEASUREMENT = re.compile(r"(?:\d{1,6}(?:\.\d+)?(?!\d)[\sx×,;)]*)+[a-zµ/]{0,3}|None|null|")
 
 # A value stands in brackets, as in SecretStr('a') or ['a', 'b']; in quotes; or before a space.
-_VALUE = (
+_VALUE = re.compile(
     r"""(?:\w*[(\[](?P<bracketed>[^)\]\n]{1,2000})"""
     r"""|b?\\?["'](?P<quoted>(?! )[^"'\n]*?)(?=\\?["']|$)|(?P<bare>[^\s"']+))"""
 )
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80}+)"
-_NAMED_VALUES = [
-    re.compile(rf"""{_NAME}(?=(?:\\?["']?\]?[ \t]*(?::|=>?)|[ \t]+\.{{3,}}+)[ \t]*{_VALUE})"""),
-    re.compile(rf"""\(b?["']{_NAME}(?=["'], ?{_VALUE})"""),  # a header, as a pair
-    re.compile(rf"""{_NAME}(?=["'],\s*["']value["']: ?{_VALUE})"""),  # Kubernetes' variables
-    re.compile(rf"""(?<![\w-])(?P<name>--[\w-]{{1,80}}+)(?=["',]*[ \t]+(?!--){_VALUE})"""),
-    re.compile(
-        rf"(?<![\w.-])(?P<name>[A-Z]+(?:_[A-Z\d]+){{1,9}}+)(?=\s+(?:is )?(?=\S*\d){_VALUE})"
-    ),
+# Each of these ends where the name's value begins.
+_BEFORE_A_VALUE = [
+    re.compile(rf"""{_NAME}(?:\\?["']?\]?[ \t]*+(?::|=>?)|[ \t]++\.{{3,}}+)[ \t]*"""),
+    re.compile(rf"""\(b?["']{_NAME}["'], ?"""),  # a header, as a pair
+    re.compile(rf"""{_NAME}["'],\s*+["']value["']: ?"""),  # Kubernetes' variables
+    re.compile(r"""(?<![\w-])(?P<name>--[\w-]{1,80}+)["',]*+[ \t]++(?!--)"""),
+    re.compile(r"(?<![\w.-])(?P<name>[A-Z]++(?:_[A-Z\d]++){1,9}+)\s++(?:is )?(?=\S{0,80}\d)"),
 ]
 
 _KNOWN_TOKENS = [
-    r"(?:hf|api_org|gh[pousr]|github_pat|gsk|r8|npm|wandb_v1)_(?=\w*[A-Z\d])\w{20,}",
-    r"(?:sk|rk|pk|glpat|nvapi|pypi|xai|xox[a-z])[-_](?=[\w-]*[A-Z\d])[\w-]{16,}",
+    r"(?:hf|api_org|gh[pousr]|github_pat|gsk|r8|npm|wandb_v1)_(?=\w{0,40}[A-Z\d])\w{20,}",
+    r"(?:sk|rk|pk|glpat|nvapi|pypi|xai|xox[a-z])[-_](?=[\w-]{0,40}[A-Z\d])[\w-]{16,}",
     r"(?:AKIA|ASIA)[A-Z\d]{16}",
     r"(?:AIza|ya29\.)[\w-]{30,}",
     r"eyJ[\w-]{8,}(?:\.[\w-]*){1,2}",
@@ -61,18 +61,18 @@ _SECRETS = [
     re.compile(pattern)
     for pattern in (
         # A URL's user and password, then its query values.
-        r""":\\?/\\?/(?P<secret>[^\s/:]{1,80}:(?!\d+\\?/)[^\s"'<>]{1,200}|[^\s/"'<>]{1,500})@""",
+        r""":\\?/\\?/(?P<secret>[^\s/:]{1,80}:(?!\d+\\?/)[^\s"'<>]{1,100}|[^\s/"'<>]{1,500})@""",
         r"""[?&#][\w.%\[\]-]{1,80}+=(?P<secret>[^\s&#"'<>]*[^\s&#"'<>.,;:)])""",
         # Headers, whose values hold spaces.
         r"""(?i)(?:authorization|cookie)\\?["']?\]?[ \t]*[:=][ \t]*b?\\?["']?"""
         r"""(?P<secret>[^\n"'\\]*[^\s"'\\])""",
-        r"\b(?:[Bb]earer|Basic|Token)[ \t]+(?P<secret>(?=[\w.~+/-]*[\d=])[\w.~+/=-]{6,})",
+        r"\b(?:[Bb]earer|Basic|Token)[ \t]+(?P<secret>(?=[\w.~+/-]{0,80}[\d=])[\w.~+/=-]{6,})",
         # Commands that take a secret by position, or after a flag of one letter.
         rf"""(?<![\w-])(?:-u|--user)(?:=|{_GAP})(?P<secret>[^\s:"']+:[^\s"']+)""",
         rf"""\b(?:login|sshpass|mysql)\b[^\n]{{0,200}}?["' ]-p(?:{_GAP})?(?P<secret>[^\s"']+)""",
         rf"\b(?:wandb|huggingface-cli|auth){_GAP}login(?:{_GAP}--[\w-]+)*{_GAP}(?P<secret>\w{{6,}})",
         r"""\bauth=\w*\((?P<secret>[^)\n]+)""",
-        r"(?<![\w/:.@-])(?P<secret>[\w.-]{1,80}:[^\s/:@]{1,200})@[a-z][\w-]*(?:\.[\w-]+)*:\d",
+        r"(?<![\w/:.@-])(?P<secret>[\w.-]{1,80}:[^\s/:@]{1,200})@[a-z][\w-]{0,80}(?:\.[\w-]+){0,9}:\d",
         r"/bot\d+:(?P<secret>[\w-]{30,})",
         r"hooks\.slack\.com/\w+/(?P<secret>[\w/]+)",
         rf"(?<![A-Za-z\d])(?P<secret>{'|'.join(_KNOWN_TOKENS)})",
@@ -174,14 +174,25 @@ def _spans(text: str) -> list[_Span]:
     for patterns, stand_in in ((_SECRETS, REMOVED), (_HOMES, "~")):
         for pattern in patterns:
             spans += [_Span(*found.span("secret"), stand_in) for found in pattern.finditer(text)]
-    for pattern in _NAMED_VALUES:
-        for found in pattern.finditer(text):
-            value = next(way for way in ("bracketed", "quoted", "bare") if found[way] is not None)
-            before = text[max(found.start("name") - 8, 0) : found.start("name")]
-            # The word before may belong to the name, as in "first token" and "API key".
-            if not before.endswith(("?", "&")) and is_secret(before + found["name"], found[value]):
-                spans.append(_Span(*found.span(value), REMOVED))
+    for pattern in _BEFORE_A_VALUE:
+        spans += _values_of_secret_names(text, pattern)
     return [span for span in spans if not _is_removed(text[span.start : span.end])]
+
+
+def _values_of_secret_names(text: str, pattern: re.Pattern[str]) -> list[_Span]:
+    spans, done = [], 0
+    for found in pattern.finditer(text):
+        # The word before may belong to the name, as in "first token" and "API key".
+        before = text[max(found.start("name") - 8, 0) : found.start("name")]
+        name, is_in_a_url = before + found["name"], before.endswith(("?", "&"))
+        if found.end() < done or is_in_a_url or not may_name_a_secret(name):
+            continue
+        if value := _VALUE.match(text, found.end(), found.end() + LONGEST_SECRET):
+            way = value.lastgroup or 0
+            if is_secret(name, value[way]):
+                spans.append(_Span(*value.span(way), REMOVED))
+                done = value.end()
+    return spans
 
 
 def _is_removed(part: str) -> bool:

@@ -4,9 +4,8 @@ import math
 import re
 from collections.abc import Iterable
 
-from analysis_utils.privacy import redact
+from analysis_utils.privacy import LONGEST_SECRET, redact
 
-_LONGEST_SECRET = 4000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -90,7 +89,7 @@ def sentences(*parts: str) -> str:
 
 def shorten(text: str, width: int = 60) -> str:
     """For quoting. Secrets go first, since the part of one that a cut leaves may not be known."""
-    return cut(redact(text[: width + _LONGEST_SECRET]), width)
+    return cut(redact(text[: width + LONGEST_SECRET]), width)
 
 
 def cut(text: str, width: int) -> str:
