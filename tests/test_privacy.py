@@ -59,6 +59,12 @@ TAIL = "MADEUP" * 6
             "{'name': 'WANDB_API_KEY', 'value': '***'}",
         ),
         ("proxy ada:MADEUP@proxy.host:8080", "proxy ***@proxy.host:8080"),
+        (rf"'token\nhf_{TAIL}\n/home/ada/a.pt'", r"'token\n***\n~/a.pt'"),
+        ("api_key: str = 'MADEUP'", "api_key: str = '***'"),
+        (
+            "aws configure set aws_secret_access_key MADEUP",
+            "aws configure set aws_secret_access_key ***",
+        ),
         (r"C:\Users\Made Up\train.py", r"~\train.py"),
     ],
 )
@@ -137,3 +143,10 @@ def test_a_price_is_found_under_either_spelling():
     for name in ("https://example.invalid/a?key=MADEUP4", run.table.group[0]):
         groups = au.analyse(run, price={name: 2}).groups
         assert groups.cost_per_thousand.notna().sum() == 1
+
+
+def test_a_columns_name_is_cleaned_before_it_becomes_an_operation(write):
+    text = "m,n,k,/home/ada/a_ms,/home/eve/a_ms\n512,512,512,1.5,2.5\n"
+    table = au.load(write(text)).table
+    assert table.seconds.tolist() == pytest.approx([1.5e-3, 2.5e-3]) and table.op.nunique() == 2
+    assert not table.op.str.contains("ada|eve").any()

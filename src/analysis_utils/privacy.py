@@ -39,9 +39,10 @@ _VALUE = re.compile(
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80}+)"
 # Each of these ends where the name's value begins.
 _BEFORE_A_VALUE = [
-    re.compile(rf"""{_NAME}(?:\\?["']?\]?[ \t]*+(?::|=>?)|[ \t]++\.{{3,}}+)[ \t]*"""),
+    re.compile(rf"""{_NAME}(?:\\?["']?\]?[ \t]*+(?:: ?str ?=|:|=>?)|[ \t]++\.{{3,}}+)[ \t]*"""),
     re.compile(rf"""\(b?["']{_NAME}["'], ?"""),  # a header, as a pair
     re.compile(rf"""{_NAME}["'],\s*+["']value["']: ?"""),  # Kubernetes' variables
+    re.compile(rf"configure set {_NAME} ++"),
     re.compile(r"""(?<![\w-])(?P<name>--[\w-]{1,80}+)["',]*+[ \t]++(?!--)"""),
     re.compile(r"(?<![\w.-])(?P<name>[A-Z]++(?:_[A-Z\d]++){1,9}+)\s++(?:is )?(?=\S{0,80}\d)"),
 ]
@@ -72,7 +73,7 @@ _SECRETS = [
         rf"""\b(?:login|sshpass|mysql)\b[^\n]{{0,200}}?["' ]-p(?:{_GAP})?(?P<secret>[^\s"']+)""",
         rf"\b(?:wandb|huggingface-cli|auth){_GAP}login(?:{_GAP}--[\w-]+)*{_GAP}(?P<secret>\w{{6,}})",
         r"""\bauth=\w*\((?P<secret>[^)\n]+)""",
-        r"(?<![\w/:.@-])(?P<secret>[\w.-]{1,80}:[^\s/:@]{1,200})@[a-z][\w-]{0,80}(?:\.[\w-]+){0,9}:\d",
+        r"(?<![\w/:.@-])(?P<secret>[\w.-]{1,80}:[^\s/:@]{1,200})@[a-z][\w-]{0,80}(?:\.[\w-]+){0,9}(?::\d|/)",
         r"/bot\d+:(?P<secret>[\w-]{30,})",
         r"hooks\.slack\.com/\w+/(?P<secret>[\w/]+)",
         rf"(?<![A-Za-z\d])(?P<secret>{'|'.join(_KNOWN_TOKENS)})",
@@ -160,7 +161,10 @@ def _marked(parts: dict[str, tuple[str, list[str]]]) -> dict[str, str]:
 def _split(text: str) -> tuple[str, list[str]]:
     """The redacted text, and the parts that were removed."""
     kept, removed, done = [], [], 0
-    for start, end, stand_in in sorted(_spans(text), key=lambda span: (span.start, -span.end)):
+    # In a repr, "\\n" parts two words as a line's end does. In a Windows path it does not.
+    readings = {text, re.sub(r"\\[nrt]", " \n", text)}
+    spans = [span for reading in readings for span in _spans(reading)]
+    for start, end, stand_in in sorted(spans, key=lambda span: (span.start, -span.end, span)):
         if start >= done:
             kept += [text[done:start], stand_in]
         if end > done:

@@ -261,3 +261,16 @@ def test_a_fused_gate_follows_its_mlp_and_a_head_size_is_no_size_of_the_input():
     assert "pad each half" in by_size[4099].detail and "head size" in by_size[100].detail
     changes = au.pad(model, inputs, gpu="h100").changes.set_index("size").instead
     assert changes[8198] == 2 * changes[4099] == 2 * by_size[4099].numbers["instead"]
+
+
+def test_a_fused_gate_is_known_without_a_config():
+    class Gated(nn.Sequential):
+        def forward(self, x):
+            gate, up = self[0](x).chunk(2, -1)
+            return self[1](gate * up)
+
+    with torch.device("meta"):
+        model, x = Gated(nn.Linear(1024, 2 * 3413), nn.Linear(3413, 1024)), torch.zeros(8192, 1024)
+    advice = au.advise(model=model, inputs=(x,), gpu="h100")
+    assert [(size["size"], size["instead"]) for size in advice.summary["sizes"]] == [(3413, 3456)]
+    assert "6,826 to 6,912" in advice.findings[0]

@@ -12,7 +12,7 @@ import pandas as pd
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source, check_size
-from analysis_utils.privacy import hidden_cells, may_name_a_secret
+from analysis_utils.privacy import hidden_cells, may_name_a_secret, redacted_names
 from analysis_utils.runs import Note, remark_of
 
 IsHeader = Callable[[list[str]], bool]
@@ -40,6 +40,10 @@ class Table:
     footer: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        # Readers make labels of a column's words. The mark goes first, since a unit comes last.
+        if private := redacted_names(self.cells.columns.astype(str)):
+            names = {old: "#{2} {0}".format(*new.rpartition(" #")) for old, new in private.items()}
+            self.cells = self.cells.rename(columns=names)
         # Once a column such as api_key has become the groups' names, nothing shows what they are.
         for name in filter(may_name_a_secret, self.cells.columns.astype(str)):
             texts = self.cells[name].map(str, na_action="ignore")

@@ -1,5 +1,6 @@
 """A PyTorch model as a table of priced calls."""
 
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -67,6 +68,15 @@ class CapturedModel(PricedModel):
         modules = [(module,) if module else () for module in found.module]
         return calls.table(found.assign(layer=layer, op=op, modules=modules))
 
+    @cached_property
+    def _mlp_sizes(self) -> set[int]:
+        """Those that the config names, and any h between layers from d to 2h and from h to d."""
+        shapes = {(layer.inputs, layer.outputs) for layer in self.captured.layers.values()}
+        found = {
+            h for h, d in shapes if h != d and (d, 2 * h) in shapes and (2 * h, d) not in shapes
+        }
+        return found | {size for size, key in self.keys.items() if key in _MLP_KEYS}
+
     @property
     def advised(self) -> dict[int, int]:
         """The new value of each size to change, and of each weight's size that follows from one."""
@@ -82,7 +92,7 @@ class CapturedModel(PricedModel):
         if value not in self.captured.weight_sizes:
             return Size(value)
         key = self.keys.get(value, "")
-        if not key and value % 2 == 0 and self.keys.get(value // 2) in _MLP_KEYS:
+        if not key and value % 2 == 0 and value // 2 in self._mlp_sizes:
             return self._size(value // 2)  # a gate and an up projection in one weight
         # A norm across an MLP would see the added zeros.
         is_normed = key not in KEYS["vocabulary"] and value in self.captured.scale_sizes

@@ -71,6 +71,8 @@ def _size_finding(model: CapturedModel, size: Any, plan: padding.Plan | None) ->
     recipe = ""
     if not size.exact:
         recipe = "It is a size of the weights, and zeros may not keep a trained model's outputs."
+        if model.advised.get(2 * size.size) == 2 * size.instead:
+            recipe += f" Change {2 * size.size:,} to {2 * size.instead:,} with it."
         if size.size in model.captured.output_sizes:
             recipe = size_words.cut_the_logits(size.size, "If it counts classes or tokens, cut")
     by_pad = padding.what_pad_does(plan, size.size) if plan else ""
