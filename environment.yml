@@ -4,11 +4,14 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
+  - anywidget>=0.9
   - charset-normalizer>=3.4
   - click>=8.2
   - ipykernel>=6.29
   - ipywidgets>=8.1
   - itables>=2.7
+  - jinja2>=3.1
+  - jupyter_client>=8
   - jupyterlab>=4.2
   - matplotlib-base>=3.9
   - msgspec>=0.19

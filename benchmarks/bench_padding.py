@@ -6,8 +6,9 @@ import statsmodels.formula.api as smf
 from measuring import SHARED, header, row
 
 from analysis_utils import gemm
+from analysis_utils.advice import copies
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.sizing import calls, copies
+from analysis_utils.gemm.sizing import calls
 from analysis_utils.gemm.sizing.prices import ProfilePrices
 
 TIMINGS = SHARED / "corpus" / "scattered" / "padded_with_copies_a100.csv"

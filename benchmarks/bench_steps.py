@@ -8,11 +8,11 @@ from measuring import SHARED, header, row
 from scipy.optimize import minimize_scalar
 
 from analysis_utils import gemm
+from analysis_utils.advice.configs.read import from_config
+from analysis_utils.advice.configs.workload import Workload
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.sizing.configs import from_config
 from analysis_utils.gemm.sizing.prices import ProfilePrices
 from analysis_utils.gemm.sizing.step import step_of
-from analysis_utils.gemm.sizing.workload import Workload
 
 
 def workload(run, gpu, layers, vocabulary, **how):

@@ -25,7 +25,9 @@ def draw_causes(canvas):
 
 
 if __name__ == "__main__":
-    png = style.render("The largest power of two that divides a size sets its speed", draw, 3.2)
+    png = style.figure(
+        "", "The largest power of two that divides a size sets its speed", draw, 3.2
+    ).png()
     Path(__file__).with_name("headline.png").write_bytes(png)
-    png = style.render("Two causes in cutlass-sweep", draw_causes, 3.2)
+    png = style.figure("", "Two causes in cutlass-sweep", draw_causes, 3.2).png()
     Path(__file__).with_name("causes.png").write_bytes(png)

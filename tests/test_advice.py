@@ -5,8 +5,8 @@ from click.testing import CliRunner
 from samples import analysed, h200
 
 import analysis_utils as au
+from analysis_utils.advice.configs.read import from_config
 from analysis_utils.cli import main
-from analysis_utils.gemm.sizing.configs import from_config
 
 GPT2 = {"n_embd": 768, "n_head": 12, "n_layer": 12, "vocab_size": 50257, "n_positions": 1024}
 LLAMA = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}

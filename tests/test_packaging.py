@@ -15,7 +15,9 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 def test_conda_and_pip_ask_for_the_same_packages():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     conda = yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"]
-    assert set(declared) <= {str(line).replace("matplotlib-base", "matplotlib") for line in conda}
+    assert set(declared) <= {
+        str(line).replace("matplotlib-base", "matplotlib").replace("_", "-") for line in conda
+    }
     pinned = re.findall(r"^([\w-]+)==", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
     assert {line.partition(">")[0] for line in declared} <= set(pinned)
 

@@ -4,11 +4,12 @@
 >>> au.analyse(au.load("cutlass-sweep")).summary["findings"]  # doctest: +SKIP
 """
 
+from analysis_utils.advice import advise, pad
 from analysis_utils.batching.reports import batch
 from analysis_utils.comparing import compare
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.advice import advise, pad
-from analysis_utils.kinds import analyse, load
+from analysis_utils.kinds import analyse
+from analysis_utils.loading import load
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.runs import Run
 

@@ -14,73 +14,52 @@ from typing import Any
 import click
 
 from analysis_utils import gemm, wording
+from analysis_utils.advice import advise
 from analysis_utils.batching.reports import batch
 from analysis_utils.comparing import THRESHOLD, compare
 from analysis_utils.errors import InputError
 from analysis_utils.files.outputs import check_output, replacing, to_csv
 from analysis_utils.files.paths import NOTEBOOKS
 from analysis_utils.files.sources import check_rereadable
-from analysis_utils.gemm.advice import advise
-from analysis_utils.kinds import KINDS, analyse, load
+from analysis_utils.kinds import KINDS, analyse
+from analysis_utils.loading import load
+from analysis_utils.options import ANALYSING, READING, Option, check_kind, of_kind, picked
+from analysis_utils.privacy import redact
 from analysis_utils.report.analysis import Analysis
 
 Command = Callable[..., None]
 
-_READING = {
-    "order": click.option(
-        "--order",
-        type=click.Choice(["pytorch", "cutlass"], case_sensitive=False),
-        help="GEMM logs: whether AxBxC is m, k, n (pytorch) or m, n, k (cutlass). "
-        "Detected by default.",
-    ),
-    "columns": click.option(
-        "--columns", metavar="m=NAME,...", help="GEMM tables: which column is which."
-    ),
-    "group": click.option("--group", metavar="A[,B]", help="Latency: the columns to group by."),
-    "phases": click.option(
-        "--phases", metavar="A,B", help="Latency: the columns that add up to a request."
-    ),
-    "unit": click.option(
-        "--unit",
-        metavar="s|ms|us|ns|tflops|gflops",
-        help="Tables: the unit of timings that state none.",
-    ),
-    "pattern": click.option(
-        "--pattern",
-        metavar="REGEX",
-        help="Any other log of GEMMs: a regular expression with named groups such as m and tflops.",
-    ),
-}
-_READING["kind"] = click.option(
-    "--kind",
-    type=click.Choice(list(KINDS)),
-    help="Where the content leaves it open. With ring, traces are read as waits between ranks.",
+_READING_GEMM = of_kind("gemm", READING)
+_NOTEBOOK = click.option(
+    "--notebook",
+    type=Path,
+    metavar="FILE",
+    help="Your own notebook, in place of the bundled one. `init` writes copies to start from.",
 )
-_READING_GEMM = {name: _READING[name] for name in ("order", "columns", "unit", "pattern")}
-_ANALYSING = {
-    "tile": click.option("--tile", metavar="MxN", help="GEMM: pin the tile, as in 256x128."),
-    "sms": click.option("--sms", type=int, help="GEMM: pin the number of SMs."),
-    "ranks_per_node": click.option("--ranks-per-node", type=int, help="Ring: 8 by default."),
-    "price": click.option("--price", metavar="GROUP=1.5,...", help="Latency: hourly prices."),
-    "gpu": click.option(
-        "--gpu",
-        metavar="NAME_OR_FILE",
-        help="Traces: the profile to use, such as h100. By default, that of the trace's GPU.",
-    ),
-}
 
 
-def _with(*option_groups: dict[str, Any]) -> Callable[[Command], Command]:
+def _flags(*options: Option) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
-        for option in reversed([option for group in option_groups for option in group.values()]):
-            command = option(command)
+        for option in reversed(options):
+            kind: Any = int if option.is_a_count else str
+            if option.choices:
+                kind = click.Choice(option.choices, case_sensitive=False)
+            flag = click.option(
+                option.flag, type=kind, metavar=option.value or None, help=option.help
+            )
+            command = flag(command)
         return command
 
     return decorate
 
 
-def _only(group: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in group}
+def _export(notebook: Path, parameters: dict[str, Any], inputs: list[Path], output: Path) -> None:
+    from analysis_utils.report.export import export
+
+    check_output(output, [*inputs, notebook])
+    check_rereadable(inputs)
+    export(notebook, parameters, output)
+    click.echo(f"Wrote {output}", err=True)
 
 
 class _Commands(click.Group):
@@ -120,27 +99,25 @@ def main() -> None:
 @main.command()
 @click.argument("run")
 @click.option("-o", "--output", type=Path, default="report.html", show_default=True)
-@_with(_READING, _ANALYSING)
-def report(run: str, output: Path, **options: Any) -> None:
+@_NOTEBOOK
+@_flags(*READING, *ANALYSING)
+def report(run: str, output: Path, notebook: Path | None, **options: Any) -> None:
     """Write the report on RUN as one self-contained HTML file."""
     # Loading here refuses bad input at once, before a kernel has started.
-    files = load(run, **_only(_READING, options)).files
-    check_output(output, files)
-    check_rereadable(files)
-    from analysis_utils.report.export import export
-
-    export("report.ipynb", {"run": run} | options, output)
-    click.echo(f"Wrote {output}", err=True)
+    loaded = load(run, **picked(options, READING))
+    check_kind(loaded.kind, picked(options, ANALYSING))
+    notebook = notebook or NOTEBOOKS / KINDS[loaded.kind].notebook
+    _export(notebook, {"run": run} | options, [*loaded.files], output)
 
 
 @main.command()
 @click.argument("run")
 @click.option("--json", "as_json", is_flag=True, help="Print every number, as JSON.")
 @click.option("--check", is_flag=True, help="Exit with status 1 if the run shows a fault.")
-@_with(_READING, _ANALYSING)
+@_flags(*READING, *ANALYSING)
 def summary(run: str, as_json: bool, check: bool, **options: Any) -> None:
     """Print the findings on RUN, without starting a kernel."""
-    analysis = analyse(load(run, **_only(_READING, options)), **_only(_ANALYSING, options))
+    analysis = analyse(load(run, **picked(options, READING)), **picked(options, ANALYSING))
     _print(analysis, as_json)
     if check and analysis.has_fault:
         sys.exit(1)
@@ -168,7 +145,7 @@ def _print_wrapped(text: str, subsequent_indent: str = "") -> None:
 @main.command()
 @click.argument("run")
 @click.option("-o", "--output", type=Path, help="A .csv or .parquet file. [default: CSV on stdout]")
-@_with(_READING)
+@_flags(*READING)
 def table(run: str, output: Path | None, **options: Any) -> None:
     """Write the tidy table of RUN, one row per measurement."""
     loaded = load(run, **options)
@@ -211,37 +188,33 @@ def table(run: str, output: Path | None, **options: Any) -> None:
 @click.option("--layout", help="The layout, if the run has several.")
 @click.option("--device", help="The device, if the run has several.")
 @click.option("--json", "as_json", is_flag=True, help="Print every number, as JSON.")
-@_with(_READING_GEMM)
+@_flags(*_READING_GEMM)
 def advise_command(run: str | None, as_json: bool, output: Path | None, **question: Any) -> None:
     """Propose faster sizes for a shape or a model, from the timings in RUN or a GPU's profile."""
-    reading = {name: question.pop(name) for name in _READING_GEMM}
+    reading = {option.name: question.pop(option.name) for option in _READING_GEMM}
     if run is None and (given_flags := [f"--{name}" for name in reading if reading[name]]):
         raise InputError(
             f"{wording.listing(given_flags)} would say how to read a run, but none is given."
         )
-    loaded = None if run is None else load(run, kind="gemm", **reading)
+    loaded = None if run is None else load(run, **reading)
     advice = advise(loaded, **question)
     if output:
-        from analysis_utils.report.export import export
-
         named = [Path(name) for name in (question["config"], question["gpu"]) if name]
         files = [
             *(loaded.files if loaded else ()),
             *(p for p in named if p.exists() and not p.is_dir()),
         ]
-        check_output(output, files)
-        check_rereadable(files)
         given = {name: value for name, value in question.items() if value is not None}
         main_ones = {name: given.pop(name, None) for name in ("gpu", "config", "shape", "training")}
-        export("advise.ipynb", {"run": run, "options": given} | main_ones | reading, output)
-        click.echo(f"Wrote {output}", err=True)
+        parameters = {"run": run, "options": given} | main_ones | reading
+        _export(NOTEBOOKS / "advise.ipynb", parameters, files, output)
     click.echo(json.dumps(advice.summary, indent=2, allow_nan=False) if as_json else repr(advice))
 
 
 @main.command("fit")
 @click.argument("run")
 @click.option("-o", "--output", type=Path, required=True, help="The profile to write, as JSON.")
-@_with(_READING_GEMM, {name: _ANALYSING[name] for name in ("tile", "sms")})
+@_flags(*_READING_GEMM, *of_kind("gemm", ANALYSING))
 def fit_command(run: str, output: Path, tile: str | None, sms: int | None, **reading: Any) -> None:
     """Make a profile of your own from the GEMM timings in RUN, for advise --gpu."""
     loaded = load(run, kind="gemm", **reading)
@@ -268,7 +241,7 @@ def fit_command(run: str, output: Path, tile: str | None, sms: int | None, **rea
 @click.option("--dtype", help="The data type. [default: the run's, or bfloat16]")
 @click.option("--device", default="cuda", show_default=True, help="Also cuda:1 and so on, or cpu.")
 @click.option("--repeats", type=click.IntRange(1, 1000), default=2, show_default=True)
-@_with(_READING_GEMM)
+@_flags(*_READING_GEMM)
 def measure_command(
     run: str | None,
     output: Path,
@@ -279,14 +252,14 @@ def measure_command(
     **options: Any,
 ) -> None:
     """Time every combination of some sizes, or what the analysis of RUN left open."""
-    from analysis_utils.gemm.pytorch import plan
-    from analysis_utils.gemm.pytorch.measure import measure
+    from analysis_utils.advice.pytorch import plan
+    from analysis_utils.advice.pytorch.measure import measure
 
     ranges = {name: options[name] for name in ("batch", "m", "n", "k") if options[name]}
     if (ranges or contiguous) if run else not ranges.keys() >= {"m", "n", "k"}:
         raise InputError("Give either a run, or all of --m, --n and --k.")
     if run:
-        loaded = load(run, kind="gemm", **_only(_READING_GEMM, options))
+        loaded = load(run, **picked(options, _READING_GEMM))
         check_output(output, loaded.files)
         planned = plan.of_a_run(loaded, dtype)
     else:
@@ -309,7 +282,7 @@ def _say(text: str) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print every number, as JSON.")
 @click.option("--check", is_flag=True, help="Exit with status 1 on a regression.")
 @click.option("--threshold", default=THRESHOLD, show_default=True, help="The slowdown that counts.")
-@_with(_READING)
+@_flags(*READING)
 def compare_command(
     baseline: str,
     run: str,
@@ -322,15 +295,8 @@ def compare_command(
     """Say what changed from BASELINE to RUN."""
     comparison = compare(load(baseline, **options), load(run, **options), threshold=threshold)
     if output:
-        from analysis_utils.report.export import export
-
-        check_output(output, comparison.run.files)
-        check_rereadable(comparison.run.files)
-        export(
-            "compare.ipynb",
-            {"baseline": baseline, "run": run, "threshold": threshold} | options,
-            output,
-        )
+        parameters = {"baseline": baseline, "run": run, "threshold": threshold} | options
+        _export(NOTEBOOKS / "compare.ipynb", parameters, [*comparison.run.files], output)
     _print(comparison, as_json)
     if check and comparison.has_fault:
         sys.exit(1)
@@ -341,7 +307,8 @@ def compare_command(
 @click.option("-o", "--output", type=Path, metavar="FOLDER", default="reports", show_default=True)
 @click.option("-j", "--jobs", type=click.IntRange(1), help="Local processes. [default: up to 8]")
 @click.option("--scheduler", metavar="ADDRESS", help="Build the reports on this Dask cluster.")
-@_with(_READING, _ANALYSING)
+@_NOTEBOOK
+@_flags(*READING, *ANALYSING)
 def batch_command(
     runs: tuple[str, ...], output: Path, jobs: int | None, scheduler: str | None, **options: Any
 ) -> None:
@@ -351,6 +318,8 @@ def batch_command(
 
     with on_dask(scheduler) if scheduler else nullcontext() as executor:
         outcomes = batch(runs, output, executor=executor, jobs=jobs, **options)
+    for outcome in outcomes[outcomes.unused != ""].itertuples():
+        _say(f"Note: {redact(outcome.run)} was read without {outcome.unused}, which it cannot use.")
     for error in outcomes.error.dropna():
         _say(f"Error: {error}")
     click.echo(f"{tally(outcomes.status.tolist())} See {output / INDEX}", err=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from html import escape
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _LEFT = 'style="text-align:left"'
+_LONG_WORD = re.compile(r"\S{24}")
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ def titled_bullets(items: Iterable[tuple[str, str]]) -> str:
 def table(frame: pd.DataFrame) -> str:
     head = "".join(f"<th {_LEFT}>{_cell(name)}</th>" for name in frame.columns)
     # On a narrow screen, each cell shows its own label.
-    starts = [f'<td {_LEFT} data-label="{escape(str(name))}">' for name in frame.columns]
-    body = "".join(_row(starts, cells) for cells in frame.itertuples(index=False))
+    labels = [escape(str(name)) for name in frame.columns]
+    body = "".join(_row(labels, cells) for cells in frame.itertuples(index=False))
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
 
@@ -66,8 +68,12 @@ def _list(items: Iterable[str]) -> str:
     return "<ul>" + "".join(f"<li>{item}</li>" for item in items) + "</ul>"
 
 
-def _row(starts: list[str], cells: Iterable[object]) -> str:
-    tags = (f"{start}{_cell(value)}</td>" for start, value in zip(starts, cells, strict=True))
+def _row(labels: list[str], cells: Iterable[object]) -> str:
+    tags = []
+    for label, value in zip(labels, cells, strict=True):
+        # A long word, such as a module's path, may break anywhere. A number never does.
+        style = ' class="long"' if _LONG_WORD.search(cell_text(value)) else ""
+        tags.append(f'<td {_LEFT}{style} data-label="{label}">{_cell(value)}</td>')
     return f"<tr>{''.join(tags)}</tr>"
 
 

@@ -139,6 +139,8 @@ def without_secrets(run: Run) -> Run:
 class Finding:
     """One conclusion about a run."""
 
+    key: str
+    """What sort of finding it is, such as "misalignment". Keys stay when sentences are reworded."""
     title: str
     """A sentence that can stand alone, without its full stop."""
     detail: str = ""

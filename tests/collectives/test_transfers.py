@@ -7,7 +7,7 @@ from samples import FIXTURES, analysed, shared
 from simulate_job import save
 
 import analysis_utils as au
-from analysis_utils.collectives.report import next_steps
+from analysis_utils.collectives.analysis import next_steps
 
 
 @pytest.mark.parametrize(

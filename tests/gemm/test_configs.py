@@ -8,10 +8,10 @@ from click.testing import CliRunner
 from samples import analysed, shared
 
 import analysis_utils as au
+from analysis_utils.advice.configs.families import FAMILIES
+from analysis_utils.advice.configs.read import from_config, read_config
+from analysis_utils.advice.configs.transformer import Gemm
 from analysis_utils.cli import main
-from analysis_utils.gemm.sizing.configs import from_config, read_config
-from analysis_utils.gemm.sizing.families import FAMILIES
-from analysis_utils.gemm.sizing.transformer import Gemm
 
 GPT2 = {"model_type": "gpt2"}
 
@@ -25,7 +25,7 @@ def gemms(config, split=1):
 
 
 def test_every_public_config_is_counted_right_or_refused(monkeypatch):
-    monkeypatch.setitem(sys.modules, "analysis_utils.gemm.pytorch.capture", None)
+    monkeypatch.setitem(sys.modules, "analysis_utils.advice.pytorch.capture", None)
     folder, refused = shared("corpus/configs"), {}
     for name, count in json.loads((folder / "PARAMETERS.json").read_text()).items():
         try:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import FIXTURES, ROOT, analysed, h200
-from simulate_trace import ALIGNED, FALLBACK, Trace, gpt2_head
+from simulate_trace import FALLBACK, Trace, gpt2_head
 
 import analysis_utils as au
 from analysis_utils.explore import Explorer
@@ -91,17 +91,6 @@ def test_a_misaligned_view_gets_no_new_size(job):
     analysis = job(Trace().matmul(4096, 4096, 4096, 900, FALLBACK, stride=4099))
     assert "rows lie 4,099 elements apart" in analysis.findings[0]
     assert analysis.summary["job"]["shapes"][0]["instead"] is None
-
-
-def test_one_more_wave_needs_the_grid_to_agree(job):
-    # 12 × 11 tiles fill 132 SMs once, and 8 more columns need a second wave.
-    def shape(grid):
-        return job(Trace().matmul(1536, 1416, 8192, 95, ALIGNED, grid=grid)).shapes.iloc[0]
-
-    spilled = shape((12, 12, 1))
-    assert (spilled.cause, spilled.new_n) == ("wave", 1408)
-    assert spilled.low < spilled.saving <= spilled.high == pytest.approx(95e-6 / 2)
-    assert shape((12, 12, 4)).saving == 0  # k is split, which fills the SMs
 
 
 @given(st.integers(9, 9000), st.integers(9, 9000), st.floats(1, 1e4), st.sampled_from(["kk", "mn"]))

@@ -12,11 +12,11 @@ from samples import shared
 from simulate_trace import FALLBACK, Trace
 
 import analysis_utils as au
+from analysis_utils.advice import pytorch as package
+from analysis_utils.advice.pytorch import plan
 from analysis_utils.cli import main
-from analysis_utils.gemm import pytorch as package
 from analysis_utils.gemm.model.profiles import for_device
-from analysis_utils.gemm.pytorch import plan
-from analysis_utils.gemm.report.sizes import measure_command
+from analysis_utils.gemm.sizing.words import measure_command
 
 needs_torch = pytest.mark.skipif(
     not find_spec("torch"), reason="PyTorch is optional: pip install torch"
@@ -58,7 +58,7 @@ def test_a_sweep_is_shuffled_and_loads_with_no_option(measure, output):
 def test_what_runs_is_what_the_row_says(tmp_path, contiguous, strides, bias):
     import torch
 
-    from analysis_utils.gemm.pytorch.device import Device
+    from analysis_utils.advice.pytorch.device import Device
 
     device, shape = Device("cpu"), plan.Shape(3, 5, 6, 7, "bfloat16", contiguous, strides, bias)
     with torch.profiler.profile(record_shapes=True) as profiler:
@@ -72,7 +72,7 @@ def test_what_runs_is_what_the_row_says(tmp_path, contiguous, strides, bias):
 
 @needs_torch
 def test_it_resumes_after_ctrl_c(measure, output, monkeypatch):
-    from analysis_utils.gemm.pytorch.device import Device
+    from analysis_utils.advice.pytorch.device import Device
 
     left, real = iter(range(5)), Device.time
 
@@ -122,7 +122,7 @@ def test_other_files_and_devices_are_refused(measure, output):
 
 def test_without_pytorch_one_message_says_what_to_install(measure, monkeypatch, output):
     monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.delitem(sys.modules, "analysis_utils.gemm.pytorch.device", raising=False)
+    monkeypatch.delitem(sys.modules, "analysis_utils.advice.pytorch.device", raising=False)
     monkeypatch.delattr(package, "device", raising=False)
     result = measure(*SWEEP)
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
@@ -213,7 +213,7 @@ def test_the_plan_for_a_trace_replays_strides_and_the_bias(write):
 def test_predicted_gains_hold_on_this_gpu():
     import torch
 
-    from analysis_utils.gemm.pytorch.device import Device
+    from analysis_utils.advice.pytorch.device import Device
 
     if not torch.cuda.is_available() or not (gpu := for_device(torch.cuda.get_device_name())):
         pytest.skip("This needs one of the bundled GPUs")
@@ -254,7 +254,7 @@ def test_no_command_is_printed_for_what_cannot_be_timed():
 
 @needs_torch
 def test_a_type_that_cannot_be_timed_is_skipped_and_the_rest_is_timed(measure, output, monkeypatch):
-    from analysis_utils.gemm.pytorch import device
+    from analysis_utils.advice.pytorch import device
 
     monkeypatch.setattr(device, "_by_the_clock", lambda call: 1.0)  # its shapes are large
     monkeypatch.setattr(device, "_WARM_UP", 0)

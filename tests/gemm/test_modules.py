@@ -12,9 +12,9 @@ import pytest
 from samples import shared
 
 import analysis_utils as au
+from analysis_utils.advice.configs.families import FAMILIES
+from analysis_utils.advice.configs.read import from_config
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.sizing.configs import from_config
-from analysis_utils.gemm.sizing.families import FAMILIES
 
 torch = pytest.importorskip("torch", reason="PyTorch is optional: pip install torch")
 transformers = pytest.importorskip("transformers")

@@ -14,9 +14,9 @@ torch = pytest.importorskip("torch", reason="PyTorch is optional: pip install to
 transformers = pytest.importorskip("transformers")
 from padding_helpers import FAMILIES, MANY_IDS, language_model, misaligned_matmuls, pad  # noqa: E402
 
-from analysis_utils.gemm.pytorch import layer_timing, layers  # noqa: E402
-from analysis_utils.gemm.pytorch.padded_linear import padded_linear  # noqa: E402
-from analysis_utils.gemm.sizing import copies  # noqa: E402
+from analysis_utils.advice import copies  # noqa: E402
+from analysis_utils.advice.pytorch import layer_timing, layers  # noqa: E402
+from analysis_utils.advice.pytorch.padded_linear import padded_linear  # noqa: E402
 
 nn = torch.nn
 MANY_ROWS = (torch.empty(65536, 64, device="meta"),)

@@ -12,9 +12,10 @@ from samples import FIXTURES, analysed
 
 import analysis_utils as au
 from analysis_utils import wording
-from analysis_utils.gemm import plots
-from analysis_utils.gemm.report import figures, job_sections, sections
+from analysis_utils.gemm import figures, plots
+from analysis_utils.gemm import tables as sections
 from analysis_utils.report import Report
+from analysis_utils.trace import tables as job_sections
 
 
 def test_each_class_has_its_own_gain():

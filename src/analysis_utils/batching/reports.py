@@ -8,11 +8,11 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import BrokenExecutor, Executor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import combinations, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +21,14 @@ from analysis_utils.batching.executors import local_pool
 from analysis_utils.errors import InputError
 from analysis_utils.files import fingerprints
 from analysis_utils.files.outputs import check_output, write_text
-from analysis_utils.files.paths import bundled_runs, find_files, name_of
+from analysis_utils.files.paths import NOTEBOOKS, bundled_runs, find_files, name_of
 from analysis_utils.files.sources import Source, check_rereadable
-from analysis_utils.kinds import load, only_set, refusing_others, taken_by
+from analysis_utils.kinds import KINDS
+from analysis_utils.loading import load
 from analysis_utils.markup import Link
+from analysis_utils.options import ANALYSING, READING, checked, of_kind, picked, takes
 from analysis_utils.privacy import redact
+from analysis_utils.runs import Run
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,6 +49,8 @@ class Job:
     kind: str | None = None
     finding: str | None = None
     error: str | None = None
+    unused: str = ""
+    """The options of the batch that this run could not use."""
 
     def fail(self, error: BaseException) -> None:
         cause = redact(str(error).strip()) or "no cause was given"
@@ -57,6 +62,7 @@ class Job:
 
     def finish(self, status: str, stamp: dict[str, str]) -> None:
         self.status, self.kind, self.finding = status, stamp["kind"], stamp["finding"]
+        self.unused = stamp["unused"]
 
 
 def plan(runs: Iterable[str | os.PathLike[str]], folder: Path) -> list[Job]:
@@ -71,7 +77,10 @@ def plan(runs: Iterable[str | os.PathLike[str]], folder: Path) -> list[Job]:
     return [Job(run, folder / f"{names[place]}.html") for place, run in places.items()]
 
 
-def _fingerprint(run: str, files: list[Path], options: dict[str, Any]) -> str:
+def _fingerprint(
+    run: str, files: list[Path], options: dict[str, Any], notebook: Path | None
+) -> str:
+    files = [*files, notebook] if notebook else files
     check_rereadable(files)
     checksums = {file: Source(file).sha256 for file in files}
     return fingerprints.of_run(checksums, {"name": name_of(run), **options})
@@ -91,42 +100,55 @@ def from_anywhere(run: str, files: list[Path]) -> str:
     return run if is_bundled or run.startswith("~") else str(Path(run).absolute())
 
 
-def build(run: str, options: dict[str, Any], fingerprint: str) -> tuple[str, dict[str, str]]:
+def build(
+    run: str, options: dict[str, Any], notebook: Path | None, fingerprint: str
+) -> tuple[str, dict[str, str]]:
     """On a worker: the page and its stamp. Only the caller writes, so a worker may die anywhere."""
-    load(run, **taken_by(load, options))  # refuses bad input before a kernel has started
-    from analysis_utils.report import export
+    from analysis_utils.report import export, exporter
 
-    notebook = export.execute("report.ipynb", {"run": run} | options, progress=False)
-    stamp = export.answer_of(notebook) | {"fingerprint": fingerprint}
-    return export.page_of_notebook(notebook, stamp), stamp
+    loaded, used = _loaded(run, picked(options, READING))  # before a kernel has started
+    used |= picked(options, of_kind(loaded.kind, ANALYSING))
+    notebook = notebook or NOTEBOOKS / KINDS[loaded.kind].notebook
+    executed = export.execute(notebook, {"run": run} | used, progress=False)
+    stamp = {
+        "kind": loaded.kind,
+        "finding": export.top_finding(executed),
+        "fingerprint": fingerprint,
+    }
+    stamp["unused"] = wording.listing(name for name in options if name not in used)
+    return exporter.page_of(executed, notebook, stamp), stamp
+
+
+def _loaded(run: str, reading: dict[str, Any]) -> tuple[Run, dict[str, Any]]:
+    """The run with as many of these options as it can use, and which those are."""
+    refusals = []
+    for count in range(len(reading), -1, -1):
+        for chosen in map(dict, combinations(reading.items(), count)):
+            try:
+                return load(run, **chosen), chosen
+            except InputError as error:
+                refusals.append(error)
+    raise refusals[0]
 
 
 _MOST_PROCESSES = 8  # each also starts a kernel, and the two take about half a gigabyte
-Task = tuple[Job, tuple[str, dict[str, Any], str]]
-"""A job, and the arguments of `jobs.build`."""
+Task = tuple[Job, tuple[str, dict[str, Any], Path | None, str]]
+"""A job, and the arguments of `build`."""
 
 
-@refusing_others
+@takes(READING + ANALYSING)
 def batch(
     runs: Iterable[str | os.PathLike[str]],
     folder: str | os.PathLike[str],
     *,
     executor: Executor | None = None,
     jobs: int | None = None,
-    order: str | None = None,
-    columns: str | Mapping[str, Any] | None = None,
-    group: str | None = None,
-    phases: str | Sequence[str] | None = None,
-    unit: str | None = None,
-    pattern: str | None = None,
-    tile: tuple[int, int] | str | None = None,
-    sms: int | None = None,
-    ranks_per_node: int | None = None,
-    price: str | Mapping[str, float] | None = None,
-    gpu: str | None = None,
-    kind: str | None = None,
+    notebook: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> pd.DataFrame:
     """Write each run's report, unless it is up to date, and then an index. A bad run stops nothing.
+
+    An option of `load` or `analyse` applies to the runs that can use it.
 
     Parameters
     ----------
@@ -138,17 +160,15 @@ def batch(
         What builds the reports. By default, local processes do.
     jobs : int, optional
         The number of local processes: by default one for each core, up to 8.
-    order, columns, group, phases, unit, pattern : optional
-        As for `load`, for every run.
-    tile, sms, ranks_per_node, price, gpu : optional
-        As for `analyse`, for every run.
-    kind : str, optional
-        As for `load`, for every run.
+    notebook : str or path, optional
+        Your own notebook, for every run. By default each run gets that of its kind.
+    **options
 
     Returns
     -------
     DataFrame
-        A row per run: its ``status``, ``report``, ``kind``, and top ``finding`` or ``error``.
+        A row per run: its ``status``, ``report``, ``kind``, top ``finding`` or ``error``, and
+        the options that were ``unused``.
 
     Examples
     --------
@@ -158,14 +178,10 @@ def batch(
     import pandas as pd
     from tqdm.auto import tqdm
 
-    options = only_set(
-        {"order": order, "columns": columns, "group": group, "phases": phases, "unit": unit}
-        | {"pattern": pattern, "kind": kind}
-        | {"tile": tile, "sms": sms, "ranks_per_node": ranks_per_node, "price": price, "gpu": gpu}
-    )
-    folder = Path(folder)
+    options, folder = checked(options, READING + ANALYSING), Path(folder)
+    own = Path(notebook).expanduser().absolute() if notebook else None
     planned = plan([runs] if isinstance(runs, str | os.PathLike) else runs, folder)
-    tasks = _to_do(planned, folder, options)
+    tasks = _to_do(planned, folder, options, own)
     write_text(folder / INDEX, _index_page(planned))  # which also proves that the folder will do
     with tqdm(total=len(tasks), unit="run", leave=False, disable=None) as bar:
 
@@ -187,7 +203,9 @@ def batch(
     return table.assign(report=table.report.where(table.status != "failed", None))
 
 
-def _to_do(planned: list[Job], folder: Path, options: dict[str, Any]) -> list[Task]:
+def _to_do(
+    planned: list[Job], folder: Path, options: dict[str, Any], notebook: Path | None
+) -> list[Task]:
     if not planned:
         raise InputError("A batch needs at least one run.")
     inputs: dict[str, list[Path]] = {}
@@ -204,11 +222,11 @@ def _to_do(planned: list[Job], folder: Path, options: dict[str, Any]) -> list[Ta
     for job in planned:
         try:
             files = inputs.get(job.run) or find_files(job.run)
-            fingerprint = _fingerprint(job.run, files, options)
+            fingerprint = _fingerprint(job.run, files, options, notebook)
             if (stamp := stamp_of(job.report)).get("fingerprint") == fingerprint:
                 job.finish("up to date", stamp)
             else:
-                tasks.append((job, (from_anywhere(job.run, files), options, fingerprint)))
+                tasks.append((job, (from_anywhere(job.run, files), options, notebook, fingerprint)))
         except InputError as error:
             job.fail(error)
     return tasks
@@ -265,10 +283,10 @@ def tally(statuses: list[str]) -> str:
 
 
 def _index_page(jobs: list[Job]) -> str:
-    import pandas as pd
 
-    from analysis_utils.report.blocks import Block, Bullets, Heading, Paragraph, Table
-    from analysis_utils.report.export import page_of_blocks
+    from analysis_utils.report.blocks import Bullets, Heading, Paragraph
+    from analysis_utils.report.exporter import page_of_parts
+    from analysis_utils.report.tables import table
 
     # The folder that all runs share is their author's affair, and only noise here.
     folders = [parts for job in jobs if (parts := Path(redact(job.run)).parent.parts)]
@@ -277,20 +295,21 @@ def _index_page(jobs: list[Job]) -> str:
     def short(text: str) -> str:
         return redact(text).removeprefix(f"{shared}{os.sep}")
 
-    blocks: list[Block] = [Heading("Reports", 1), Paragraph(tally([job.status for job in jobs]))]
+    blocks: list[Any] = [Heading("Reports", 1), Paragraph(tally([job.status for job in jobs]))]
     done = [
-        (Link(short(job.run), job.report.name), job.kind, job.finding)
+        {"run": Link(short(job.run), job.report.name), "kind": job.kind, "top finding": job.finding}
         for job in jobs
-        if job.finding
+        if job.kind
     ]
     if failed := [short(job.error) for job in jobs if job.error]:
         blocks += [Heading("Failed"), Bullets(failed)]
     if waiting := [short(job.run) for job in jobs if job.status == "not run"]:
         blocks += [Heading("Not run yet"), Paragraph(wording.listing(waiting, limit=50) + ".")]
     if done:
-        table = Table(pd.DataFrame(done, columns=["run", "kind", "top finding"]), len(done))
-        blocks += [Heading("Findings"), table]
-    return page_of_blocks(blocks)
+        blocks += [Heading("Findings"), table(done, most_rows=len(done))]
+    if unused := [f"{short(job.run)}: {job.unused}" for job in jobs if job.unused]:
+        blocks += [Heading("Options that a run could not use"), Bullets(unused)]
+    return page_of_parts(*blocks)
 
 
 def _are_alike(names: tuple[str, ...]) -> bool:

@@ -28,18 +28,20 @@ def write(results: HangResults) -> list[Finding]:
         suspects = sorted({rank for cause in further for rank in cause.suspects})
         involving = f", involving {who(job, suspects)}" if suspects else ""
         title = f"The job is stuck in {count(len(further), 'more place')}{involving}"
-        findings.append(Finding(title, numbers={"places": len(further)}))
+        findings.append(Finding("more_causes", title, numbers={"places": len(further)}))
     if victims and job.has_ranks and results.suspect_ranks:
         title = f"{capital(who(job, victims))} only {'waits' if len(victims) == 1 else 'wait'}"
         detail = "Following each wait, across groups, leads back to the above."
         if job.log and any(not wait.blockers and wait.perhaps for wait in results.stuck):
             detail = "That is inferred, since the log does not say whom every call waits for."
-        findings.append(Finding(title, detail, {"ranks": victims}))
+        findings.append(Finding("victims", title, detail, {"ranks": victims}))
     if job.log:
         return findings + _limits_of_the_log(job) + _dumps_would_tell(results)
     if not job.has_ranks:
         detail = "The table has no rank column, and it leaves out any rank with nothing pending."
-        findings.append(Finding("Rows are not ranks, so no rank can be named", detail))
+        findings.append(
+            Finding("rows_are_not_ranks", "Rows are not ranks, so no rank can be named", detail)
+        )
     named = {
         rank
         for cause in causes[:_MOST_CAUSES]
@@ -49,7 +51,9 @@ def write(results: HangResults) -> list[Finding]:
     }
     if unseen := sorted(set(job.without_dump) - named):
         title = f"There is no readable dump of {who(job, unseen)}"
-        findings.append(Finding(title, "What happened there is unknown.", {"ranks": unseen}))
+        findings.append(
+            Finding("missing_dumps", title, "What happened there is unknown.", {"ranks": unseen})
+        )
     return findings
 
 
@@ -62,31 +66,39 @@ def _error(job: Job, errors: list[dict[str, Any]]) -> Finding:
     elif not ranks and not first["is_fatal"]:
         title = "An exception came before the hang, and may be its root"
     detail = f"On line {first['line']:,} of {first['file']}: “{first['text']}”"
-    return Finding(title, detail, {"suspect_ranks": ranks, "line": first["line"]})
+    return Finding("error", title, detail, {"suspect_ranks": ranks, "line": first["line"]})
 
 
 def _limits_of_the_log(job: Job) -> list[Finding]:
     if job.log["source"] == "ras":
         detail = "A running job shows small gaps too. It hangs only if the counts stay as they are."
-        findings = [Finding("A RAS report is one moment", detail)] if job.heads else []
+        findings = (
+            [Finding("one_moment", "A RAS report is one moment", detail)] if job.heads else []
+        )
     elif job.log["source"] == "nccl_debug" and not job.entries.pending.all():
         detail = "A rank may also seem to lag because its last lines were never written or copied."
-        findings = [Finding("The log may be partial", detail)]
+        findings = [Finding("partial_log", "The log may be partial", detail)]
     elif job.has_ranks and job.log["source"] == "watchdog":
         silent = (
             f"It has no watchdog line of {who(job, job.without_dump)}. " if job.without_dump else ""
         )
         detail = f"{silent}It shows no rank above {job.world_size - 1:,}, though one may exist."
-        findings = [Finding("The log may be partial", detail, {"ranks": job.without_dump})]
+        findings = [
+            Finding("partial_log", "The log may be partial", detail, {"ranks": job.without_dump})
+        ]
     else:
         findings = []
     if unreadable := job.log.get("unreadable"):
         title = f"{count(unreadable, 'line')} of the watchdog could not be read"
         detail = "The verdict rests on the other lines, and blames no rank for being silent."
-        findings.insert(0, Finding(title, detail, {"lines": unreadable}))
+        findings.insert(0, Finding("silent_ranks", title, detail, {"lines": unreadable}))
     if not job.has_ranks:
         detail = "Its numbers count within a process group, and are not the ranks of the job."
-        findings.append(Finding("The log gives no global ranks, so none can be named", detail))
+        findings.append(
+            Finding(
+                "no_global_ranks", "The log gives no global ranks, so none can be named", detail
+            )
+        )
     return findings
 
 
@@ -94,14 +106,15 @@ def _dumps_would_tell(results: HangResults) -> list[Finding]:
     is_settled = results.suspect_ranks and results.fault != "no_dump"
     if is_settled or not results.causes:
         return []
-    return [Finding("Flight Recorder dumps would settle it", RECORD_DUMPS)]
+    return [Finding("dumps_would_tell", "Flight Recorder dumps would settle it", RECORD_DUMPS)]
 
 
 def _no_fault(job: Job) -> Finding:
     if job.log:
-        return Finding("No fault was found", "It shows no rank behind the others.")
+        return Finding("no_fault", "No fault was found", "It shows no rank behind the others.")
     calls = len(job.collectives.drop_duplicates(["group", "seq"]))
     return Finding(
+        "no_fault",
         "No fault was found",
         "No call is pending, and the ranks agree on every one of the "
         f"{count(calls, 'collective')} that their buffers hold.",
@@ -118,7 +131,7 @@ def _verdict(job: Job, cause: Cause, results: HangResults) -> Finding:
         title, detail = (_cycle if cause.is_cycle else writers[cause.fault])(job, cause)
     suspects = cause.suspects if job.has_ranks else []
     numbers = {"fault": cause.fault, "seq": cause.call.seq, "suspect_ranks": suspects}
-    return Finding(title, detail, numbers)
+    return Finding(cause.fault, title, detail, numbers)
 
 
 def _unsettled(results: HangResults) -> tuple[str, str]:

@@ -104,7 +104,7 @@ def _results(data: Data) -> HangResults:
     if isinstance(data, pd.DataFrame):
         ranks = table["rank"].dropna().unique().tolist()
         data = Run("collectives", table, context={"dumps": ranks} if ranks else {"pasted": True})
-    return data if isinstance(data, HangResults) else HangResults(data)
+    return data if isinstance(data, HangResults) else HangResults(data, {})
 
 
 def _heatmap(

@@ -13,8 +13,8 @@ from analysis_utils.collectives.dumps import is_dump
 from analysis_utils.collectives.job import COLUMNS, usual_op
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
+from analysis_utils.profiler.events import is_trace
 from analysis_utils.runs import Reading, dropped
-from analysis_utils.traces.events import is_trace
 
 _NAMES = r"all_?reduce|all_?gather|reduce_scatter|all_?to_?all|broadcast|barrier"
 _OP = re.compile(

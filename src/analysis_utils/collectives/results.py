@@ -14,8 +14,8 @@ from analysis_utils.wording import count, ranges, shorten
 
 
 class HangResults(Results):
-    def __init__(self, run: Run) -> None:
-        super().__init__(run, {})
+    def __init__(self, run: Run, options: dict[str, Any]) -> None:
+        super().__init__(run, options)
         self.job = Job(run)
         self.stuck = find_waits(self.job)
         """Each call that ranks are stuck in. `waits` has them as a table."""

@@ -49,13 +49,10 @@ def compare(baseline: Run, run: Run, *, threshold: float = THRESHOLD) -> Analysi
     if baseline.name == run.name and baseline is not run:
         old, new = _told_apart(baseline, run)
         baseline, run = replace(baseline, name=old), replace(run, name=new)
-    traces = [side.name for side in (baseline, run) if "trace" in side.context]
-    if len(traces) == 1:
-        raise InputError(f"{traces[0]}: is a trace, so it can only be compared with another trace.")
-    if traces:
-        from analysis_utils.comparing.traces import JobComparison
+    if run.kind == "trace":
+        from analysis_utils.comparing.traces import TraceComparison
 
-        return JobComparison(baseline, run, threshold)
+        return TraceComparison(baseline, run, threshold)
 
     from analysis_utils.comparing.findings import Comparison
 

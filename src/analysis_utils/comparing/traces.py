@@ -1,31 +1,28 @@
 """What a change to a job really saved, from its traces before and after."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure as Canvas
 from scipy import stats
 from scipy.optimize import linear_sum_assignment
 
 from analysis_utils.comparing.runs import joined, names_differ
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.report.job_sections import label
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES
-from analysis_utils.report import style
 from analysis_utils.report.analysis import Analysis
-from analysis_utils.report.blocks import Figure, Heading, Part, Story, Table
+from analysis_utils.report.style import ReportFigure
 from analysis_utils.runs import Finding, Results, Run
 from analysis_utils.wording import count, duration, listing, number, percent, sentences
 
-_MOST_DRAWN = 8
 KEYS = [*SIZES, "contiguous"]
 _ALWAYS_PADDING = 15  # to the next multiple of 16, however small the size
 _NO_PARTNER = 1e6
 
 
-class JobDifferences(Results):
+class TraceDifferences(Results):
     """All times are scaled to the baseline's length. Changes are in speed."""
 
     def __init__(self, baseline: Run, other: Run, threshold: float) -> None:
@@ -108,7 +105,7 @@ def _gpu_seconds(run: Run) -> float:
     )
 
 
-class JobComparison(JobDifferences, Analysis):
+class TraceComparison(TraceDifferences, Analysis):
     def _describe(self) -> str:
         padded, (old, new) = self.rows.padded.sum(), self.devices
         return sentences(
@@ -135,12 +132,14 @@ class JobComparison(JobDifferences, Analysis):
             f"They went from {duration(total['before'])} to {duration(total['after'])}: "
             f"{1 + total['change']:.2f} times the speed (95% interval {low:.2f} to {high:.2f})."
         )
-        return Finding(title, detail, total)
+        return Finding("matmuls", title, detail, total)
 
     def _changed_sizes(self) -> list[Finding]:
         if (padded := self.rows[self.rows.padded]).empty:
             return []
-        sizes = dict.fromkeys(change for shape in padded.itertuples() for change in _changes(shape))
+        sizes = dict.fromkeys(
+            change for shape in padded.itertuples() for change in changed_sizes(shape)
+        )
         before, after = padded.seconds_before.sum(), padded.seconds.sum()
         verb = "saved" if after <= before else "cost"
         title = f"Changing {listing(sizes, limit=4)} {verb} {duration(abs(before - after))}"
@@ -148,12 +147,13 @@ class JobComparison(JobDifferences, Analysis):
             f"That is in {count(len(padded), 'shape')} and {count(padded.calls.sum(), 'call')}, "
             f"which went from {duration(before)} to {duration(after)}."
         )
-        return [Finding(title, detail, {"saving": before - after})]
+        return [Finding("changed_sizes", title, detail, {"saving": before - after})]
 
     def _whole_job(self) -> Finding:
         before, after = self.gpu_seconds
         rest = before - self.total["before"], after - self.total["after"]
         return Finding(
+            "all_kernels",
             f"All kernels went from {duration(before)} to {duration(after)}",
             f"Those that are no matmuls went from {duration(rest[0])} to {duration(rest[1])}.",
             {"before": before, "after": after},
@@ -165,29 +165,14 @@ class JobComparison(JobDifferences, Analysis):
         times = alone.groupby("only_in").seconds.sum()
         where = listing(f"{duration(seconds)} in the {side}" for side, seconds in times.items())
         title = f"{count(len(alone), 'shape')} had no partner"
-        return [Finding(title, f"They count in the totals, with {where}.", times.to_dict())]
+        return [
+            Finding("unmatched", title, f"They count in the totals, with {where}.", times.to_dict())
+        ]
 
-    def story(self) -> Story:
-        paired = pd.DataFrame(
-            {
-                "shape": label(shape),
-                "changed": listing(_changes(shape)),
-                "calls": f"{shape.calls:,}",
-                "before": duration(shape.seconds_before),
-                "after": duration(shape.seconds),
-                "verdict": shape.verdict,
-            }
-            for shape in self.rows.itertuples()
-        )
-        parts: list[Part] = [Table(paired.loc[:, (paired != "").any()], 12)]
-        if len(alone := self.unmatched):
-            listed = {
-                "shape": list(map(label, alone.itertuples())),
-                "only in": alone.only_in.tolist(),
-                "time": alone.seconds.map(duration).tolist(),
-            }
-            parts += [Heading("Shapes without a partner", 3), Table(pd.DataFrame(listed), 8)]
-        return Story(_figure(self.rows.head(_MOST_DRAWN), self.conclusions[0].title), parts)
+    def _figures(self) -> Iterator[ReportFigure | None]:
+        from analysis_utils.comparing import figures
+
+        yield figures.before_and_after(self)
 
 
 def _difference(before: float, after: float) -> str:
@@ -195,24 +180,9 @@ def _difference(before: float, after: float) -> str:
     return f"{duration(abs(before - after))} {'less' if after < before else 'more'} ({share})"
 
 
-def _changes(shape: Any) -> list[str]:
+def changed_sizes(shape: Any) -> list[str]:
     pairs = ((getattr(shape, name), getattr(shape, f"new_{name}")) for name in SIZES)
     return list(dict.fromkeys(f"{old:,} to {new:,}" for old, new in pairs if old != new))
-
-
-def _figure(rows: pd.DataFrame, title: str) -> Figure:
-    unit, factor = ("ms", 1e3) if rows.seconds_before.max() > 2e-3 else ("µs", 1e6)
-
-    def draw(canvas: Canvas) -> None:
-        ax, places = canvas.subplots(), np.arange(len(rows))
-        ax.barh(places - 0.19, rows.seconds_before * factor, 0.38, color=style.GREY, label="before")
-        ax.barh(places + 0.19, rows.seconds * factor, 0.38, color=style.BLUE, label="after")
-        ax.set_yticks(places, list(map(label, rows.itertuples())))
-        ax.set(xlabel=f"GPU time ({unit})", ylim=(len(rows) - 0.4, -0.6))
-        ax.grid(False, axis="y")
-        style.legend(ax)
-
-    return Figure("changes", title, draw, 1.2 + 0.36 * len(rows))
 
 
 def _shapes_of(run: Run) -> pd.DataFrame:

@@ -1,6 +1,5 @@
 """Explore a run in JupyterLab: pick it, then see its verdict and the views of its kind."""
 
-import hashlib
 import os
 import re
 import tempfile
@@ -14,8 +13,10 @@ import ipywidgets as widgets
 from IPython import get_ipython
 from IPython.display import HTML, display
 
+from analysis_utils.advice.configs.read import read_config
 from analysis_utils.errors import InputError
 from analysis_utils.explore import views
+from analysis_utils.explore.upload import Upload
 from analysis_utils.explore.views import (
     READING_OPTIONS,
     WIDE_LABEL,
@@ -25,11 +26,10 @@ from analysis_utils.explore.views import (
     alert,
     with_controls,
 )
-from analysis_utils.files.fingerprints import digest
 from analysis_utils.files.paths import bundled_runs, name_of
 from analysis_utils.files.sources import Source
-from analysis_utils.gemm.sizing.configs import read_config
-from analysis_utils.kinds import analyse, load
+from analysis_utils.kinds import analyse
+from analysis_utils.loading import load
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.report.blocks import Findings, Paragraph
 from analysis_utils.runs import Finding, Run
@@ -45,10 +45,6 @@ _A_CONFIG = re.compile(
 )
 _LARGEST_CONFIG = 2**20
 _MOST_KEPT = 8
-# Jupyter's server drops a larger message without a word, before any code of ours sees it.
-_UPLOAD_LIMIT = (
-    "For a file of over 10 MB, drag it into JupyterLab's file browser and type its path."
-)
 _STYLE = """<style>
 .analysis-utils .widget-html-content { line-height: 1.4; }
 .analysis-utils :is(p, ul) { margin: 4px 0; }
@@ -67,7 +63,6 @@ class Explorer:
         self._views: dict[str, View] = {}
         self._asked: str | Path = run
         self._uploads = tempfile.TemporaryDirectory()
-        self._upload_folder = Path(self._uploads.name) / "upload"
         self._chosen: views.Choices = {}
         self._analyses: dict[str, Analysis] = {}
         self._choices: dict[str, str | Path] = {name: name for name in [*bundled_runs(), _NO_RUN]}
@@ -75,9 +70,10 @@ class Explorer:
         self._path = widgets.Text(
             placeholder="or a path to a run or a config.json, then Enter", continuous_update=False
         )
-        self._upload = widgets.FileUpload(
-            multiple=True, description="Upload, up to 10 MB", layout={"width": "210px"}
-        )
+        self._upload = Upload(Path(self._uploads.name), self.open)
+        self._options_of: dict[str | Path, dict[str, str]] = {}
+        """Options belong to one run, and come back with it."""
+        self._on_show: str | None = None
         self._options = {
             name: widgets.Text(description=name, continuous_update=False)
             for name in READING_OPTIONS
@@ -94,9 +90,8 @@ class Explorer:
             progress.update(HTML(""))
 
     def _laid_out(self) -> widgets.Widget:
-        limit = widgets.HTML(f"{_STYLE}<small>{_UPLOAD_LIMIT}</small>")
         wrapping = {"flex_flow": "row wrap"}
-        choice = [self._runs, self._path, self._show_options, self._upload, limit]
+        choice = [self._runs, self._path, self._show_options, self._upload, widgets.HTML(_STYLE)]
         options = widgets.HBox(list(self._options.values()), layout=wrapping | {"display": "none"})
         self._show_options.observe(
             lambda change: setattr(options.layout, "display", None if change.new else "none"),
@@ -111,7 +106,6 @@ class Explorer:
 
         when_changed(self._runs, lambda name: self.open(self._choices[name]))
         when_changed(self._path, self._open_path)
-        when_changed(self._upload, self._open_upload)
         for option in self._options.values():
             when_changed(option, lambda _: self.open(self._asked))
         # Enter on a path that has not changed sends this message, and no new value.
@@ -119,20 +113,22 @@ class Explorer:
 
     def open(self, run: str | Path) -> None:
         """Load and fit once. If that fails, the cause appears and the earlier run stays."""
-        if run != self._asked and not Path(run).is_relative_to(self._uploads.name):
-            self._quietly(dict.fromkeys(self._options.values(), ""))
+        typed = {name: box.value for name, box in self._options.items()}
+        self._options_of[self._asked] = typed
+        own = self._options_of.get(run, {})
+        self._quietly({box: own.get(name, "") for name, box in self._options.items()})
         self._asked, self._message.value = run, _analysing(run)
         try:
             self._show(run)
         except InputError as error:
-            cause = str(error).replace(f"{self._upload_folder}{os.sep}", "")
-            cause = cause.replace(str(self._upload_folder), "the upload")
-            earlier = f" Below is still {self._runs.value}." if self._views else ""
+            cause = self._upload.without_folders(str(error))
+            earlier = f" Below is still {self._on_show}." if self._on_show else ""
+            self._quietly({self._runs: self._on_show})  # it names what the tabs show
             self._message.value = alert(f"Could not open it. {cause}{earlier}")
             self._show_options.value = self._show_options.value or "--" in cause
             return
         self._message.value = ""
-        label = self._label(run)
+        label = self._on_show = self._label(run)
         self._choices[label] = run
         path = self._path.value if self._path.value == str(run) else ""
         self._is_listening = False
@@ -163,12 +159,18 @@ class Explorer:
         loaded = load(run, **{name: option.value for name, option in self._options.items()})
         if (analysis := self._analysed(loaded)) is self.analysis:
             return
-        is_a_trace = "trace" in loaded.context
+        is_a_trace = loaded.kind == "trace"
         pages = {} if is_a_trace else {"Findings": Findings(analysis.conclusions).html()}
         self._set_tabs(self._views_of(analysis), pages | {"Rows and notes": loaded.html()})
         self.analysis = analysis
         # A trace's verdict depends on the GPU that is picked in its view.
-        verdict = "" if is_a_trace else Findings([Finding(analysis.conclusions[0].title)]).html()
+        verdict = (
+            ""
+            if is_a_trace
+            else Findings(
+                [Finding(analysis.conclusions[0].key, analysis.conclusions[0].title)]
+            ).html()
+        )
         self._verdict.value = Paragraph(f"{loaded.name}: {analysis.description}").html() + verdict
 
     def _analysed(self, run: Run) -> Analysis:
@@ -179,7 +181,7 @@ class Explorer:
         return analysis
 
     def _views_of(self, analysis: Any) -> dict[str, View]:
-        if "trace" in analysis.run.context:
+        if analysis.run.kind == "trace":
             return {"Shapes": views.trace(analysis, self._chosen)}
         if analysis.run.kind == "gemm":
             advice = AdviceView(analysis, None, self._chosen)
@@ -199,21 +201,6 @@ class Explorer:
     def _open_path(self, path: str) -> None:
         if path:
             self.open(path)
-
-    def _open_upload(self, files: Any) -> None:
-        """The files stay as long as the explorer, so that an option can read them again."""
-        if not files:
-            return
-        checksums = [(file.name, hashlib.sha256(file.content).hexdigest()) for file in files]
-        self._upload_folder = Path(self._uploads.name) / digest(repr(checksums)) / "upload"
-        paths: list[Path] = []
-        for place, file in enumerate(files):
-            path = self._upload_folder / Path(file.name).name
-            paths.append(path.parent / str(place) / path.name if path in paths else path)
-            paths[-1].parent.mkdir(parents=True, exist_ok=True)
-            paths[-1].write_bytes(file.content)
-        self._quietly({self._upload: ()})  # or the same file again would be no change
-        self.open(paths[0] if len(paths) == 1 else self._upload_folder)
 
     def _ipython_display_(self) -> None:
         display(self._widget)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -11,26 +11,30 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure as Canvas
 
 from analysis_utils import markup
-from analysis_utils.collectives.report import call_figure, rank_figure
+from analysis_utils.advice import advise
+from analysis_utils.advice.figures import time_by_gemm
+from analysis_utils.advice.run_prices import RunPrices
+from analysis_utils.advice.shape import advise_shape
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.advice import advise
-from analysis_utils.gemm.advice.page import time_by_gemm
-from analysis_utils.gemm.advice.shape import advise_shape
+from analysis_utils.gemm import figures
 from analysis_utils.gemm.model.profiles import profiles
 from analysis_utils.gemm.plots import cause_of, size_label
-from analysis_utils.gemm.report import figures, findings, job_sections, sections
-from analysis_utils.gemm.report.job import JobAnalysis
+from analysis_utils.gemm.report import changes, findings
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import SETUP, SIZES, shape_text
-from analysis_utils.gemm.sizing.run_prices import RunPrices
 from analysis_utils.latency import plots as latency_plots
+from analysis_utils.options import READING
 from analysis_utils.report import style
-from analysis_utils.report.blocks import Figure, Findings, Paragraph, Table
+from analysis_utils.report.blocks import Findings, Paragraph
+from analysis_utils.report.style import ReportFigure
+from analysis_utils.report.tables import Table, table
 from analysis_utils.ring import plots as ring_plots
+from analysis_utils.ring import tables as ring_tables
 from analysis_utils.runs import Finding
+from analysis_utils.trace import tables as trace_tables
+from analysis_utils.trace.analysis import TraceAnalysis
 from analysis_utils.wording import count, duration, number, percent, sentences
 
 WIDE_LABEL = {"style": {"description_width": "initial"}}
@@ -41,7 +45,7 @@ _USUAL_GPU = "h100"
 _SIZES = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
 _SIZES |= {"vocab_size": 50257, "num_hidden_layers": 12}
 _WORKLOAD = ["sequence_length", "micro_batch", "tensor_parallel"]
-READING_OPTIONS = ["unit", "columns", "pattern", "order", "group", "phases", "kind"]
+READING_OPTIONS = [option.name for option in READING]
 _CONTROLS = [*READING_OPTIONS, *_WORKLOAD, "gpu", "training", "recompute", "decode", "attention"]
 _A_FLAG = re.compile(rf"--({'|'.join(_CONTROLS).replace('_', '-')})\b")
 _A_VALUE = re.compile(rf"--({'|'.join([*READING_OPTIONS, 'gpu'])}) (?:'([^']*)'|(?!and\b)(?=\w))")
@@ -54,7 +58,7 @@ Choices = dict[str, Any]
 class Drawn:
     answer: str
     """HTML. It stands above the figure, so that it needs no scrolling."""
-    figure: Figure | None = None
+    figure: ReportFigure | None = None
     below: str = ""
 
 
@@ -197,22 +201,22 @@ class CurveView(View):
         speed = f"It ran at {number(row.tflops)} of an attainable {number(row.attainable)} TFLOP/s"
         if not isinstance(row.cause, str):
             detail = sentences(f"{speed}.", findings.waits_for(row.bound))
-            return Finding(f"{shape_text(row)} is no dip", detail)
+            return Finding("no_dip", f"{shape_text(row)} is no dip", detail)
         speed += f", in the worst of {row.repeats} timings." if row.repeats > 1 else "."
-        cause = sections.causes_in_words(self._analysis, self._picked).iloc[0]
+        cause = changes.causes_in_words(self._analysis, self._picked).iloc[0]
         title = f"{shape_text(row)} loses {percent(row.loss)} ({cause})"
         instead = "No larger size is clearly faster."
         if row.speedup > 1:
-            title += f". Pad {sections.padding(row)}, which is {row.speedup:.2f} times as fast"
-            instead = sections.what_remains(self._analysis, self._picked).iloc[0]
+            title += f". Pad {changes.padding(row)}, which is {row.speedup:.2f} times as fast"
+            instead = changes.what_remains(self._analysis, self._picked).iloc[0]
         elif row.smaller_speedup > 1:
-            instead += f" {sections.going_down(row)}"
+            instead += f" {changes.going_down(row)}"
         why = findings.ALL[row.cause].reason(self._analysis.model.internals, row)
-        return Finding(title, sentences(instead, why, speed))
+        return Finding("dip", title, sentences(instead, why, speed))
 
     def _predicted(self, rows: pd.DataFrame, size: int) -> tuple[Finding, pd.DataFrame]:
         if size < 1:
-            return Finding("A size is 1 or more"), rows[:0]
+            return Finding("bad_size", "A size is 1 or more"), rows[:0]
         nearest = rows.iloc[[np.abs(rows["size"] - size).argmin()]]
         # Whatever else moves along this sweep does so in proportion.
         moving = [name for name in SIZES if name == rows.along.iloc[0] or rows[name].nunique() > 1]
@@ -230,7 +234,7 @@ class CurveView(View):
         else:
             prices = RunPrices(self._analysis.model.internals, setup.iloc[0].to_dict())
             advice = advise_shape(prices, shape[SIZES].iloc[0].tolist()).findings[0]
-        return Finding(title, sentences(detail, advice)), pd.DataFrame(
+        return Finding("predicted", title, sentences(detail, advice)), pd.DataFrame(
             {"size": [size], "tflops": found.tflops}
         )
 
@@ -248,13 +252,14 @@ def _sweep_label(shapes: pd.DataFrame) -> str:
     return f"{size_label(shapes)}, {count(len(shapes), 'shape')}"
 
 
-def _marked(figure: Figure, point: pd.DataFrame) -> Figure:
-    def draw(canvas: Canvas) -> None:
-        figure.draw(canvas)
-        ring: dict[str, Any] = {"markersize": 14, "fillstyle": "none", "color": style.INK}
-        canvas.axes[0].plot(point["size"], point.tflops, "o", clip_on=False, **ring)
+def _marked(figure: ReportFigure, point: pd.DataFrame) -> ReportFigure:
+    ring: dict[str, Any] = {"markersize": 14, "fillstyle": "none", "color": style.INK}
+    figure.axes[0].plot(point["size"], point.tflops, "o", clip_on=False, **ring)
+    return figure
 
-    return replace(figure, draw=draw)
+
+def _html(*parts: Any) -> str:
+    return "".join(part.html() for part in parts if part is not None)
 
 
 class AdviceView(View):
@@ -309,22 +314,20 @@ class AdviceView(View):
             setup = dict(zip(SETUP, commonest, strict=True))
             advice = advise(model, config=self._config, **setup, **question)
         for name in _WORKLOAD:
-            self.controls[name].value = self._choices.get(name) or advice.details.get(name, 1)
+            self.controls[name].value = self._choices.get(name) or advice.facts.get(name, 1)
         first, *others = advice.conclusions
         answer = Paragraph(f"{advice.subject}:").html() + Findings([first]).html()
-        return Drawn(answer, time_by_gemm(advice), advice.body(others))
+        return Drawn(answer, time_by_gemm(advice), _html(Findings(others), *advice.titled_tables()))
 
 
-def trace(analysis: JobAnalysis, choices: Choices) -> View:
+def trace(analysis: TraceAnalysis, choices: Choices) -> View:
     def draw(gpu: str, every: bool) -> Drawn:
-        job = JobAnalysis(analysis.run, {"gpu": gpu}) if gpu else analysis
-        slow = job.shapes[job.shapes.evidence.notna()]
-        table = (
-            job_sections.all_shapes(job.shapes) if every else job_sections.slow_shapes(job, slow)
-        )
-        listed = Table(table).html() if len(table) else ""
+        job = TraceAnalysis(analysis.run, {"gpu": gpu}) if gpu else analysis
+        listed = trace_tables.all_shapes(job) if every else trace_tables.slow_shapes(job)
+        if listed is not None:
+            listed.most_rows = Table.most_rows
         verdict, others = Findings(job.conclusions[:1]), Findings(job.conclusions[1:])
-        return Drawn(verdict.html(), job_sections.where_the_time_goes(job), others.html() + listed)
+        return Drawn(verdict.html(), job.headline(), _html(others, listed))
 
     device = analysis.gpu or "none named"
     gpus = [(f"the trace's: {device}", ""), *((name, name) for name in profiles().name)]
@@ -339,25 +342,27 @@ def collectives(analysis: Any) -> View:
 
     def draw(rank: int) -> Drawn:
         calls = job.entries[job.entries["rank"] == rank].tail(10)
-        table = Table(calls[["group", "seq", "op", "sizes", "pending"]])
-        return Drawn("", call_figure(analysis) or rank_figure(analysis), table.html())
+        listed = table(calls[["group", "seq", "op", "sizes", "pending"]])
+        return Drawn("", analysis.headline(), _html(listed))
 
     start, label = [*analysis.suspect_ranks, 0][0], "Rank" if job.has_ranks else "Row"
     return View(draw, rank=widgets.BoundedIntText(start, max=job.world_size - 1, description=label))
 
 
 def ring(analysis: Any) -> View:
-    table, spikes = analysis.run.table, analysis.spikes
-    ranks = sorted(table["rank"].unique().tolist())
+    if analysis.ranks:
+        return View(lambda: Drawn("", analysis.headline(), _html(ring_tables.factors(analysis))))
+    every, spikes = analysis.run.table, analysis.spikes
+    ranks = sorted(every["rank"].unique().tolist())
     origins = [origin.receiver for origin in analysis.origins if origin.receiver in ranks]
 
     def draw(rank: int) -> Drawn:
-        waits, sharp = table[table["rank"] == rank], spikes[spikes["rank"] == rank]
+        waits, sharp = every[every["rank"] == rank], spikes[spikes["rank"] == rank]
         text = (
             f"Rank {rank} waits {duration(waits.seconds.sum())} in all, with "
             f"{count(len(sharp), 'spike')}."
         )
-        figure = Figure(
+        figure = style.figure(
             "steps",
             f"Rank {rank}",
             lambda canvas: ring_plots.by_step(waits, sharp, canvas.subplots()),
@@ -375,10 +380,10 @@ def latency(analysis: Any) -> View:
         timed = analysis.timed.assign(seconds=analysis.timed[column].fillna(0))
         medians = timed.groupby("group", observed=True).seconds.median().map(duration)
         title = "The whole request" if column == "seconds" else column
-        figure = Figure(
+        figure = style.figure(
             "drift", title, lambda canvas: latency_plots.over_time(timed, canvas.subplots())
         )
-        return Drawn("", figure, Table(medians.reset_index(name="median")).html())
+        return Drawn("", figure, _html(table(medians.reset_index(name="median"))))
 
     options = [("whole request", "seconds"), *((name, f"phase {name}") for name in analysis.phases)]
     return View(draw, column=widgets.Dropdown(options=options, description="Phase"))

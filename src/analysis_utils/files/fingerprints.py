@@ -21,6 +21,6 @@ def digest(value: object) -> str:
 
 @cache
 def _code() -> str:
-    """A mended reader must not be served the table that the faulty one made."""
-    code = [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.j2"), *NOTEBOOKS.glob("report.ipynb")]
+    """A mended reader must not be served the report that the faulty one made."""
+    code = [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.j2"), *NOTEBOOKS.glob("*.ipynb")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(code))).hexdigest()

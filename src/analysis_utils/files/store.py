@@ -70,7 +70,9 @@ def open_saved(source: Source) -> Run | None:
         if about["format_version"] > FORMAT_VERSION:
             raise from_newer_release(source)
         table = parquet.read().to_pandas()
-        return Run(about["kind"], table, about["notes"], context=about.get("context", {}))
+        context = about.get("context", {})
+        kind = "trace" if "trace" in context else about["kind"]  # some files call a trace "gemm"
+        return Run(kind, table, about["notes"], context=context)
 
 
 def from_newer_release(source: Source) -> InputError:

@@ -1,9 +1,9 @@
 """The results of a GEMM run: the model, and what it says about each row."""
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, wraps
 from itertools import compress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,7 @@ from analysis_utils.gemm.sizing import remedies
 from analysis_utils.gemm.sweeps import counted_rows
 from analysis_utils.runs import Results, Run
 
+Part = TypeVar("Part")
 _FEWEST_TO_HOLD_OUT = 20
 _MOST_HELD_OUT = 3000
 _AT_ONCE = 20_000
@@ -236,3 +237,15 @@ def _hardware(found: Hardware) -> dict[str, Any]:
         "candidates": [{"tile": kernel.tile, "sms": kernel.sms} for kernel in found.candidates],
         "to_measure": found.to_measure,
     }
+
+
+def of_a_sweep(part: Callable[[Any], Part]) -> Callable[[Any], Part | None]:
+    """For a part of the sweep's report, which a run of another kind does not have."""
+
+    @wraps(part)
+    def if_there_is_one(analysis: Any) -> Part | None:
+        if not isinstance(analysis, Results):
+            raise InputError(f"{part.__name__}() takes what au.analyse returns.")
+        return part(analysis) if isinstance(analysis, GemmResults) else None
+
+    return if_there_is_one

@@ -216,8 +216,6 @@ OTHER_TYPE = 0.25
 """The log error to allow where tf32 is timed as twice bfloat16."""
 OTHER_GPU = 1.0
 """The log error to allow in the level of another GPU's profile, of which only ratios carry."""
-MOST_TRIMMED = 0.02
-"""Nobody cuts more than this from a model to save a wave."""
 USUALLY_GAINED = 0.1
 """To order findings: the share of a kind of work that tuning is taken to gain, with no estimate."""
 NOTABLE_TIME = 0.02

@@ -1,5 +1,5 @@
-"""Findings as things to display, and their export to HTML."""
+"""What a notebook displays: sentences, tables and figures; and a notebook as one HTML page."""
 
-from analysis_utils.report.analysis import Report
+from analysis_utils.report.common import Report
 
 __all__ = ["Report"]

@@ -1,108 +1,103 @@
-"""Run a notebook with papermill, and write what it displays as one HTML page."""
+"""Run a notebook with papermill, and write its page."""
 
-import base64
-import hashlib
-import json
-import os
+from __future__ import annotations
+
+import ast
 import sys
-import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import nbformat
-import papermill
-from nbclient.exceptions import DeadKernelError
-from nbconvert import TemplateExporter
-from nbformat.v4 import new_code_cell, new_notebook, new_output
-from traitlets.config import Config
+from typing import TYPE_CHECKING, Any
 
 from analysis_utils.errors import InputError
 from analysis_utils.files.outputs import write_text
-from analysis_utils.files.paths import NOTEBOOKS
-from analysis_utils.report.analysis import ANSWER
-from analysis_utils.report.blocks import Block, packed
+from analysis_utils.files.sources import read_source
+from analysis_utils.report import kernel
+from analysis_utils.report.common import ANSWER
+from analysis_utils.wording import listing, shorten
 
-# Shutting a kernel down interrupts it, which it would now and then log as an error.
-_QUIET = ["--IPKernelApp.log_level=CRITICAL"]
-_FOR_A_PAGE = ["--Page.is_exported=True"]  # which `blocks.is_for_a_page` reads
-_TEMPLATE = Path(__file__).with_name("page.html.j2")
-
-
-def export(notebook: str, parameters: dict[str, Any], output: Path) -> None:
-    write_text(output, page_of_notebook(execute(notebook, parameters)))
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
 
 
-def execute(
-    notebook: str | Path, parameters: dict[str, Any], progress: bool = True
-) -> nbformat.NotebookNode:
-    """`notebook` is a path, or the name of a bundled one."""
-    # Passing the notebook itself keeps papermill from reading braces in its path as a template.
-    source = nbformat.read(NOTEBOOKS / notebook, as_version=4)
+def export(notebook: Path, parameters: dict[str, Any], output: Path) -> None:
+    executed = execute(notebook, parameters)
+    from analysis_utils.report.exporter import page_of
+
+    write_text(output, page_of(executed, notebook))
+
+
+def execute(notebook: Path, parameters: dict[str, Any], progress: bool = True) -> NotebookNode:
+    with kernel.started() as manager:
+        return _execute(notebook, parameters, manager, progress)
+
+
+def _execute(
+    notebook: Path, parameters: dict[str, Any], manager: Any, progress: bool
+) -> NotebookNode:
+    # These take seconds to import, during which the kernel starts.
+    import papermill
+    from nbclient.exceptions import DeadKernelError
+
     given = {name: value for name, value in parameters.items() if value is not None}
+    # Passing the notebook itself keeps papermill from reading braces in its path as a template.
+    content = read_notebook(notebook)
+    if "kind" not in parameters_of(content):  # then it is the notebook of one kind, and names that
+        given.pop("kind", None)
+    if lacking := [name for name in given if name not in parameters_of(content)]:
+        raise InputError(
+            f"{notebook}: would ignore {listing(lacking)}, which its cell with the tag "
+            '"parameters" does not set. Start from a copy that analysis-utils init writes.'
+        )
     bar = progress and sys.stderr.isatty() and {"desc": "Building the report", "leave": False}
     try:
-        with _private_sockets() as config, warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the file is not specified with any extension")
             return papermill.execute_notebook(
-                source,
+                content,
                 None,
                 given,
+                kernel_name=kernel.NAME,
+                language="python",
                 progress_bar=bar,
-                config=config,
-                extra_arguments=[*_QUIET, *_FOR_A_PAGE],
-                shutdown_kernel="immediate",  # it holds nothing more, and tidying takes a second
+                km=manager,
             )
     except papermill.PapermillExecutionError as error:
         if error.ename == InputError.__name__:
             raise InputError(error.evalue) from None
-        raise
+        begins = shorten(error.source.strip().partition("\n")[0])
+        cause = shorten(f"{error.ename}: {error.evalue}", 500)
+        raise InputError(f"{notebook}: the cell that begins {begins!r} failed. {cause}") from None
     except DeadKernelError:
         run = parameters.get("run")
         raise InputError(f"{run}: the kernel died, perhaps for want of memory.") from None
 
 
-@contextmanager
-def _private_sockets() -> Iterator[Config]:
-    """Talk to the kernel through files: no open port, and none for two reports to race for."""
-    if os.name != "posix":
-        yield Config()
-        return
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
-        yield Config({"KernelManager": {"transport": "ipc", "ip": f"{folder}/kernel"}})
+def read_notebook(path: Path) -> NotebookNode:
+    import nbformat
+
+    source = read_source(path)
+    data = source.data
+    try:
+        return nbformat.reads(data.decode("utf-8-sig"), as_version=4)
+    except (ValueError, AttributeError, TypeError, nbformat.ValidationError):
+        raise source.error("is not a Jupyter notebook.") from None
 
 
-def answer_of(notebook: nbformat.NotebookNode) -> dict[str, str]:
-    """The kind and the top finding of an executed report."""
+def parameters_of(notebook: NotebookNode) -> set[str]:
+    """The names that papermill can set: those that the first cell with its tag assigns."""
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    tagged = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
+    try:
+        code = ast.parse(TransformerManager().transform_cell(next(tagged).source))
+    except (StopIteration, SyntaxError):
+        return set()
+    names = (node for node in ast.walk(code) if isinstance(node, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
+
+
+def top_finding(notebook: NotebookNode) -> str:
+    """Of an executed report; empty if it never displays its answer."""
     outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
-    return next(dict(o.metadata[ANSWER]) for o in outputs if ANSWER in o.get("metadata", {}))
-
-
-def page_of_notebook(notebook: nbformat.NotebookNode, stamp: dict[str, str] | None = None) -> str:
-    exporter = TemplateExporter(raw_template=_TEMPLATE.read_text(encoding="utf-8"))
-    outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
-    has_lookup = any(
-        '<div data-lookup="' in o.get("data", {}).get("text/html", "") for o in outputs
-    )
-    resources = {"stamp": stamp and json.dumps(stamp), "lookup": has_lookup and _lookup()}
-    return exporter.from_notebook_node(notebook, resources)[0]
-
-
-def _lookup() -> dict[str, str]:
-    """DataTables, as the itables package ships it, and our script that sets it up."""
-    from itables.options import dt_bundle
-
-    script = _TEMPLATE.with_name("lookup.js").read_text(encoding="utf-8")
-    return {
-        "library": packed(Path(dt_bundle).read_text(encoding="utf-8")),
-        "style": Path(dt_bundle).with_suffix(".css").read_text(encoding="utf-8"),
-        "script": script,
-        "hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    }
-
-
-def page_of_blocks(blocks: Sequence[Block]) -> str:
-    outputs = [new_output("display_data", block.bundle()) for block in blocks]
-    return page_of_notebook(new_notebook(cells=[new_code_cell(outputs=outputs)]))
+    answers = (output.get("metadata", {}).get(ANSWER) for output in outputs)
+    return next((answer["finding"] for answer in answers if answer), "")

@@ -66,7 +66,10 @@ for (const holder of document.querySelectorAll("[data-lookup]")) {
       type: kind === "text" ? "string" : "num",
       searchable: false,
       render: (value, use) => (use !== "display" || value === null ? (value ?? "") : shown[kind](value)),
-      createdCell: (cell) => (cell.dataset.label = name),
+      createdCell: (cell) => {
+        cell.dataset.label = name;
+        cell.classList.toggle("long", /\S{24}/.test(cell.textContent));
+      },
     })),
     language: { zeroRecords: "No row has that. A size must be given in full." },
     layout: {

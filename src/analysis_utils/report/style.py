@@ -1,5 +1,6 @@
 """The look of the figures. Importing this changes no global setting."""
 
+import base64
 import io
 import re
 import textwrap
@@ -16,11 +17,14 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullFormatter
+from PIL import Image
 
 from analysis_utils import wording
 
 WIDTH, _NARROW, _LINE = 9.0, 4.0, 0.17
 """In inches. On a phone of 390 pixels, the narrow figure's text is 12 pixels high."""
+_PIXELS = 900
+"""The width at which a figure is shown."""
 # Okabe and Ito's colours, which stay apart under all common kinds of colour blindness.
 BLUE, ORANGE, GREEN, RED, PINK, SKY = (
     "#0072B2",
@@ -46,34 +50,66 @@ _SETTINGS = sns.axes_style("whitegrid") | {
 }
 
 
-class _ReportFigure(Figure):
+class ReportFigure(Figure):
+    """A matplotlib Figure that a notebook displays together with its version for a phone."""
+
+    name = ""
+    """What it shows, in a word or two: its key in `Analysis.figures`."""
+    title = ""
+    """Its point, as a sentence. This is also the image's alternative text."""
     has_panels = False
+    _is_edited = False
+    drawn_by: Callable[[Figure], object]
 
-    def _repr_png_(self) -> bytes:
-        """Jupyter shows a figure by itself only once pyplot has made one."""
-        with _styled():
-            return _png(self)
+    def draw(self, renderer: Any) -> None:
+        with _styled():  # ticks are made only now, and must get our settings
+            super().draw(renderer)
+
+    def png(self) -> bytes:
+        # savefig would draw it all twice
+        FigureCanvasAgg(self).print_png(png := io.BytesIO(), pil_kwargs={"compress_level": 3})
+        return png.getvalue()
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        self._is_edited = self._is_edited or self.stale
+        bundle = {"text/plain": repr(self), "image/png": base64.b64encode(self.png()).decode()}
+        about = {"alt": self.title, "width": _PIXELS}
+        # Drawing it again would lose a user's changes, so then a phone gets it as it is.
+        if not self._is_edited:
+            about["narrow"] = base64.b64encode(self._png_for_a_phone()).decode()
+        display(bundle, metadata={"image/png": about}, raw=True)
+        self.stale = False
+
+    def _png_for_a_phone(self) -> bytes:
+        """A panel is about as wide as a phone, so panels are cut out of the last drawing."""
+        draw = partial(_stack_panels, self) if self.has_panels else self.drawn_by
+        return figure(self.name, self.title, draw, self.get_figheight(), _NARROW).png()
+
+    def __repr__(self) -> str:
+        return f"Figure: {self.title}"
 
 
-def render(title: str, draw: Callable[[Figure], object], height: float) -> bytes:
+def figure(
+    name: str,
+    title: str,
+    draw: Callable[[Figure], object],
+    height: float = 3.6,
+    width: float = WIDTH,
+) -> ReportFigure:
+    """A figure in the report's style. `draw` fills an empty one, and may be called twice."""
     with _styled():
-        return _png(_figure(title, draw, height))
-
-
-def render_for_a_page(
-    title: str, draw: Callable[[Figure], object], height: float
-) -> tuple[bytes, bytes]:
-    """The figure, and its version for a phone.
-
-    A panel is about as wide as a phone, so panels are drawn once, then cut out and stacked. A
-    figure that is one wide plot has to be drawn again.
-    """
-    with _styled():
-        figure = _figure(title, draw, height)
-        wide = _png(figure)
-        if figure.has_panels:
-            draw = partial(_stack_panels, figure)
-        return wide, _png(_figure(title, draw, height, _NARROW))
+        made = ReportFigure(figsize=(width, height), dpi=150, layout="constrained")
+        made.name, made.title, made.drawn_by = name, title, draw
+        draw(made)
+        heading, size = textwrap.fill(label(title, 200), 90), 11.5
+        if is_narrow(made):
+            heading, size = textwrap.fill(label(title, 200), 41), 10.5
+            _make_taller(made, heading.count("\n") + max(map(_wrap_labels, made.axes), default=0))
+        made.suptitle(heading, x=0.005, ha="left", fontsize=size, fontweight="bold")
+    made.stale = False  # from here on, matplotlib sets this at any change
+    return made
 
 
 def _stack_panels(wide: Any, narrow: Figure) -> None:
@@ -81,23 +117,19 @@ def _stack_panels(wide: Any, narrow: Figure) -> None:
     for ax in wide.axes:
         left, bottom, right, top = ax.get_tightbbox().padded(2).extents.clip(0).astype(int)
         panels.append(pixels[bottom:top, left:right])
-    heights = [_NARROW * len(panel) / panel.shape[1] for panel in panels]
-    narrow.set_figheight(0.4 + sum(heights))
-    for panel, ax in zip(panels, narrow.subplots(len(panels), height_ratios=heights), strict=True):
-        ax.imshow(panel, origin="lower")
-        ax.set_axis_off()
+    width = round(_NARROW * narrow.dpi)
+    images = [Image.fromarray(panel[::-1]) for panel in panels]
+    sizes = [(width, image.height * width // image.width) for image in images]
+    stacked = np.vstack([image.resize(size) for image, size in zip(images, sizes, strict=True)])
+    below = 0.0
     for key in wide.legends:
         names, title = [text.get_text() for text in key.get_texts()], key.get_title().get_text()
-        legend_below(
-            narrow, key.legend_handles, names, ncols=4, **{"title": title} if title else {}
-        )
-
-
-def drawn(title: str, draw: Callable[[Figure], object], height: float) -> Figure:
-    with _styled():
-        figure = _figure(title, draw, height)
-        figure.draw_without_rendering()  # ticks are made only now, and must get our settings
-    return figure
+        titled = {"title": title} if title else {}
+        legend_below(narrow, key.legend_handles, names, ncols=4, **titled)
+        below = narrow.legends[0].get_window_extent().height + 0.1 * narrow.dpi
+    # Placed by its pixels, the image needs no layout and no resampling.
+    narrow.figimage(stacked, yo=below)
+    narrow.set_figheight((below + len(stacked)) / narrow.dpi + 0.3)
 
 
 @contextmanager
@@ -107,22 +139,9 @@ def _styled() -> Iterator[None]:
         yield
 
 
-def _figure(
-    title: str, draw: Callable[[Figure], object], height: float, width: float = WIDTH
-) -> _ReportFigure:
-    figure = _ReportFigure(figsize=(width, height), dpi=150, layout="constrained")
-    draw(figure)
-    heading, size = textwrap.fill(label(title, 200), 90), 11.5
-    if is_narrow(figure):
-        heading, size = textwrap.fill(label(title, 200), 41), 10.5
-        _make_taller(figure, heading.count("\n") + max(map(_wrap_labels, figure.axes), default=0))
-    figure.suptitle(heading, x=0.005, ha="left", fontsize=size, fontweight="bold")
-    return figure
-
-
 def is_narrow(figure: Any) -> bool:
     """Whether this is the version of a report's figure for a phone."""
-    return isinstance(figure, _ReportFigure) and figure.get_figwidth() < WIDTH
+    return isinstance(figure, ReportFigure) and figure.get_figwidth() < WIDTH
 
 
 def _make_taller(figure: Any, lines: float) -> None:
@@ -164,12 +183,6 @@ def legend_below(figure: Any, *entries: Any, ncols: int, **settings: Any) -> Non
     made = figure.legend(*entries, loc="outside lower center", ncols=ncols, **settings)
     if is_narrow(figure):
         _make_taller(figure, len(made.get_texts()) / ncols)
-
-
-def _png(figure: Figure) -> bytes:
-    # savefig would draw it all twice
-    FigureCanvasAgg(figure).print_png(png := io.BytesIO(), pil_kwargs={"compress_level": 3})
-    return png.getvalue()
 
 
 def label(text: object, width: int = 48) -> str:

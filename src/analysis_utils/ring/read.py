@@ -14,9 +14,9 @@ from analysis_utils.errors import InputError
 from analysis_utils.files import json_text, limits
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import SECONDS_PER, join_files
+from analysis_utils.profiler.events import is_trace
 from analysis_utils.ring import timers
 from analysis_utils.runs import Reading, dropped
-from analysis_utils.traces.events import is_trace
 
 KEY = ["rank", "phase", "buffer", "step"]
 """The tidy table has these, `seconds` and `line`, with a row for each wait."""

@@ -18,6 +18,9 @@ _MOST_LISTED = 10_000
 
 
 class RingResults(Results):
+    ranks: Any = None
+    """From traces or timers: the `Stragglers` of the job, with each rank's work."""
+
     def __init__(self, run: Run, options: dict[str, Any]) -> None:
         super().__init__(run, options)
         self.ranks_per_node = int(self.options.get("ranks_per_node", _DEFAULT_RANKS_PER_NODE))
@@ -36,6 +39,12 @@ class RingResults(Results):
             for o in delays.origins(grid, phase, self.resolution)
         ]
         self.origins = sorted(found, key=lambda origin: (origin.kind == "one_off", -origin.seconds))
+
+    @property
+    def phases(self) -> list[str]:
+        """The first few of `rings`, beginning with the phase that has the longest delay."""
+        worst_first = [origin.phase for origin in self.origins] + list(self.rings)
+        return list(dict.fromkeys(worst_first))[:4]
 
     @cached_property
     def spikes(self) -> pd.DataFrame:

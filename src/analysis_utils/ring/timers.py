@@ -11,9 +11,9 @@ from analysis_utils.errors import InputError
 from analysis_utils.files import limits, records, scanner
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import SECONDS_PER, Table, join_files, key, labels, numbers, words
+from analysis_utils.profiler import ranks
+from analysis_utils.profiler.timeline import each_timeline
 from analysis_utils.runs import Reading, dropped, premise
-from analysis_utils.traces import ranks
-from analysis_utils.traces.timeline import each_timeline
 
 _NAMES = {
     "rank": "rank globalrank worldrank rankid worker",

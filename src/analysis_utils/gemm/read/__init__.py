@@ -14,7 +14,6 @@ from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import join_files
 from analysis_utils.gemm.read import log, plausibility, sizes, suggestions
 from analysis_utils.gemm.read import table as tables
-from analysis_utils.gemm.read import trace as traces
 from analysis_utils.gemm.read.columns import by_role, parse_mapping
 from analysis_utils.gemm.read.layouts import TableOptions, find_tables, has_table
 from analysis_utils.gemm.read.timings import checked_unit
@@ -27,14 +26,13 @@ from analysis_utils.gemm.shapes import (
     flops,
 )
 from analysis_utils.runs import Reading, dropped
-from analysis_utils.traces.events import is_trace
 
 _LABELS = ["op", *LABEL_COLUMNS]
 _SMS = re.compile(r"multi_processor_count=([1-9]\d{0,3})\b")  # as PyTorch prints a device
 
 
 def recognises(source: Source, options: Mapping[str, Any]) -> bool:
-    if is_trace(source) or log.recognises(source):
+    if log.recognises(source):
         return True
     is_for_requests = "group" in options or "phases" in options
     return not is_for_requests and has_table(
@@ -75,12 +73,6 @@ def read(
     unit: object = None,
     pattern: object = None,
 ) -> Reading:
-    if found := list(filter(is_trace, sources)):
-        if order or columns or unit or pattern:
-            raise found[0].error("a trace takes none of `order`, `columns`, `unit` and `pattern`.")
-        table, notes, context = traces.read(found)
-        others = wording.listing(source.name for source in sources if source not in found)
-        return table, notes + ([f"Skipped, as no trace: {others}."] if others else []), context
     given = _table_options({"columns": columns, "unit": unit, "pattern": pattern})
     table, notes = join_files(
         sources, lambda source: _read_one(source, order, given), skip_bad=True

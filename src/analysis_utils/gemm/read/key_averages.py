@@ -7,10 +7,10 @@ import pandas as pd
 from analysis_utils.files import prefixes
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table
-from analysis_utils.gemm.read import operations
+from analysis_utils.gemm.read import products
 from analysis_utils.gemm.shapes import SIZES
+from analysis_utils.profiler.events import Inputs
 from analysis_utils.runs import dropped, premise
-from analysis_utils.traces.events import Inputs
 
 _CALLS, _SHAPES = "# of Calls", "Input Shapes"
 _ON_THE_GPU = re.compile(r"(?!CPU)[A-Z]+ time avg")
@@ -28,7 +28,7 @@ def read(source: Source) -> Table:
         cells = re.split(r"\s{2,}", prefixes.strip(text, hosts=False).strip())
         if _CALLS in cells:
             names = cells
-        elif cells[0] in operations.FIRST_MATRIX and _SHAPES in names:
+        elif cells[0] in products.FIRST_MATRIX and _SHAPES in names:
             if row := _row(dict(zip(names, cells, strict=False))):
                 rows[line] = row
             else:
@@ -53,7 +53,7 @@ def _row(cells: dict[str, str]) -> dict[str, str] | None:
     dims = [[int(size) for size in re.findall(r"\d+", own)] for own in _TENSOR.findall(written)]
     on_the_gpu = next(filter(_ON_THE_GPU.fullmatch, cells), None)
     time = cells.get(on_the_gpu or "CPU time avg")
-    if not (time and op and (found := operations.product(op, Inputs(dims)))):
+    if not (time and op and (found := products.product(op, Inputs(dims)))):
         return None
     row = {"op": found["op"], "time": time} | {size: str(found[size]) for size in SIZES}
     return row if on_the_gpu else row | {"device": "CPU"}

@@ -13,14 +13,7 @@ import pandas as pd
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
-from analysis_utils.gemm.read.log_scan import (
-    ELAPSED,
-    LABEL,
-    PROFILED,
-    THROUGHPUT,
-    Scan,
-    scan,
-)
+from analysis_utils.gemm.read.log_scan import ELAPSED, LABEL, PROFILED, THROUGHPUT, Scan, scan
 from analysis_utils.gemm.shapes import Columns, flops, take
 from analysis_utils.runs import dropped
 

@@ -9,14 +9,7 @@ from analysis_utils import wording
 from analysis_utils.errors import Hint, InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table, is_blank, key, labels, numbers, one_spelling
-from analysis_utils.gemm.read import (
-    captions,
-    columns,
-    cutlass,
-    sizes,
-    timings,
-    unstated_units,
-)
+from analysis_utils.gemm.read import captions, columns, cutlass, sizes, timings, unstated_units
 from analysis_utils.gemm.read.layouts import TableOptions, find_tables
 from analysis_utils.gemm.read.plausibility import speed_offsets
 from analysis_utils.gemm.read.timings import Timing

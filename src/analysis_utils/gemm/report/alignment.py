@@ -29,19 +29,8 @@ from analysis_utils.gemm.shapes import (
     element_bytes,
 )
 from analysis_utils.runs import Finding
-from analysis_utils.wording import (
-    count,
-    listing,
-    percent,
-    percent_interval,
-    sentences,
-)
+from analysis_utils.wording import count, listing, percent, percent_interval, sentences
 
-METHOD = (
-    "A size's alignment is the largest power of two, up to 64, that divides it: 2 for 258, 8 for "
-    "264. Each class is compared with its neighbours along the sweep, in a regression that holds "
-    "size and tile padding fixed and sets outliers aside."
-)
 _MOST_FINDINGS = 2
 
 
@@ -114,7 +103,9 @@ def _from_regression(fit: Fit, effects: pd.DataFrame) -> Finding:
             "its kernel by that size, or the layout is another."
         )
     numbers = worst[["series", "dimension", "alignment", "effect", "low", "high"]].to_dict()
-    return Finding(title, detail, numbers | {"sufficient": sufficient_alignment(effects)})
+    return Finding(
+        "misalignment", title, detail, numbers | {"sufficient": sufficient_alignment(effects)}
+    )
 
 
 def _from_matched_pairs(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
@@ -144,7 +135,9 @@ def _from_matched_pairs(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
         f"aligned one with {after}, which no tile or wave explains. {support}"
     )
     numbers = {"series": slow.series, "effect": effect, "pairs": len(pairs), "rivals": open_rivals}
-    return [Finding(title, sentences(detail, how_to_tell(open_rivals)), numbers)]
+    return [
+        Finding("misaligned_pairs", title, sentences(detail, how_to_tell(open_rivals)), numbers)
+    ]
 
 
 def no_loss(fit: Fit, dips: pd.DataFrame) -> Finding:
@@ -158,7 +151,7 @@ def no_loss(fit: Fit, dips: pd.DataFrame) -> Finding:
         if any(NOT_MISALIGNMENT in text for text in caveats(fit)):
             why = f"Some less aligned sizes are slower on average, {NOT_MISALIGNMENT}."
         detail = sentences(why, _below_a_vector(fit.shapes))
-        return Finding("These data cannot tell what alignment costs", detail)
+        return Finding("alignment_unknown", "These data cannot tell what alignment costs", detail)
     most = max(-effects.low.min(), 0)
     numbers = {"largest_possible_loss": most}
     bound = f"The 95% intervals allow a mean loss of at most {percent(most)}."
@@ -175,9 +168,14 @@ def no_loss(fit: Fit, dips: pd.DataFrame) -> Finding:
         title = "Alignment hardly matters here" if not among else f"Alignment costs little{among}"
         if len(dips := dips[dips.cause == "alignment"]):
             title = f"Alignment costs little on average{among}, but causes {dips_text(dips)}"
-        return Finding(title, detail, numbers | {"effect": worst.effect})
+        return Finding("small_alignment_loss", title, detail, numbers | {"effect": worst.effect})
     names = listing((name for name in DIMENSIONS if name in effects.dimensions.sum()), "or")
-    return Finding(f"No loss from the alignment of {names} was found{among}", bound, numbers)
+    return Finding(
+        "no_alignment_loss",
+        f"No loss from the alignment of {names} was found{among}",
+        bound,
+        numbers,
+    )
 
 
 def _below_a_vector(shapes: pd.DataFrame) -> str:

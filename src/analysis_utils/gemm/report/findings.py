@@ -11,13 +11,7 @@ from analysis_utils.gemm.report import alignment, hardware, slowdowns, tiles
 from analysis_utils.gemm.report.phrases import not_ruled_out, within
 from analysis_utils.gemm.shapes import elements, flops
 from analysis_utils.runs import Finding
-from analysis_utils.wording import (
-    count,
-    duration,
-    number,
-    percent,
-    sentences,
-)
+from analysis_utils.wording import count, duration, number, percent, sentences
 
 ACTIONABLE = {
     "alignment": alignment.ALIGNMENT,
@@ -71,7 +65,7 @@ def _impossible(fit: Fit) -> list[Finding]:
         return []
     title = f"These timings cannot be right: no GPU reaches {number(best)} TFLOP/s"
     detail = "Check the unit and the batch in the notes, and that the timer waits for the GPU."
-    return [Finding(title, detail, {"tflops": best})]
+    return [Finding("impossible_speed", title, detail, {"tflops": best})]
 
 
 def _rounded(fit: Fit) -> list[Finding]:
@@ -84,7 +78,9 @@ def _rounded(fit: Fit) -> list[Finding]:
         f"and waves left out {count(is_coarse.sum(), 'shape')}. Record more digits, or time more "
         "calls."
     )
-    return [Finding(title, detail, {"step_seconds": step, "shapes": is_coarse.sum()})]
+    return [
+        Finding("coarse_timer", title, detail, {"step_seconds": step, "shapes": is_coarse.sum()})
+    ]
 
 
 def _no_dip(fit: Fit) -> Finding:
@@ -97,16 +93,19 @@ def _no_dip(fit: Fit) -> Finding:
             else ""
         )
         return Finding(
+            "no_dip",
             "No dip stands out",
             sentences(f"No row falls {least} short of its neighbours.", limit),
         )
     if fit.shapes.series.value_counts().max() < 12:
         return Finding(
+            "too_few_shapes",
             "There are too few shapes to look for dips",
             "No shape takes clearly longer than a larger one. "
             "Sweep one size in small steps, over 30 values or more, and keep the others fixed.",
         )
     return Finding(
+        "shapes_far_apart",
         "No dip stands out, but these shapes lie too far apart to show small ones",
         "Sweep one size in small steps, and keep the others fixed.",
     )
@@ -137,7 +136,7 @@ def _bound_finding(fit: Fit, bound: str, shapes: pd.DataFrame) -> Finding:
         intensity = (flops(shapes) / elements(shapes)).median()
         why = f"Each number that is moved typically serves only {number(intensity)} FLOPs."
     detail = f"{why} {its} low throughput is no dip, and padding will not save time."
-    return Finding(title, detail, {"bound": bound, "shapes": len(shapes)})
+    return Finding(f"{bound}_bound", title, detail, {"bound": bound, "shapes": len(shapes)})
 
 
 def waits_for(bound: str) -> str:

@@ -4,13 +4,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
-import pandas as pd
 
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.cost import Costs, Kernel
 from analysis_utils.gemm.model.fitting import Device, Fit
 from analysis_utils.gemm.model.hardware import Hardware
-from analysis_utils.report.blocks import Table
 from analysis_utils.runs import Finding
 from analysis_utils.wording import duration, listing, number
 
@@ -99,7 +97,7 @@ def _finding(device: Device, multiples: str) -> Finding:
         text.append(f"Two blocks on each of {halves} SMs would look the same")
     title, *rest = text
     numbers = {"tile": found.tile, "sms": found.sms, "overhead_seconds": found.overhead_seconds}
-    return Finding(title, " ".join(f"{sentence}." for sentence in rest), numbers)
+    return Finding("hardware", title, " ".join(f"{sentence}." for sentence in rest), numbers)
 
 
 def _evidence(device: Device) -> str:
@@ -161,26 +159,26 @@ def scores_title(found: Hardware) -> str:
     return "Several SM counts fit the steps"
 
 
-def parameters(fit: Fit) -> Table | None:
+def parameters(fit: Fit) -> dict[str, object]:
     (device, *others), unknown = fit.devices.values(), "not identified"
     if others:  # the findings have each device's
-        return None
+        return {}
     found = device.hardware
     overhead = unknown
     if found.overhead_seconds and found.overhead_interval:
         low, high = map(duration, found.overhead_interval)
         overhead = f"{duration(found.overhead_seconds)} (95% interval {low} to {high})"
     depths = {kernel.tile_k for kernel in fit.cost.kernels} - {None}
-    facts = {
+    facts: dict[str, object] = {
         "tile (m × n)": tile_text(found.tile) or unknown,
         "k per iteration": listing(sorted(map(str, depths)), "or") or unknown,
         "SMs": found.sms or unknown,
         "overhead per call": overhead,
     }
     if set(facts.values()) == {unknown}:
-        return None
+        return {}
     # Without the overhead, the other terms can stand in for each other as well.
     if found.overhead_seconds and len(fit.cost.costs) == 1:
         flop = np.exp(Costs(*fit.cost.costs[0]).flop)
         facts["main loop, aligned and unpadded"] = f"{number(1e-12 / flop)} TFLOP/s"
-    return Table(pd.DataFrame(facts.items(), columns=["term", "estimate"]))
+    return facts

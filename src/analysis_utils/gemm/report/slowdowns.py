@@ -29,12 +29,6 @@ from analysis_utils.runs import Finding
 from analysis_utils.wording import count, listing, number, percent, ranges, sentences, shorten
 
 _MOST_RANGES = 3
-REGIME_METHOD = (
-    "From some size on, ever more shapes run at a second, lower speed. A logistic regression of "
-    "being slow on the size's logarithm gives the onset, where half of them are. Its pseudo-R² is "
-    "set beside that of the same regression on the order of the run: throttling follows the clock, "
-    "and the cache follows the size."
-)
 MOST_REGIMES = 3
 _MOST_SIZES = 5
 
@@ -59,7 +53,7 @@ def _switch_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
         deepest = f"The deepest is {shape_text(worst)}."
         detail = sentences(deepest, _switch_reason(fit, worst), elsewhere(dips, named))
     numbers = {"dips": len(dips), "worst_loss": dips.loss.max(), "rivals": open_rivals}
-    return [Finding(title, sentences(detail, how_to_tell(open_rivals)), numbers)]
+    return [Finding("kernel_switch", title, sentences(detail, how_to_tell(open_rivals)), numbers)]
 
 
 def _step(fit: Fit, steps: pd.DataFrame, dips: pd.DataFrame) -> str:
@@ -139,7 +133,7 @@ def regime_findings(fit: Fit, regimes: pd.DataFrame, dips: pd.DataFrame) -> list
         else "",
     )
     numbers = dip_numbers(dips) | {"regimes": shown.to_dict("records"), "rivals": open_rivals}
-    return [Finding(title, sentences(detail, how_to_tell(open_rivals)), numbers)]
+    return [Finding("slow_regime", title, sentences(detail, how_to_tell(open_rivals)), numbers)]
 
 
 def _erratic(regimes: pd.DataFrame, dips: pd.DataFrame) -> pd.DataFrame:
@@ -191,10 +185,14 @@ def clock_findings(rows: pd.DataFrame) -> list[Finding]:
             _clocks(slow, rows.drop(slow.index)) if is_low[rows.period_loss > 0].any() else "",
             lock,
         )
-        return [Finding(title, detail, {"loss": loss, "rows": len(slow)})]
+        return [Finding("slow_period", title, detail, {"loss": loss, "rows": len(slow)})]
     if len(slow := rows[is_low & rows.cause.notna()]):
         title = f"{count(len(slow), 'dip')} ran at a lower clock"
-        return [Finding(title, f"{_clocks(slow, rows[~is_low])} {lock}", {"dips": len(slow)})]
+        return [
+            Finding(
+                "low_clock", title, f"{_clocks(slow, rows[~is_low])} {lock}", {"dips": len(slow)}
+            )
+        ]
     return []
 
 
@@ -223,7 +221,9 @@ def _unexplained_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
         title += f", and may be {listing(rival_names(open_rivals), 'or')}"
     detail = sentences(_proof(fit, dips), detail, elsewhere(every, dips))
     numbers = dip_numbers(dips) | {"rivals": open_rivals}
-    return [Finding(title, sentences(detail, how_to_tell(open_rivals)), numbers)]
+    return [
+        Finding("unexplained_dips", title, sentences(detail, how_to_tell(open_rivals)), numbers)
+    ]
 
 
 def _sizes(dips: pd.DataFrame) -> str:

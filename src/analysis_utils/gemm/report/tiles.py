@@ -21,20 +21,8 @@ from analysis_utils.gemm.report.phrases import (
 )
 from analysis_utils.gemm.shapes import DIMENSIONS, round_up
 from analysis_utils.runs import Finding
-from analysis_utils.wording import (
-    count,
-    listing,
-    percent,
-    percent_interval,
-    sentences,
-)
+from analysis_utils.wording import count, listing, percent, percent_interval, sentences
 
-STEPS_METHOD = (
-    "The extra time from an aligned size to the very next: the median over the sweeps whose other "
-    "sizes are largest, with its 95% interval. Misalignment would cost about the same at every "
-    "such step. A cost that comes only past a multiple of 64 is a new row of tiles, often with one "
-    "more wave or another kernel."
-)
 _MOST_FINDINGS = 3
 _MOST_SIZES = 4
 
@@ -60,7 +48,14 @@ def _padding(fit: Fit, every: pd.DataFrame) -> list[Finding]:
     if (step := deepest(fit.steps[fit.steps.series.isin(series)], "tile")) is not None:
         detail += f": {fall(fit, step, series)}"
     title = f"Tile padding causes {dips_text(dips)}{within(fit, series)}"
-    return [Finding(title, sentences(f"{detail}.", elsewhere(every, dips)), dip_numbers(dips))]
+    return [
+        Finding(
+            "tile_padding",
+            title,
+            sentences(f"{detail}.", elsewhere(every, dips)),
+            dip_numbers(dips),
+        )
+    ]
 
 
 def multiples_named(fit: Fit, dips: pd.DataFrame) -> str:
@@ -112,7 +107,7 @@ def _steps(fit: Fit, steps: pd.DataFrame) -> Finding:
             f"{percent(control, signed=True)}, so misalignment {verdict}."
         )
     numbers = worst[["series", "dimension", "before", "after", "slowdown", "low", "high"]]
-    return Finding(title, detail, numbers.to_dict())
+    return Finding("tile_steps", title, detail, numbers.to_dict())
 
 
 def steps_inside(fit: Fit) -> list[Finding]:
@@ -133,7 +128,7 @@ def steps_inside(fit: Fit) -> list[Finding]:
     if free := sorted(set(inside.series) - set(typical.index)):
         detail += f" No such cost was found in {listing(free, 'or', limit=4)}."
     numbers = {"series": example.series, "slowdown": typical.max()}
-    return [Finding(title + within(fit, example.series), detail, numbers)]
+    return [Finding("steps_inside_a_tile", title + within(fit, example.series), detail, numbers)]
 
 
 def steps_title(steps: pd.DataFrame) -> str:
@@ -205,7 +200,9 @@ def _wave_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
         waves = fit.steps[(fit.steps.cause == "wave") & (fit.steps.sweep == step.sweep)]
         if len(sizes := waves.before[waves.variant == step.variant]) > 1:
             drops = f"Such drops follow {step.dimension} = {listing(f'{s:,}' for s in sizes)}."
-    return [Finding(title, sentences(f"{detail}.", drops, elsewhere(every, dips)), numbers)]
+    return [
+        Finding("waves", title, sentences(f"{detail}.", drops, elsewhere(every, dips)), numbers)
+    ]
 
 
 def _wave_advice(fit: Fit, dips: pd.DataFrame) -> list[str]:

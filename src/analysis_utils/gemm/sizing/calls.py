@@ -61,9 +61,10 @@ EVIDENCE = {
     "address": "The sizes are aligned, but a stride or the kernel is not: a view is to blame.",
     "sizes": "A contiguous size is misaligned, and no kernel's name confirms or denies a loss.",
     "profile": "The sizes are aligned, but the times suggest that a rounder one is faster.",
-    "grid": "The kernel's tile and grid leave a last wave that a slightly smaller size avoids.",
 }
 """The reasons to think that a call loses time to its shape."""
+VOCABULARY_KEYS = ["vocab_size", "padded_vocab_size"]
+"""The names of a `Size` whose padding adds logits."""
 
 
 @dataclass(frozen=True)

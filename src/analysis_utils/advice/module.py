@@ -1,0 +1,180 @@
+"""Advice for a PyTorch model: the sizes to change, and where they are."""
+
+from dataclasses import replace
+from typing import Any
+
+from analysis_utils.advice import padding
+from analysis_utils.advice.captured import CapturedModel
+from analysis_utils.advice.configs.read import positive
+from analysis_utils.advice.pytorch import with_pytorch
+from analysis_utils.advice.result import Advice, source_of_times
+from analysis_utils.errors import InputError
+from analysis_utils.gemm import settings
+from analysis_utils.gemm.sizing import gains
+from analysis_utils.gemm.sizing import words as size_words
+from analysis_utils.gemm.sizing.prices import Prices
+from analysis_utils.runs import Finding
+from analysis_utils.wording import count, duration, percent, sentences
+
+_MOST_SIZES = 5
+
+
+def advise_module(
+    prices: Prices,
+    module: Any,
+    inputs: Any,
+    training: bool,
+    dtype: str | None,
+    run_for_real: bool = False,
+) -> Advice:
+    model = CapturedModel(prices, module, inputs, training, dtype, run_for_real)
+    first, rest = model.sizes[:_MOST_SIZES], model.sizes[_MOST_SIZES:]
+    plan = padding.predicted_plan(model) if prices.bandwidth and len(first) else None
+    changes = [_size_finding(model, size, plan) for size in first.itertuples(index=False)]
+    changes += size_words.more_sizes(rest, model.whole)
+    float32, saving = _float32(model) if not dtype else ([], 0)
+    is_first = saving > max(model.sizes.saving.fillna(0), default=0)
+    changes = changes or [_no_change(model)]
+    work = "training" if training else "a forward pass"
+    about = sentences(
+        f"The model has {model.captured.parameters:,} parameters.", *model.captured.notes
+    )
+    findings = [
+        *(float32 + changes if is_first else changes + float32),
+        *_already_padded(model),
+        *model.about_the_time(),
+        *size_words.how_to_measure(model.sizes),
+        Finding("workload", f"This is for {work} on the given inputs", about),
+        *source_of_times(prices, model.priced),
+    ]
+    candidates = [
+        ({size.name: size.instead} if size.name else {})
+        | {"size": size.size, "instead": size.instead, "same_function": size.exact}
+        | gains.as_speedup(size)
+        | {"share": size.share}
+        for size in model.sizes[model.sizes.low > 0].itertuples()
+    ]
+    tables = {"Sizes to change": size_words.table(model.sizes), "What the GPU runs": model.table()}
+    details = model.details() | {"parameters": model.captured.parameters, "training": training}
+    details["notes"] = model.captured.notes
+    shown: dict[str, Any] = {
+        "shares": model.shares(),
+        "subject": f"Sizes for {type(module).__name__}",
+    }
+    return Advice(findings, candidates, model.to_measure(), tables, details, **shown)
+
+
+def _size_finding(model: CapturedModel, size: Any, plan: padding.Plan | None) -> Finding:
+    found = size_words.finding(size, model.whole, in_modules=True)
+    if size.size not in model.captured.weight_sizes:
+        return replace(found, detail=sentences(found.detail, _origin(model, size.size)))
+    recipe = ""
+    if not size.exact:
+        recipe = "It is a size of the weights, and zeros may not keep a trained model's outputs."
+        if model.advised.get(2 * size.size) == 2 * size.instead:
+            recipe += f" Change {2 * size.size:,} to {2 * size.instead:,} with it."
+        if size.size in model.captured.output_sizes:
+            recipe = size_words.cut_the_logits(size.size, "If it counts classes or tokens, cut")
+    by_pad = padding.what_pad_does(plan, size.size) if plan else ""
+    return replace(found, detail=sentences(found.detail, recipe, by_pad))
+
+
+def _origin(model: CapturedModel, size: int) -> str:
+    """For a size that no weight has."""
+    if size in model.captured.input_sizes:
+        return "It is a size of the input, such as a sequence length: pad the data, with a mask."
+    if size in set(model.calls.k[model.calls.kind == "attention"]):
+        return "It is attention's head size, so changing it makes another model."
+    return (
+        "No weight and no input has that size. If it counts tokens or patches, pad the data, with "
+        "a mask. If it is a head size, changing it makes another model."
+    )
+
+
+def _already_padded(model: CapturedModel) -> list[Finding]:
+    padding_of = with_pytorch("layers", "A model").padding_of
+    padded = [path for path, layer in model.captured.layers.items() if padding_of(layer.module)]
+    if not padded:
+        return []
+    detail = (
+        "The times and savings here are against the model without that. So a change of the model "
+        "itself now gains only what the copies in each call cost."
+    )
+    return [
+        Finding(
+            "already_padded", f"au.pad has already padded {count(len(padded), 'layer')}", detail
+        )
+    ]
+
+
+def advise_by_transformers(
+    prices: Prices,
+    content: dict[str, Any],
+    refusal: InputError,
+    training: bool,
+    options: dict[str, Any],
+) -> Advice:
+    """For a config whose family is not modelled, transformers builds the model."""
+    if others := options.keys() - {
+        "sequence_length",
+        "micro_batch",
+        "attention",
+        "budget",
+        "dtype",
+    }:
+        raise InputError(f"{refusal} It takes no {min(others)}.")
+    length = positive("sequence_length", options.get("sequence_length", 2048))
+    batch = positive("micro_batch", options.get("micro_batch", max(8192 // length, 1)))
+    try:
+        build = with_pytorch("capture", "That").from_config
+        model, inputs = build(content, batch, length, options.get("attention"))
+    except (ImportError, InputError) as error:
+        is_absent = isinstance(error, ImportError) or "needs PyTorch" in str(error)
+        why = (
+            "With PyTorch and transformers installed, it is built and run." if is_absent else error
+        )
+        raise InputError(f"{refusal} {why}") from None
+    advice = advise_module(prices, model, inputs, training, options.get("dtype"))
+    title = (
+        f"transformers built the model, for a sequence of {length:,} and a micro-batch of {batch:,}"
+    )
+    advice.conclusions.append(
+        Finding(
+            "built_by_transformers", title, "Without its optional kernels, it may run other calls."
+        )
+    )
+    advice.facts |= {"sequence_length": length, "micro_batch": batch}
+    return advice
+
+
+def _no_change(model: CapturedModel) -> Finding:
+    title = "Keep these sizes"
+    if model.coverage < 1 - settings.MATERIAL:
+        title = (
+            f"No size needs to change in the {percent(model.coverage)} of the work that was timed"
+        )
+    return Finding(
+        "no_clear_gain" if model.coverage < 1 - settings.MATERIAL else "keep",
+        title,
+        "No padding is shown to gain.",
+    )
+
+
+def _float32(model: CapturedModel) -> tuple[list[Finding], float]:
+    """The finding, and the least that 16 bits save: tensor cores run tf32 at half their speed."""
+    matmuls = model.priced[(model.priced.kind == "matmul") & model.priced.covered]
+    if model.float32_share < settings.MATERIAL or not model.prices.bandwidth:
+        return [], 0
+    as_tf32 = model.prices.price(matmuls.assign(dtype="tf32"))
+    ideal = (matmuls.seconds * (1 - matmuls.loss)).sum()
+    saving = model.float32_share * ((as_tf32.seconds * (1 - as_tf32.loss)).sum() - ideal)
+    detail = (
+        f"Its matmuls take at least {duration(max(saving, 0))} longer in float32, and several "
+        "times that without tf32. Use torch.autocast or model.bfloat16(). All times here are for "
+        "bfloat16."
+    )
+    matters = saving >= settings.MATERIAL * ideal
+    if not matters:
+        detail = "All times here are for bfloat16. At these small sizes the type matters little."
+    title = "The model runs in float32" + (": use bfloat16" if matters else "")
+    return [Finding("float32", title, detail, {"saving": saving})], saving if matters else 0

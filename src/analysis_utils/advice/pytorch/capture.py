@@ -1,0 +1,342 @@
+"""The calls of any torch.nn.Module, from one pass of a stand-in that shares none of its state."""
+
+import math
+import random
+import sys
+import warnings
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from analysis_utils.advice.pytorch.layers import Layer, linear_layers
+from analysis_utils.advice.pytorch.stand_in import MetaDevice, stand_in_for, tensors_in
+from analysis_utils.errors import InputError
+from analysis_utils.gemm import settings
+from analysis_utils.gemm.read.products import FIRST_MATRIX, product
+from analysis_utils.profiler.events import Inputs
+from analysis_utils.trace.operations import attention_sizes
+from analysis_utils.wording import modules_text, shorten
+
+_ATTENTION = nn.functional.scaled_dot_product_attention
+_OTHER_PRODUCTS = {"mv", "addmv", "addbmm", "_trilinear", "mkldnn_rnn_layer", "_cudnn_rnn"}
+_next_node = torch.autograd._get_sequence_nr  # noqa: SLF001 (PyTorch has no public name for these)
+_running_node = torch._C._current_autograd_node  # noqa: SLF001
+
+
+@dataclass
+class Capture:
+    rows: list[dict[str, Any]]
+    """One for each call, with its `module` and those of the `calls.CALL_COLUMNS` that apply."""
+    layers: dict[str, Layer]
+    """By path, the linear layers of the model itself."""
+    weight_sizes: set[int]
+    scale_sizes: set[int]
+    """Those of the vectors outside linear layers, such as a norm's weights."""
+    input_sizes: set[int]
+    output_sizes: set[int]
+    """The last size of each output, such as the vocabulary."""
+    parameters: int
+    notes: list[str]
+
+
+class _TooLong(Exception):
+    """A run on real tensors has used up what it may compute."""
+
+
+def capture(model: Any, inputs: Any, training: bool, run_for_real: bool = False) -> Capture:
+    """On the meta device. If that fails, on the model's own tensors, as long as that is quick."""
+    model, given = checked(model), split_inputs(inputs)
+    tensors = [*model.parameters(), *tensors_in(given)]
+    try:
+        return _run(model, given, training, _Recorder(is_real=False))
+    except InputError as error:
+        on_meta = f"On PyTorch's meta device, {str(error).replace('The', 'the', 1)}"
+        if any(tensor.is_meta or type(tensor).__name__ == "DTensor" for tensor in tensors):
+            cause = "If it reads the values of tensors, it needs whole, real weights and inputs."
+            raise InputError(f"{on_meta} {cause}") from error
+    is_on_a_cpu = any(weight.is_cpu for weight in model.parameters())
+    most_flops = settings.MOST_UNASKED if is_on_a_cpu and not run_for_real else math.inf
+    try:
+        found = _run(model, given, training, _Recorder(is_real=True, most_flops=most_flops))
+    except _TooLong:
+        raise InputError(
+            f"{on_meta} A pass on its real tensors may take minutes on the CPU. To run one, pass "
+            "run_for_real=True, or move the model to a GPU."
+        ) from None
+    found.notes.append(f"{on_meta} So it ran on its real tensors.")
+    return found
+
+
+def checked(model: Any) -> Any:
+    """The module itself, without a wrapper of torch.compile or DistributedDataParallel."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model is a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return checked(model.module)
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        raise InputError("The first FSDP hides the weights. Give the model before you wrap it.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("The model has lazy layers with no sizes yet. Call it once first.")
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return model if compiled is None else checked(compiled)
+
+
+def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    if isinstance(inputs, torch.Tensor):
+        return (inputs,), {}
+    if not isinstance(inputs, tuple | list):
+        raise InputError("Give the model's inputs as a tuple, as in inputs=(ids,), or as a dict.")
+    return tuple(inputs), {}
+
+
+@contextmanager
+def same_random_state(model: Any) -> Iterator[None]:
+    gpus = {weight.device.index for weight in model.parameters() if weight.is_cuda}
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002 (the model's own)
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+
+
+def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Capture:
+    try:
+        with (
+            same_random_state(model),
+            warnings.catch_warnings(action="ignore"),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(training),
+        ):
+            torch.default_generator.manual_seed(0)  # so that dropped layers are the same each time
+            stand_in, (arguments, keywords) = stand_in_for(model, given, recorder.is_real, training)
+            recorder.watch(stand_in)
+            with _FusedAttention(recorder), recorder:
+                outputs = stand_in(*arguments, **keywords)
+                if training:
+                    _backward(outputs)
+    except _TooLong:
+        raise
+    except Exception as error:  # whatever the user's own code raises
+        place = modules_text([recorder.place_of(error)]) or "its top level"
+        cause = shorten(f"{type(error).__name__}: {error}".partition("\n")[0], 300).rstrip(".")
+        raise InputError(f"The model failed in {place} ({cause}).") from error
+    layers, weights = linear_layers(model, training), list(stand_in.parameters())
+    others = (module for path, module in stand_in.named_modules() if path not in layers)
+    vectors = [w for module in others for w in module.parameters(recurse=False) if w.ndim == 1]
+    return Capture(
+        recorder.rows,
+        layers,
+        weight_sizes={size for weight in weights for size in weight.shape},
+        scale_sizes=set(map(len, vectors)),
+        input_sizes={size for tensor in tensors_in(given) for size in tensor.shape},
+        output_sizes={output.shape[-1] for output in tensors_in(outputs) if output.ndim},
+        parameters=sum(weight.numel() for weight in weights),
+        notes=[],
+    )
+
+
+def _backward(outputs: Any) -> None:
+    """From the loss if the model returns one, and else from all its outputs."""
+    learned = [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]
+    if not learned:
+        raise ValueError("no output depends on a weight that requires a gradient")
+    ends = [tensor for tensor in learned if tensor.ndim == 0] or learned
+    torch.autograd.backward(ends, [torch.ones_like(tensor) for tensor in ends])
+
+
+class _Recorder(TorchDispatchMode):  # type: ignore[misc]
+    """Sees every operation that reaches a kernel, and knows the module that asked for it."""
+
+    def __init__(self, is_real: bool, most_flops: float = math.inf) -> None:
+        super().__init__()
+        self.is_real, self._flops_left = is_real, most_flops
+        self._meta = None if is_real else MetaDevice()
+        self.rows: list[dict[str, Any]] = []
+        self._failure: tuple[BaseException | None, str] = (None, "")
+        self._open: list[tuple[str, Any]] = []
+        self._is_cast = False
+        self._fused: dict[str, Any] | None = None
+        self._origins: list[tuple[int, str, dict[str, Any] | None]] = [(0, "", None)]
+        """From each number on, autograd's nodes belong to this module and call of attention."""
+        self._differentiated: set[int] = set()
+
+    def place_of(self, error: BaseException) -> str:
+        """The innermost module that this error has left."""
+        return self._failure[1] if self._failure[0] is error else ""
+
+    @property
+    def _path(self) -> str:
+        return self._open[-1][0] if self._open else ""
+
+    def watch(self, model: Any) -> None:
+        for path, module in model.named_modules():
+            module.register_forward_pre_hook(partial(self._enter, path))
+            # Checkpointing leaves its modules by an exception, as soon as it has what it needs.
+            module.register_forward_hook(partial(self._leave, path), prepend=True, always_call=True)
+
+    def _enter(self, path: str, module: Any, _: Any) -> None:
+        self._open.append((path, module))
+        self._mark()
+
+    def _leave(self, path: str, *_: Any) -> None:
+        if sys.exception() is not self._failure[0]:
+            self._failure = (sys.exception(), path)
+        if self._open and self._path == path:  # not if one of its earlier hooks has failed
+            self._open.pop()
+        self._mark()
+
+    def _spend(self, row: dict[str, Any] | None) -> None:
+        if row:
+            self._flops_left -= (
+                2.0 * row["batch"] * row["m"] * row["n"] * row["k"] * row.get("heads", 1)
+            )
+        if self._flops_left < 0:
+            raise _TooLong
+
+    def _mark(self) -> None:
+        self._is_cast = any(map(torch.is_autocast_enabled, ("cuda", "cpu")))
+        self._origins.append((_next_node(), self._path, self._fused))
+
+    def attend(self, query: Any, key: Any, value: Any, *more: Any, **named: Any) -> Any:
+        """The meta device splits attention into matmuls, so it is recorded here, above that."""
+        options = dict(zip(["attn_mask", "dropout_p", "is_causal"], more, strict=False)) | named
+        # A mask's values are not known, but transformers' modules say whether it is causal.
+        says_so = options.get("attn_mask") is not None and getattr(
+            self._open[-1][1], "is_causal", False
+        )
+        sizes = attention_sizes([1, *query.shape], [1, *key.shape]) or {}
+        names = {"queries": "m", "keys": "n", "head_size": "k"}
+        row = {names.get(name, name): size for name, size in sizes.items()}
+        row |= {"kind": "attention", "op": "attention", "contiguous": "kkk", "module": self._path}
+        row |= {"causal": bool(options.get("is_causal") or says_so is True), "dtype": "bfloat16"}
+        self.rows += [row] if sizes else []
+        self._spend(row if sizes else None)
+        self._fused = row
+        self._mark()
+        try:
+            if query.is_meta:  # autocast does not reach the meta device
+                key, value = key.to(query.dtype), value.to(query.dtype)
+                options["is_causal"] = False  # or else each layer fills a mask in real memory
+            return _ATTENTION(query, key, value, **options)
+        finally:
+            self._fused = None
+            self._mark()
+
+    def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
+        inputs = tensors_in((arguments, named))
+        named = named or {}
+        node, path, fused = _running_node(), self._path, self._fused
+        row = None if fused else _matmul(op, arguments)
+        self._spend(row)  # before it runs, since one product can take minutes
+        if self._meta:
+            output = self._meta.call(op, arguments, named, inputs)
+        else:
+            output = op(*arguments, **named)
+        if not (fused or row):
+            self._spend(row := _unpriced(op, arguments, output))
+        # With checkpointing, a forward pass runs again inside a node, and with gradients on.
+        is_forward = torch.is_grad_enabled() or bool(self._open)
+        if is_backward := node is not None and not is_forward:
+            number = node._sequence_nr()  # noqa: SLF001
+            _, path, fused = self._origins[
+                bisect_right(self._origins, number, key=lambda o: o[0]) - 1
+            ]
+            if fused and id(fused) not in self._differentiated:
+                self._differentiated.add(id(fused))
+                self.rows.append(fused | {"is_backward": True})
+        if row and not fused:
+            self.rows.append(
+                row | {"module": path, "is_backward": is_backward, "is_cast": self._is_cast}
+            )
+        return output
+
+
+def _matmul(op: Any, arguments: Any) -> dict[str, Any] | None:
+    if (name := op.name().partition(".")[0]) not in FIRST_MATRIX:
+        return None
+    given = [x if isinstance(x, torch.Tensor) else torch.empty(()) for x in arguments]
+    types = [str(x.dtype).removeprefix("torch.").replace("int32", "int") for x in given]
+    shapes, strides = [list(x.shape) for x in given], [list(x.stride()) for x in given]
+    row = product(name, Inputs(shapes, [], strides, types))
+    return row and row | {"kind": "matmul"}
+
+
+def _unpriced(op: Any, arguments: Any, output: Any) -> dict[str, Any] | None:
+    name = op.name().partition(".")[0].removeprefix("aten::")
+    if name.startswith("convolution"):
+        is_backward = name == "convolution_backward"
+        result, given, weight = arguments[:3] if is_backward else (output, *arguments[:2])
+        is_transposed = arguments[7 if is_backward else 6]
+        rows, depth = (given if is_transposed else result).numel(), math.prod(weight.shape[1:])
+        times, name = sum(arguments[-1][:2]) if is_backward else 1, "convolution"
+    elif name in _OTHER_PRODUCTS:
+        rows, depth, times = tensors_in(output)[0].numel(), tensors_in(arguments)[1].shape[-1], 1
+    else:
+        return None
+    sizes = {"batch": 1, "m": rows, "n": 1, "k": depth * times, "dtype": "", "contiguous": ""}
+    return {"kind": "unpriced", "op": name.strip("_"), **sizes} if rows * depth * times else None
+
+
+class _FusedAttention(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._attend = recorder.attend
+
+    def __torch_function__(
+        self, function: Any, _: Any, arguments: Any = (), named: Any = None
+    ) -> Any:
+        if function is _ATTENTION:
+            return self._attend(*arguments, **named or {})
+        if function in (nn.functional.multi_head_attention_forward, torch.autograd.backward):
+            # This mode is switched off inside the functions that it handles.
+            with patch.object(nn.functional, "scaled_dot_product_attention", self._attend):
+                return function(*arguments, **named or {})
+        return function(*arguments, **named or {})
+
+
+def from_config(content: dict[str, Any], batch: int, length: int, attention: str | None) -> Any:
+    """A transformers model on the meta device, and its inputs. No repository's code is run."""
+    import transformers
+
+    settings = _without_code(content)
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            config = transformers.AutoConfig.for_model(**settings)
+            is_pair = getattr(config, "is_encoder_decoder", False)
+            maker = (
+                transformers.AutoModelForSeq2SeqLM if is_pair else transformers.AutoModelForCausalLM
+            )
+            how = {"attn_implementation": "eager"} if attention == "eager" else {}
+            config = config if is_pair else config.get_text_config()
+            model = maker.from_config(config, trust_remote_code=False, **how).to(torch.bfloat16)
+    except Exception as error:  # transformers raises many kinds for a config that it cannot build
+        cause = shorten(str(error).partition("\n")[0], 120)
+        raise InputError(f"transformers cannot build it either ({cause}).") from error
+    names = ["input_ids", "decoder_input_ids"] if is_pair else ["input_ids"]
+    inputs = dict.fromkeys(names, torch.zeros(batch, length, dtype=torch.long))
+    return model, inputs | {"use_cache": False}
+
+
+def _without_code(content: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that can name code to download, or that quantize."""
+    return {
+        key: _without_code(value) if isinstance(value, dict) else value
+        for key, value in content.items()
+        if not any(
+            word in str(key) for word in ("auto_map", "implementation", "quantization", "kernels")
+        )
+    }

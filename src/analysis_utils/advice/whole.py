@@ -1,0 +1,160 @@
+"""What advice says of any whole model, be it a config or a module: sizes, step and coverage."""
+
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from analysis_utils.advice.result import size_records
+from analysis_utils.gemm import settings
+from analysis_utils.gemm.shapes import SIZES, shape_text
+from analysis_utils.gemm.sizing import calls, sizes, step
+from analysis_utils.gemm.sizing import words as size_words
+from analysis_utils.gemm.sizing.prices import Prices
+from analysis_utils.runs import Finding
+from analysis_utils.wording import capital, count, duration, listing, percent, sentences
+
+_KIND_NAMES = {"matmul": "matmuls", "softmax": "attention's softmax"}
+_TILE = 128
+
+
+class PricedModel:
+    def __init__(self, priced: pd.DataFrame, prices: Prices) -> None:
+        self.priced, self.prices = priced, prices
+        self.coverage = step.coverage(priced)
+        self.step = step.step_of(priced, prices)
+        self.timed_seconds: float = priced.seconds.sum()
+
+    @property
+    def whole(self) -> size_words.Whole:
+        """What a saving is a share of: the step, where that is known."""
+        if self.step:
+            return size_words.Whole(self.step.seconds, "the step")
+        name = "the matmul time" if self.coverage == 1 else "the work that was timed"
+        return size_words.Whole(self.timed_seconds, name)
+
+    @cached_property
+    def sizes(self) -> pd.DataFrame:
+        """Those that are worth a change, or are misaligned at a cost that is not known."""
+        found = sizes.sizes_to_change(sizes.best_changes(self.priced, self.prices), self.priced)
+        least = found.low.gt(0).map({True: settings.WORTHWHILE, False: settings.PROMISING})
+        is_misaligned = (found.evidence != "profile") & ~(found.saving <= 0)
+        found = found[(found.speedup >= least) | is_misaligned].reset_index(drop=True)
+        return found.assign(share=found.saving / self.whole.seconds)
+
+    def in_the_step(self, speedup: float) -> float:
+        """From a speed-up of the timed calls, the share of the whole that it saves."""
+        return self.timed_seconds * (1 - 1 / speedup) / self.whole.seconds
+
+    def about_the_time(self) -> list[Finding]:
+        return [*self._token_step(), *self._step(), *self._coverage()]
+
+    def _step(self) -> list[Finding]:
+        if not self.step:
+            return []
+        seconds, low, high = self.step
+        by_kind = self.priced.groupby("kind", sort=False).seconds.sum().loc[lambda time: time > 0]
+        parts = [
+            f"{_KIND_NAMES.get(kind, kind)} ({percent(time / seconds)})"
+            for kind, time in by_kind.items()
+        ]
+        parts.append(f"other kernels such as norms ({percent(1 - by_kind.sum() / seconds)})")
+        detail = sentences(
+            f"Its 90% interval is {duration(low)} to {duration(high)}.",
+            f"It divides into {listing(parts)}.",
+            "Communication and the optimizer are not included.",
+        )
+        title = f"A step should take {duration(seconds)} for one micro-batch"
+        return [Finding("step", title, detail, self.step._asdict())]
+
+    def _token_step(self) -> list[Finding]:
+        """A number of tokens that just begins a tile. No size of the model mends that."""
+        priced = self.priced
+        linear = priced[(priced.kind == "matmul") & (priced.batch == 1) & ~priced.is_backward]
+        linear = linear[linear.covered & (linear.m > _TILE) & (linear.m % _TILE != 0)]
+        if linear.empty:
+            return []
+        tokens = int(linear.groupby("m").seconds.sum().idxmax())
+        linear, fewer = linear[linear.m == tokens], tokens // _TILE * _TILE
+        after = self.prices.price(linear.assign(m=fewer)).seconds.sum(skipna=False)
+        lost = linear.seconds.sum() - after * tokens / fewer
+        if not lost >= settings.NOTABLE_TIME * self.timed_seconds:
+            return []
+        title = f"{tokens:,} tokens begin a new tile, which costs {self.whole.share(lost)}"
+        detail = (
+            f"With {fewer:,} tokens in a micro-batch, the linear layers take "
+            f"{percent(lost / linear.seconds.sum())} less time for each token. Aim for a "
+            f"multiple of {_TILE}."
+        )
+        return [
+            Finding(
+                "tokens_past_a_tile",
+                title,
+                detail,
+                {"tokens": tokens, "instead": fewer, "seconds": lost},
+            )
+        ]
+
+    def _coverage(self) -> list[Finding]:
+        priced, numbers = self.priced, {"coverage": self.coverage}
+        if priced.covered.all():
+            title = "The times cover all of the model's matmuls"
+            detail = f"Together they take {duration(self.timed_seconds)} for a micro-batch."
+            return [] if self.step else [Finding("full_coverage", title, detail, numbers)]
+        missing = listing(priced.layer[~priced.covered].unique(), "or", limit=8)
+        share = percent(self.coverage) if self.coverage else "None"
+        detail = f"{capital(self.prices.name)} holds nothing like {missing}."
+        return [
+            Finding("partial_coverage", f"{share} of the model's FLOPs were timed", detail, numbers)
+        ]
+
+    def details(self) -> dict[str, Any]:
+        """For the summary, in which a call's `seconds` are those of one call."""
+        each = self.priced.assign(seconds=self.priced.seconds / self.priced.calls)
+        timing = each[["op", "layer", "calls", "seconds", "loss", "covered"]]
+        return {
+            "coverage": self.coverage,
+            "step": self.step._asdict() if self.step else None,
+            "sizes": self.sizes,
+            "gemms": timing.join(each[[*SIZES, "contiguous"]])[each.kind == "matmul"],
+            "attention": timing.join(calls.as_attention(each))[each.kind == "attention"],
+            "experts": timing.join(calls.as_experts(each))[each.kind == "experts"],
+        }
+
+    def to_measure(self) -> list[dict[str, int]]:
+        return size_records(self.priced[~self.priced.covered & (self.priced.kind == "matmul")])
+
+    def table(self) -> pd.DataFrame:
+        rows = [
+            (call.op, f"{call.calls:,}", _sizes_text(call), *self._times(call))
+            for call in self.priced.itertuples()
+        ]
+        return pd.DataFrame(rows, columns=["op", "calls", "shape", "time", "share", "loss"])
+
+    def _times(self, call: Any) -> tuple[str, ...]:
+        if not call.covered:
+            return "not timed", "", ""
+        share = percent(call.seconds / self.whole.seconds)
+        return duration(call.seconds / call.calls), share, percent(call.loss)
+
+    def shares(self) -> pd.DataFrame:
+        """By layer, the share of the whole that it needs, and the share that it loses."""
+        timed = self.priced[self.priced.covered]
+        seconds = {"needed": timed.seconds * (1 - timed.loss), "lost": timed.seconds * timed.loss}
+        by_layer = pd.DataFrame(seconds).groupby(timed.layer, sort=False).sum()
+        if self.step:
+            by_layer.loc["other kernels"] = self.step.seconds - self.timed_seconds, 0
+        return (by_layer / self.whole.seconds).rename_axis(self.whole.name)
+
+
+def _sizes_text(call: Any) -> str:
+    if call.kind == "attention":
+        heads = f"{call.heads} heads of {call.k}"
+        return (
+            f"batch={call.batch:,}, {heads}, {count(call.m, 'query', 'queries')}, {call.n:,} keys"
+        )
+    if call.kind == "experts":
+        return f"{call.m:,} tokens, {call.top_k} of {call.experts} experts of {call.k:,}×{call.n:,}"
+    if call.kind == "softmax":
+        return f"{call.batch:,} × {call.m:,} × {call.n:,} scores"
+    return shape_text(call)

@@ -1,0 +1,133 @@
+"""The analysis of a hung job, as `analyse` returns it, and what to do next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from analysis_utils.collectives import findings
+from analysis_utils.collectives.diagnosis import Cause
+from analysis_utils.collectives.findings import RECORD_DUMPS
+from analysis_utils.collectives.results import HangResults, who
+from analysis_utils.report.analysis import Analysis
+from analysis_utils.report.blocks import show
+from analysis_utils.runs import Finding
+from analysis_utils.wording import count
+
+if TYPE_CHECKING:
+    from analysis_utils.report.style import ReportFigure
+
+
+_LOGS = {
+    "watchdog": "A job's log, with the NCCL watchdog's lines of",
+    "fingerprints": "A job's log, with the mismatched calls of",
+    "ras": "A report of NCCL's RAS on",
+    "nccl_debug": "A job's log, with NCCL's debug lines of",
+    "crash": "A job's log, with an error on",
+}
+
+
+class HangAnalysis(HangResults, Analysis):
+    def _describe(self) -> str:
+        job = self.job
+        if job.is_pasted:
+            return f"A pasted table of {count(len(job.entries), 'pending collective')}."
+        if job.log:
+            ranks = count(len(job.dumps), "rank")
+            if job.without_dump:
+                ranks = f"{len(job.dumps):,} of at least {job.world_size:,} ranks"
+            return f"{_LOGS[job.log['source']]} {ranks}."
+        return (
+            f"Flight Recorder dumps of {len(job.dumps):,} of {count(job.world_size, 'rank')}: "
+            f"{count(len(job.entries), 'entry', 'entries')} in "
+            f"{count(job.entries.group.nunique(), 'process group')}, "
+            f"{job.entries.pending.sum():,} of them pending."
+        )
+
+    def show_maps(self) -> None:
+        """In a notebook: the ranks against the calls around the fault, and each rank's role."""
+        show(*self._figures())
+
+    def _conclude(self) -> list[Finding]:
+        return findings.write(self)
+
+    @property
+    def next_steps(self) -> list[str]:
+        return _next_steps(self)
+
+    def _figures(self) -> Iterator[ReportFigure | None]:
+        from analysis_utils.collectives import figures
+
+        yield figures.calls(self)
+        yield figures.ranks(self)
+
+
+def _next_steps(results: HangResults) -> list[str]:
+    job, causes = results.job, results.causes
+    steps = []
+    if results.errors:
+        first = results.errors[0]
+        on = (
+            f" on {who(job, results.suspect_ranks)}"
+            if first["rank"] is not None and job.has_ranks
+            else ""
+        )
+        steps.append(f"Fix the error{on} first: see line {first['line']:,} of {first['file']}.")
+    elif not causes:
+        return [
+            "If the job hung all the same, it did so outside these collectives. Take each rank's "
+            "Python stack, for instance with py-spy dump."
+        ]
+    by_remedy: dict[str, list[int]] = {}
+    for cause in [found_cause for found_cause in causes if found_cause.suspects] or causes[:1]:
+        by_remedy.setdefault(_remedy(cause), []).extend(cause.suspects * job.has_ranks)
+    explained = {error["rank"] for error in results.errors} - {None}
+    for remedy, ranks in by_remedy.items():
+        if not explained or set(ranks) - explained:
+            steps += _steps(results, remedy, sorted(set(ranks) - explained))
+    if job.log:
+        steps.append(f"Flight Recorder dumps show every rank's calls and stacks. {RECORD_DUMPS}")
+    if job.is_pasted:
+        steps.append(
+            "Give this tool the dumps themselves, to see ranks, groups, stacks and earlier calls."
+        )
+    return steps
+
+
+def _remedy(cause: Cause) -> str:
+    return "order" if "mismatch" in cause.fault or cause.is_cycle else cause.fault
+
+
+def _steps(results: HangResults, remedy: str, suspects: list[int]) -> list[str]:
+    job = results.job
+    target = who(job, suspects, limit=64) if suspects else "one rank of each side"
+    if remedy == "order":
+        look = (
+            f"On {target}, look for a branch, a loop count or a tensor that depends on the rank or "
+            "on its data. A rank that skips or adds one call pairs every later call with the "
+            "wrong one."
+        )
+        check = (
+            "Rerun with TORCH_DISTRIBUTED_DEBUG=DETAIL, which checks each collective before it "
+            "runs."
+        )
+        is_of_use = job.log.get("source") != "fingerprints" and not results.causes[0].entry.is_p2p
+        return [look, check] if is_of_use else [look]
+    if remedy == "missing_call":
+        return [
+            f"Take the Python stack of {target} with py-spy dump. Look for a blocked data loader, "
+            "a lock, a checkpoint or a swallowed exception."
+        ]
+    if remedy == "no_dump":
+        absent = who(job, suspects or job.without_dump, limit=64)
+        if job.log:
+            return [f"Check that the log holds all the output of {absent}, and read its end."]
+        return [
+            f"Check that the dumps of {absent} were written and collected, and read those ranks' "
+            "logs."
+        ]
+    hosts = f"the hosts of {target}" if suspects else "the group's hosts"
+    return [
+        f"On {hosts}, look for Xid errors in dmesg and for links that went down.",
+        "Rerun with NCCL_DEBUG=INFO, and test the links with nccl-tests.",
+    ]

@@ -1,0 +1,89 @@
+"""The analysis of a sweep, as `analyse` returns it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from analysis_utils.gemm.read.plausibility import exchanged_operations
+from analysis_utils.gemm.report import findings
+from analysis_utils.gemm.results import GemmResults
+from analysis_utils.gemm.shapes import copies
+from analysis_utils.report.analysis import Analysis
+from analysis_utils.report.blocks import Change, show
+from analysis_utils.runs import Finding
+from analysis_utils.wording import count, listing, number, sentences
+
+if TYPE_CHECKING:
+    from analysis_utils.report.style import ReportFigure
+
+
+class GemmAnalysis(GemmResults, Analysis):
+    def _describe(self) -> str:
+        rows, series = self.rows, self.rows.series.unique()
+        what = f"{count(len(rows), 'GEMM timing')} of {count(len(self._fit.shapes), 'shape')}"
+        if rows.op.nunique() > 1:
+            what += f" in {count(rows.op.nunique(), 'operation')}"
+        if len(series) == 1 and series[0] != "gemm":
+            what += f" of {series[0]}"
+        if types := [name for name in rows.dtype.unique() if name]:
+            what += f" ({listing(types)})"
+        speeds = dict.fromkeys(number(rows.tflops.agg(end)) for end in ("min", "max"))
+        parts = [f"{what}, at {' to '.join(speeds)} TFLOP/s. A shape is (m × k) @ (k × n)."]
+        for name in ("layout", "device"):
+            if rows[name].nunique() > 1:
+                parts.append(f"Its {count(rows[name].nunique(), name)} are analysed apart.")
+        if pasted := copies(self.run.table).sum():
+            parts.append(f"Exact copies count once: that leaves out {count(pasted, 'timing')}.")
+        if outrun := len(self.run.table) - pasted - len(rows):
+            parts.append(
+                "Where several kernels ran a shape, only the fastest counts: that leaves out "
+                f"{count(outrun, 'timing')}."
+            )
+        if exchanged_operations(rows):
+            parts.append("Some operations ran each other's shapes: see the notes.")
+        return sentences(*parts)
+
+    def show_causes(self) -> None:
+        """In a notebook: each dip and its cause, the hardware, and the error on held-out shapes."""
+        from analysis_utils.gemm import figures, remarks, tables
+
+        show(figures.causes(self), remarks.least_dip(self), figures.losses(self))
+        show(tables.worst_dips(self), tables.hardware_terms(self), remarks.hardware_evidence(self))
+        show(figures.hardware_scores(self), remarks.held_out_error(self), figures.held_out(self))
+
+    @property
+    def main_regression(self) -> Any:
+        """That of the operation which loses most to alignment."""
+        return self.regressions.get(self.shapes_of().series.iloc[0])
+
+    @property
+    def next_steps(self) -> list[str]:
+        from analysis_utils.gemm.report import changes
+
+        return changes.next_steps(self)
+
+    @property
+    def change(self) -> Change:
+        from analysis_utils.gemm.report import changes
+
+        return changes.first_change(self)
+
+    def _conclude(self) -> list[Finding]:
+        return findings.in_order(
+            self._fit, self.rows.assign(period_loss=self.period_loss), self.regimes
+        )
+
+    def _figures(self) -> Iterator[ReportFigure | None]:
+        from analysis_utils.gemm import figures
+
+        yield figures.headline(self)
+        yield figures.curves(self)
+        yield figures.residuals(self.main_regression)
+        yield figures.effects(self)
+        yield figures.tile_steps(self)
+        yield figures.regimes(self)
+        yield figures.causes(self)
+        yield figures.losses(self)
+        yield figures.hardware_scores(self)
+        yield figures.held_out(self)

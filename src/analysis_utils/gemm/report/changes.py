@@ -1,0 +1,137 @@
+"""What to change in a sweep, in words."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from analysis_utils.gemm.model.fitting import Fit
+from analysis_utils.gemm.plots import REGIME, cause_of, is_of_a_regime
+from analysis_utils.gemm.report import alignment, findings, hardware, slowdowns
+from analysis_utils.gemm.report.phrases import main_part, regime_cause, rival_names, within
+from analysis_utils.gemm.results import GemmResults
+from analysis_utils.gemm.shapes import DIMENSIONS, RIVALS, SIZES, flops
+from analysis_utils.report.blocks import Change
+from analysis_utils.wording import listing, percent, sentences
+
+_MOST_CLASSES = 2
+_ALIKE = 0.1
+"""Gains, or speeds, that differ by less are not worth telling apart in a sentence."""
+
+
+def next_steps(results: GemmResults) -> list[str]:
+    fit, dips = results.model.internals, results.dips
+    texts = [text for cause in findings.ACTIONABLE.values() for text in cause.advice(fit, dips)]
+    texts += slowdowns.regime_advice(fit, results.regimes, dips)
+    texts += [text for cause in findings.UNKNOWN.values() for text in cause.advice(fit, dips)]
+    texts += alignment.advice_without_a_regression(fit) + hardware.advice(fit)
+    if len(results.instead) or dips[RIVALS].any(axis=None) or results.model.hardware.to_measure:
+        texts.append(
+            "To time the proposed sizes and what is left open on your GPU: analysis-utils measure "
+            "RUN -o again.csv"
+        )
+    return texts or ["No size needs changing."]
+
+
+def padding(shape: Any) -> str:
+    """For a row of `by_shape`, as in "k from 198 to 208"."""
+    pairs = ((name, getattr(shape, name), getattr(shape, f"new_{name}")) for name in SIZES)
+    return listing(f"{name} from {old:,} to {new:,.0f}" for name, old, new in pairs if old != new)
+
+
+def going_down(shape: Any) -> str:
+    return (
+        f"If less will do, going down from {shape.along} = {shape.size:,.0f} to "
+        f"{shape.smaller:,.0f} is {shape.smaller_speedup:.2f} times as fast."
+    )
+
+
+def first_change(results: GemmResults) -> Change:
+    """The rule for the costliest cause, with a dip whose gain is typical of it."""
+    fit, shapes = results.model.internals, results.by_shape
+    for cause in [*findings.by_cost(fit, results.rows), "unexplained"]:
+        dips = shapes[shapes.cause == cause]
+        rule = (
+            findings.ACTIONABLE[cause].advice(fit, results.dips)[:1]
+            if cause in findings.ACTIONABLE
+            else []
+        )
+        if (fixable := dips.dropna(subset="speedup")).empty:
+            if rule and len(dips):
+                return Change(
+                    sentences(
+                        rule[0],
+                        *map(going_down, dips.dropna(subset="smaller").head(1).itertuples()),
+                    )
+                )
+            continue
+        series = main_part(fixable).series.iloc[0]
+        is_ruled = cause == "alignment" and rule and (fixable.series == _worst(fit)).any()
+        alike = fixable[fixable.series == (_worst(fit) if is_ruled else series)]
+        alike = alike.sort_values("speedup", key=lambda gains: gains.round(6), kind="stable")
+        gains = _gain_of_each_class(alike) if cause == "alignment" else [_typical_gain(alike)]
+        gain = sentences(*gains, "" if is_ruled else _in_which(fit, series))
+        is_doubtful = cause == "unexplained" or alike[RIVALS].any(axis=None)
+        return Change(sentences(*rule, gain, "Measure it again first." if is_doubtful else ""))
+    if results.dips.empty:
+        return Change("Nothing, as far as these timings show.")
+    return Change("No larger size is clearly faster. Measure the slow shapes again first.")
+
+
+def _typical_gain(alike: pd.DataFrame, which: str = "such shapes") -> str:
+    """For shapes in the order of their gains."""
+    typical = next(alike.iloc[[len(alike) // 2]].itertuples())
+    text = f"Padding {padding(typical)} makes the call {typical.speedup:.2f} times as fast."
+    return f"{text} That is the median gain of {len(alike):,} {which}." if len(alike) > 2 else text
+
+
+def _gain_of_each_class(alike: pd.DataFrame) -> list[str]:
+    """Classes that gain about the same share a sentence."""
+    padded = (alike[f"align_{d}"].where(alike[f"new_{d}"] != alike[d]) for d in DIMENSIONS)
+    level = pd.concat(padded, axis=1).min(axis=1).fillna(1).astype(int)
+    medians = np.log(alike.speedup).groupby(level).median()
+    texts = []
+    for _, same in medians.groupby((medians.diff().abs() > _ALIKE).cumsum()):
+        names = ["odd sizes"] if 1 in same else []
+        if even := [each for each in same.index if each > 1]:
+            names.append(f"sizes that are multiples of only {listing(even, 'or')}")
+        texts.append(_typical_gain(alike[level.isin(same.index)], listing(names)))
+    return texts[:_MOST_CLASSES]
+
+
+def _in_which(fit: Fit, series: str) -> str:
+    return f"That is{place}." if (place := within(fit, series)) else ""
+
+
+def _worst(fit: Fit) -> str:
+    """The series that alignment's first rule is about."""
+    return alignment.costly(fit)[0].series.iloc[0]
+
+
+def causes_in_words(results: GemmResults, shapes: pd.DataFrame) -> pd.Series:
+    """For rows of `by_shape`: the cause with its rivals, as the findings have them."""
+    regimes = results.regimes
+    follows_the_size = shapes.series.isin(regimes.series[regimes.rival == "cache"])
+    facts = shapes[RIVALS].assign(named=cause_of(shapes), follows_the_size=follows_the_size)
+    distinct = facts.drop_duplicates()
+    texts = []
+    for row in distinct.itertuples():
+        rivals = [rival for rival in RIVALS if getattr(row, rival)]
+        if row.named == REGIME:
+            texts.append(f"{REGIME}, {regime_cause(rivals, row.follows_the_size)}")
+        else:
+            others = f"; perhaps {listing(rival_names(rivals), 'or')}" if rivals else ""
+            texts.append(row.named + others)
+    return facts.merge(distinct.assign(text=texts), "left").text.set_axis(shapes.index)
+
+
+def what_remains(results: GemmResults, shapes: pd.DataFrame) -> pd.Series:
+    """For rows of `by_shape`: a sentence where the size to use instead is a dip as well."""
+    padded = pd.DataFrame({name: shapes[f"new_{name}"] for name in SIZES})
+    speed = shapes.tflops * shapes.speedup * flops(padded) / flops(shapes)
+    lost = (1 - speed / shapes.attainable).loc[lambda loss: loss >= _ALIKE]
+    texts = lost.map(lambda loss: f"That still loses {percent(loss)}.").astype(str)
+    for regime in results.regimes.itertuples():
+        is_in = (is_of_a_regime(shapes) & (shapes.series == regime.series))[lost.index]
+        texts[is_in] += f" Full speed needs {regime.dimension} below {regime.first_slow:,}."
+    return texts.reindex(shapes.index, fill_value="")

@@ -1,0 +1,48 @@
+"""The analysis of a request trace, as `analyse` returns it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from analysis_utils.latency import findings
+from analysis_utils.latency.results import LatencyResults
+from analysis_utils.report.analysis import Analysis
+from analysis_utils.report.blocks import Change
+from analysis_utils.runs import Finding
+from analysis_utils.wording import count
+
+if TYPE_CHECKING:
+    from analysis_utils.report.style import ReportFigure
+
+
+class LatencyAnalysis(LatencyResults, Analysis):
+    def _describe(self) -> str:
+        cold, failed = self.outcomes.sum()
+        warm = len(self.run.table) - cold - failed
+        return (
+            f"{count(len(self.run.table), 'request')} in {count(len(self.outcomes), 'group')}: "
+            f"{warm:,} warm, {cold:,} cold and {failed:,} failed."
+        )
+
+    @property
+    def cautions(self) -> list[Finding]:
+        return [*super().cautions, *filter(None, [findings.correlated(self)])]
+
+    def _conclude(self) -> list[Finding]:
+        return findings.write(self)
+
+    @property
+    def next_steps(self) -> list[str]:
+        return findings.next_steps(self)
+
+    @property
+    def change(self) -> Change | None:
+        return super().change if len(self.groups) > 1 else None
+
+    def _figures(self) -> Iterator[ReportFigure | None]:
+        from analysis_utils.latency import figures
+
+        yield figures.medians(self)
+        yield figures.phases(self)
+        yield figures.over_time(self)

@@ -1,0 +1,41 @@
+"""The figures of a report on requests. Each takes an analysis, and may give None."""
+
+from analysis_utils.latency import findings, plots
+from analysis_utils.latency.results import LatencyResults
+from analysis_utils.report import style
+from analysis_utils.report.style import ReportFigure
+
+
+def medians(analysis: LatencyResults) -> ReportFigure:
+    """The requests of each group, with its median and that median's interval."""
+    return style.figure(
+        "medians",
+        findings.ranking(analysis).title,
+        lambda canvas: plots.medians(analysis, ax=canvas.subplots()),
+        _height(analysis),
+    )
+
+
+def phases(analysis: LatencyResults) -> ReportFigure | None:
+    """The median of each phase, by group."""
+    if not (where := findings.where(analysis)):
+        return None
+    return style.figure(
+        "phases",
+        where.title,
+        lambda canvas: plots.phases(analysis.phases, canvas.subplots()),
+        _height(analysis),
+    )
+
+
+def over_time(analysis: LatencyResults) -> ReportFigure | None:
+    """The time of each request along the run."""
+    if not (drift := findings.drift(analysis)):
+        return None
+    return style.figure(
+        "drift", drift.title, lambda canvas: plots.over_time(analysis, canvas.subplots()), 3
+    )
+
+
+def _height(analysis: LatencyResults) -> float:
+    return 1.6 + 0.4 * min(len(analysis.groups), plots.MOST_GROUPS)

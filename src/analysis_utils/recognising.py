@@ -1,0 +1,94 @@
+"""Which kind some files hold, and what to say if they hold none."""
+
+from contextlib import suppress
+from typing import Any
+
+from analysis_utils import wording
+from analysis_utils.errors import Hint, InputError, QuestionError
+from analysis_utils.files.sources import Source
+from analysis_utils.kinds import KINDS, reader
+from analysis_utils.options import OPTIONS
+
+_NCCL_TESTS = (
+    "It is the output of nccl-tests, which is not supported. To see where a job waits, save a "
+    "profiler trace from each of its ranks instead."
+)
+
+
+def kind_of(
+    sources: list[Source], run: object, wanted: str | None, options: dict[str, Any]
+) -> tuple[str, list[Source]]:
+    """The kind, and the files that hold it."""
+    implied = (OPTIONS[name].kinds[0] for name in options if OPTIONS[name].settles_kind)
+    settled = wanted or next(implied, None)
+    known = options | {"kind": settled}
+    asked = ["gemm"] if "pattern" in options else list(KINDS)  # a pattern may read any text
+    if settled == "ring":  # which reads a trace too
+        asked.sort(key="ring".__ne__)
+    found: dict[str, list[Source]] = {}
+    for source in sources:
+        if kind := next((kind for kind in asked if reader(kind).recognises(source, known)), None):
+            found.setdefault(kind, []).append(source)
+    hung = found.get("collectives", [])
+    if len(hung) < len(sources) and any(map(reader("collectives").is_a_log, hung)):
+        return "collectives", sources
+    if "trace" in found:
+        found.pop("gemm", None)  # such as the profiler's own table of that trace
+    if len(found) == 1:
+        return found.popitem()
+    if found:
+        examples = wording.listing(f"{kind} ({files[0].name})" for kind, files in found.items())
+        raise InputError(f"{run}: holds runs of several kinds: {examples}. Name one of them.")
+    logs = [source for source in sources if not _is_nccl_tests(source)]
+    if settled in (None, "collectives") and any(map(reader("collectives").may_be_a_log, logs)):
+        return "collectives", sources
+    raise _unrecognised(sources, run, known)
+
+
+def _unrecognised(sources: list[Source], run: object, options: dict[str, Any]) -> InputError:
+    from analysis_utils.files import json_text
+
+    expected = f"Expected {wording.listing((kind.takes for kind in KINDS.values()), 'or')}."
+    if len(sources) > 1:
+        seen = ((file, *_seen_in(file, options)) for file in sources[:20])
+        told = ((f"In {file.name}: {text}", hints) for file, text, hints in seen if text)
+        text, hints = next(told, (expected, []))
+        cause = f"no measurement in any of its {len(sources)} files. {text}"
+        return QuestionError(f"{run}: {cause}", hints)
+    (source,) = sources
+    if source.frame is not None or source.top.strip():
+        json_text.check_nesting(source, source.text)
+        text, hints = _seen_in(source, options)
+        text = text or f"{_opening(source)} {expected}"
+        return source.error(f"no measurement was recognised. {text}", hints=hints)
+    if source.utf8 or source.size <= 4:  # at most a byte-order mark
+        return source.error("the file is empty.")
+    return source.error(
+        f"is a binary file of no known format. If it is text, save it as UTF-8. {expected}"
+    )
+
+
+def _seen_in(source: Source, options: dict[str, Any]) -> tuple[str, list[Hint]]:
+    """What the readers make of a file that none recognises, and the options that may read it."""
+    if _is_nccl_tests(source):
+        return _NCCL_TESTS, []
+    texts, hints = [], []
+    with suppress(InputError):  # too broken for a hint, which the general message covers
+        if options["kind"] != "gemm" and (summary := reader("latency").as_a_summary(source)):
+            return summary, []  # that needs another run of its tool, and no option helps
+        for kind in ("gemm", "latency"):
+            if options["kind"] in (None, kind):
+                text, own = reader(kind).hints(source, options)
+                texts.append(text)
+                hints += own
+    return wording.sentences(*texts), hints
+
+
+def _is_nccl_tests(source: Source) -> bool:
+    return source.frame is None and "algbw" in source.top and "busbw" in source.top
+
+
+def _opening(source: Source) -> str:
+    if source.frame is not None:
+        return f"Its columns are {wording.listing(source.frame.columns, limit=12)}."
+    return f"It begins {wording.shorten(source.top.strip().partition(chr(10))[0], 80)!r}."

@@ -1,0 +1,223 @@
+"""The analysis of a ring-attention profile, as `analyse` returns it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from analysis_utils.errors import InputError
+from analysis_utils.report.analysis import Analysis
+from analysis_utils.ring.delays import FEWEST_RANKS, Origin
+from analysis_utils.ring.results import RingResults, kind_name
+from analysis_utils.ring.whole_job import WholeJobAnalysis
+from analysis_utils.runs import Finding, Run
+from analysis_utils.wording import count, duration, listing, percent, ranges
+
+if TYPE_CHECKING:
+    from analysis_utils.report.style import ReportFigure
+
+
+_COST_OF_A_CALL = 5e-5
+_NEARLY_ALL = 0.9
+
+
+class RingAnalysis(RingResults, Analysis):
+    def _describe(self) -> str:
+        table = self.run.table
+        ranks = table["rank"].unique().tolist()
+        kinds = table.drop_duplicates(["phase", "buffer"])
+        return (
+            f"{count(len(table), 'wait')} of {'rank' if len(ranks) == 1 else 'ranks'} "
+            f"{ranges(ranks)} "
+            f"({listing(map(kind_name, kinds.itertuples()))}), "
+            f"{duration(table.seconds.sum())} in all."
+        )
+
+    def _conclude(self) -> list[Finding]:
+        return _findings(self)
+
+    @property
+    def next_steps(self) -> list[str]:
+        return _advice(self)
+
+    def _figures(self) -> Iterator[ReportFigure | None]:
+        from analysis_utils.ring import figures
+
+        yield from (figures.heat_map(self, phase) for phase in self.phases)
+        yield figures.waits_by_step(self)
+        yield from (figures.fresh_delay(self, phase) for phase in self.phases)
+
+
+def analyse_waits(run: Run, options: dict[str, Any]) -> Analysis:
+    per_node = options.get("ranks_per_node", 1)
+    if not (str(per_node).isdecimal() and int(per_node)):
+        raise InputError(f"ranks_per_node is a positive whole number, not {per_node!r}.")
+    return (WholeJobAnalysis if "job" in run.context else RingAnalysis)(run, options)
+
+
+def _findings(results: RingResults) -> list[Finding]:
+    origins = results.origins
+    senders = {o.sender: o for o in reversed(origins) if o.kind.startswith("straggler")}
+    slow = sorted(senders.values(), key=lambda origin: -origin.seconds)
+    findings = [_straggler(origin) for origin in slow[:3]]
+    if others := [origin.sender for origin in slow[3:]]:
+        title = f"Delay also enters the ring after ranks {listing(others)}"
+        findings.append(Finding("more_stragglers", title, numbers={"senders": others}))
+    if links := [origin for origin in origins if origin.kind == "slow_link"]:
+        findings.append(_links(links, results.ranks_per_node))
+    if one_offs := [origin for origin in origins if origin.kind == "one_off"]:
+        findings.append(_one_offs(one_offs))
+    findings.append(_spikes(results))
+    if not slow and not links:
+        place = 0 if results.rings and not one_offs else len(findings)
+        findings.insert(place, _no_straggler(results))
+    return [*findings, _typical(results), *_missing(results)]
+
+
+def _straggler(origin: Origin) -> Finding:
+    path = (
+        f"Its successor, rank {origin.receiver}, waits an extra {duration(origin.seconds)} a step, "
+        "and that delay travels on round the ring."
+    )
+    if origin.kind == "straggler":
+        title = f"Rank {origin.sender} is a straggler"
+        why = f"When the delay comes back, rank {origin.sender} itself hardly waits."
+    else:
+        title = f"Rank {origin.sender}, or its outgoing link, holds up the ring"
+        why = (
+            "The profile ends before the delay comes back, which is what would tell the rank from "
+            "the link."
+        )
+    return Finding(origin.kind, title, f"{path} {why}", asdict(origin))
+
+
+def _links(links: list[Origin], ranks_per_node: int) -> Finding:
+    names = dict.fromkeys(
+        f"into rank {o.receiver}" if o.sender is None else f"{o.sender} → {o.receiver}"
+        for o in links
+    )
+    is_one = len(names) == 1
+    title = (
+        f"The {'link' if is_one else 'links'} {listing(names, limit=5)} "
+        f"{'is' if is_one else 'are'} slow, by up to {duration(links[0].seconds)} a step"
+    )
+    detail = "The sending rank waits like the others, so it is not slow itself."
+    if all(origin.sender is None for origin in links):
+        detail = "The wait does not travel on, as a slow rank's delay would."
+    if all(
+        o.sender is not None and o.sender // ranks_per_node != o.receiver // ranks_per_node
+        for o in links
+    ):
+        cross = "it crosses" if is_one else "all cross"
+        detail += f" At {ranks_per_node} ranks a node, {cross} a node boundary."
+    return Finding("slow_link", title, detail, {"links": len(names), "seconds": links[0].seconds})
+
+
+def _one_offs(origins: list[Origin]) -> Finding:
+    worst = origins[0]
+    return Finding(
+        "one_off",
+        f"{count(len(origins), 'one-off delay')} travelled round the ring",
+        f"The longest, {duration(worst.seconds)}, came from rank {worst.sender} or its link to "
+        f"rank {worst.receiver}, at step {worst.first_step}.",
+        asdict(worst) | {"count": len(origins)},
+    )
+
+
+def _spikes(results: RingResults) -> Finding:
+    spikes, table = results.spikes, results.run.table
+    if spikes.empty:
+        return Finding("no_spike", "No wait stands out as a spike")
+    several = table["rank"].nunique() > 1
+    places = (
+        f"{duration(row.seconds)} at {kind_name(row)} step {row.step}"
+        + (f" on rank {row.rank}" if several else "")
+        for row in spikes.head(3).itertuples()
+    )
+    share, hold = (
+        spikes.seconds.sum() / table.seconds.sum(),
+        "hold" + ("s" if len(spikes) == 1 else ""),
+    )
+    return Finding(
+        "spikes",
+        f"{count(len(spikes), 'spike')} {hold} {percent(share)} of all waiting",
+        f"{'The longest' if len(spikes) > 3 else 'In full'}: {listing(places)}.",
+        {"spikes": len(spikes), "share": share},
+    )
+
+
+def _no_straggler(results: RingResults) -> Finding:
+    if results.rings:
+        detail = "No rank steadily waits longer than its predecessor did a step before."
+        if results.missing["ranks"]:
+            detail += " A fault beside a missing rank would not show."
+        return Finding("no_straggler", "No straggler or slow link was found", detail)
+    is_one_rank = results.run.table["rank"].nunique() == 1
+    profile = "One rank's fragment" if is_one_rank else "So small a profile"
+    return Finding(
+        "cannot_tell",
+        f"{profile} cannot name a straggler",
+        "A slow rank hardly waits itself, so its delay has to be followed over several steps and "
+        f"at least {FEWEST_RANKS} ranks in a row.",
+    )
+
+
+def _typical(results: RingResults) -> Finding:
+    seconds, resolution = results.run.table.seconds, results.resolution
+    typical = seconds.median()
+    timer = "The timer resolves a nanosecond or less"
+    if resolution > 1e-9:
+        timer = f"The timer's resolution is {duration(resolution)}"
+        if (equal := (seconds == typical).mean()) >= 0.5:
+            timer += f", and {percent(equal)} of the waits have exactly the typical value"
+    numbers = {"typical_seconds": typical, "resolution_seconds": resolution}
+    if typical <= _COST_OF_A_CALL and (seconds <= 1.5 * typical).mean() >= _NEARLY_ALL:
+        floor = (
+            "That may be only the cost of calling wait(), which does not block under NCCL. "
+            "A profiler trace from each rank would show the waits on the GPU."
+        )
+        title = f"Nearly all waits sit on a floor of {duration(typical)}"
+        return Finding("wait_floor", title, f"{floor} {timer}.", numbers)
+    return Finding("typical_wait", f"The typical wait is {duration(typical)}", f"{timer}.", numbers)
+
+
+def _missing(results: RingResults) -> list[Finding]:
+    ranks = results.missing["ranks"]
+    gaps = [f"ranks {ranges(ranks)}"] if ranks else []
+    for gap in results.missing["steps"]:
+        name = f"{gap['phase']} {gap['buffer']}".strip()
+        if gap["steps"]:
+            gaps.append(f"{name} steps {ranges(gap['steps'], 4)}")
+        if gap["steps_of_some_ranks"]:
+            gaps.append(f"{name} steps {ranges(gap['steps_of_some_ranks'], 4)} of some ranks")
+    if results.run.table["rank"].nunique() == 1 and not ranks:
+        gaps.append("all other ranks")
+    detail = f"It lacks {listing(gaps, limit=6)}."
+    return (
+        [Finding("incomplete", "The profile is incomplete", detail, results.missing)]
+        if gaps
+        else []
+    )
+
+
+def _advice(results: RingResults) -> list[str]:
+    kinds, advice = {origin.kind for origin in results.origins}, []
+    if results.stragglers:
+        advice.append(
+            f"On rank {ranges(results.stragglers)}, compare the compute time per step with other "
+            "ranks'. Check its clocks, temperature and share of the sequence."
+        )
+    if kinds & {"slow_link", "straggler_or_link"}:
+        advice.append(
+            "Measure the bandwidth of the links named above, for instance with nccl-tests' "
+            "sendrecv_perf."
+        )
+    if not results.rings or results.missing["ranks"]:
+        advice.append("Put the files of all ranks in one folder, and report on that folder.")
+    if len(results.spikes) and not kinds - {"one_off"}:
+        advice.append(
+            "Profile another iteration. A spike that returns at the same step belongs to the "
+            "schedule; one that moves is a disturbance."
+        )
+    return advice or ["Nothing in these waits needs attention."]

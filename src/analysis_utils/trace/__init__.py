@@ -1,0 +1,1 @@
+"""One job's step, from PyTorch profiler traces: where its time goes, and what to change."""
