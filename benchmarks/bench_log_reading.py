@@ -1,8 +1,6 @@
-"""Loading a simulated log of 100 MB, against a bare re.finditer over its throughput lines."""
+"""How fast a simulated log of 20 MB loads."""
 
 import re
-import subprocess
-import sys
 import tempfile
 from itertools import count, repeat
 from pathlib import Path
@@ -14,17 +12,7 @@ from samples import record
 
 import analysis_utils as au
 
-SIZE = 10**8
-BARE = re.compile(r"Throughput \(in TFLOP/s\) for (.+): ([\d.]+)")
-GROWTH = """
-import re, sys, analysis_utils as au
-def peak():
-    return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-au.load("cutlass-sweep")
-before = peak()
-au.load(sys.argv[1])
-print(peak() - before)
-"""
+SIZE = 20 * 10**6
 
 
 def the_seed_repeated():
@@ -49,23 +37,13 @@ def measure(name, pieces, path):
         while file.tell() < SIZE:
             file.write(next(pieces))
 
-    def bare(text):
-        return sum(1 for _ in BARE.finditer(text))
-
-    text = path.read_text()
-    assert len(au.load(path).table) == bare(text)
-    ours, *floors = side_by_side(
-        lambda: au.load(path), lambda: bare(path.read_text()), lambda: bare(text), rounds=9
-    )
-    ratios = (f"{ours / floor:.2f}" for floor in floors)
-    growth = int(subprocess.check_output([sys.executable, "-c", GROWTH, path]))
-    row(name, f"{ours:.2f}", *ratios, f"{growth / path.stat().st_size:.2f}")
+    assert len(au.load(path).table) == path.read_text().count("Throughput (in TFLOP/s) for ")
+    (seconds,) = side_by_side(lambda: au.load(path))
+    row(name, f"{seconds:.1f}", f"{path.stat().st_size / 1e6 / seconds:.0f}")
 
 
 if __name__ == "__main__":
-    header(
-        "a log of 100 MB", "seconds", "ratio", "ratio to the search alone", "memory over file size"
-    )
+    header("a log of 20 MB", "seconds", "MB a second")
     with tempfile.TemporaryDirectory() as folder:
         for log in (the_seed_repeated, with_prefixes, one_operation):
             measure(log.__name__.replace("_", " "), log(), Path(folder) / "sweep.log")

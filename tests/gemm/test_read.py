@@ -98,17 +98,22 @@ def test_a_log_cut_anywhere_gives_its_whole_rows_and_a_note(length):
     assert any("truncated" in note for note in notes) != is_between_rows
 
 
-@pytest.mark.parametrize("stretch", [1, 150, 1000])
-def test_where_a_long_log_is_divided_changes_nothing(monkeypatch, stretch):
-    header = "num_attention_heads: 8, hidden_size: 512,\n"
+def test_interleaved_records_are_matched_by_their_label():
     parted = record("a (8x8x8)", 1, "9.0").replace("\n", "\n" + record("b (9x9x9)", 2), 1)
-    text = (header + small_log(rows=4) + ECHO + parted + record("gelu (8x8x8)", 1) + "=====\n") * 3
-    text += "96: ampere_gemm_128x256\n4x96x32, B=2: 2.50TF/s\n" + header + small_log()[:100]
-    table, notes = parse(text)
-    monkeypatch.setattr("analysis_utils.gemm.read.log._STRETCH", stretch)
-    assert parse(text)[1] == notes
-    pd.testing.assert_frame_equal(parse(text)[0], table)
-    assert "On lines 14, 31, 48 the printed time" in notes[-1]
+    table, notes = parse(parted + "Elapsed time for c (8x8x8): 1.0\n")
+    assert table.op.tolist() == ["b", "a"]
+    assert notes[1].startswith("Dropped line 5: a time whose throughput line is missing")
+    assert notes[2].startswith("On line 4 the printed time")
+
+
+def test_rows_take_the_latest_configuration_and_an_unfinished_one_is_noted():
+    header = "num_attention_heads: {}, hidden_size: 512,\n"
+    log = record("8x8x8", 1) + header.format(8) + record("8x8x16", 1) + "=====\n"
+    log += header.format(16) + record("8x8x32", 1)
+    table, notes = parse(log + "\n")
+    assert table.heads.tolist() == [pd.NA, 8, 16]
+    assert notes[1].startswith("The log is truncated: it ends on line 9,")
+    assert len(parse(log + "=====\n")[1]) == 1
 
 
 @given(st.lists(st.tuples(*[st.integers(1, 10**6)] * 4, st.integers(1, 999)), min_size=1))

@@ -1,10 +1,19 @@
-"""Sweep logs as TransformerSizing and EleutherAI's cookbook print them (docs/formats.md)."""
+"""Sweep logs as TransformerSizing and EleutherAI's cookbook print them (docs/formats.md).
 
+    num_attention_heads: 32, hidden_size: 8192,                     a configuration begins
+    b: 128, m: 2048, n: 258, k: 2048,                               an echo, printed by CUTLASS runs
+    Elapsed time for mlp (2048x8192x512, b=4): 0.0003               a time record
+    Throughput (in TFLOP/s) for mlp (2048x8192x512, b=4): 229.065   a throughput record: one row
+    96: ampere_gemm_128x256                                         the kernel of the row beside it
+    4x96x32, B=2: 2.50TF/s                                          a profiled row
+
+Processes that share a log interleave their records, and glue them together on one line.
+"""
+
+import io
 import re
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,38 +22,54 @@ import pandas as pd
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
-from analysis_utils.gemm.read.log_scan import ELAPSED, LABEL, PROFILED, THROUGHPUT, Scan, scan
-from analysis_utils.gemm.shapes import Columns, flops, take
+from analysis_utils.gemm.shapes import flops
 from analysis_utils.runs import dropped
 
+_THROUGHPUT, _ELAPSED, _HEADER = (
+    "Throughput (in TFLOP/s) for ",
+    "Elapsed time for ",
+    "num_attention",
+)
+_MARKER = re.compile(f"({re.escape(_THROUGHPUT)}|{_ELAPSED}|{_HEADER})")
+# The look-behind and the bounded or possessive repeats keep a search linear in a line's length.
+_SHAPE = r"(?<![\dx])(\d{1,15}(?:x\d{1,15}){2,3})(?:, ?[bB]=(\d{1,15}))?"
+# The look-ahead refuses a number that runs into another, as in 1.52.5 or 1.5128x64x64.
+_VALUE = r"([-+]?(?:\d++(?:\.\d*+)?+(?:[eE][-+]?\d++)?+|nan|inf))(?![.,]?\d|\.\D*+\d|x\d)"
+_RECORD = re.compile(rf"{_SHAPE}\)?: *+{_VALUE}", re.ASCII)
+_PROFILED = re.compile(rf"{_SHAPE}: *+{_VALUE} ?TF/s", re.ASCII)
+_PROFILED_START = re.compile(r"\dx\d{1,15}, ?B=")
+_SHAPE_START = re.compile(r"\d+x[\dx]*,? ?B?")
+_CONFIGURATION = re.compile(r"num_attention_heads: (\d{1,15}), hidden_size: (\d{1,15}),", re.ASCII)
+_KERNEL = re.compile(r"(?<!\S)(\d{1,15}): (?:void )?(?:cutlass::Kernel2?<)?([A-Za-z_]\w{8,})")
+_ECHO = re.compile(r"b: \d{1,15}, m: \d{1,15}, n: \d{1,15}, k: \d", re.ASCII)
 _NOT_A_GEMM = re.compile(r"dropout|softmax|gelu|(?:layer|rms)[_ -]?norm|flash", re.IGNORECASE)
-_STRETCH = 2**21
-_THREADS = 2
+
+_Label = tuple[str, str, str]
+"""An operation, its shape and the factor b by which m is folded: ("mlp", "2048x8192x512", "4")."""
+_COLUMNS = ["op", "batch", "first", "second", "third", "fold", "tflops", "line"]
+_COLUMNS += ["printed_seconds", "printed_decimals", "heads", "hidden_size"]
 
 
 def recognises(source: Source) -> bool:
     data = source.utf8
-    is_marked = THROUGHPUT in data or ELAPSED in data
-    return is_marked or (b"TF/s" in data and bool(PROFILED.search(source.text)))
+    is_marked = _THROUGHPUT.encode() in data or _ELAPSED.encode() in data
+    return is_marked or (b"TF/s" in data and bool(_PROFILED.search(source.text)))
 
 
 def read(source: Source, order: str | None) -> tuple[pd.DataFrame, list[str]]:
     if order not in (None, "pytorch", "cutlass"):
         raise InputError(f"order is 'pytorch' or 'cutlass', not {order!r}.")
-    log, data = _Log(), source.utf8
-    with ThreadPoolExecutor(_THREADS) as threads:  # numpy and Arrow release the interpreter
-        for found, size in threads.map(_scan, repeat(data), _stretches(data)):
-            log.add(found, size)
-    notes = log.notes(data)
-    del data
+    log = _Log()
+    for line, text in enumerate(io.BytesIO(source.utf8), start=1):
+        log.read_line(text.decode(), line)
+    notes = log.notes() + _unfinished_configuration(source.text)
     source.release()
-    table = log.table()
-    if table.empty:
+    if not log.rows:
         raise source.error(" ".join(["holds no GEMM measurement.", *notes]))
 
     order, why = _choose_order(order, log.first_echo)
     n, k = ("second", "third") if order == "cutlass" else ("third", "second")
-    table = table.rename(columns={"first": "m", n: "n", k: "k", "value": "tflops"})
+    table = log.table().rename(columns={"first": "m", n: "n", k: "k"})
     table["m"] *= table.fold
     notes = [why, *notes]
     notes += _repair_concat(table)
@@ -54,119 +79,136 @@ def read(source: Source, order: str | None) -> tuple[pd.DataFrame, list[str]]:
     return table.drop(columns=["fold", "printed_seconds", "printed_decimals"]), notes
 
 
-def _stretches(data: bytes) -> Iterator[slice]:
-    start = 0
-    while start < len(data):
-        end = data.find(b"\n", start + _STRETCH) + 1 or len(data)
-        yield slice(start, end)
-        start = end
-
-
-def _scan(data: bytes, stretch: slice) -> tuple[Scan, int]:
-    return scan(data[stretch]), stretch.stop - stretch.start
-
-
 @dataclass
 class _Log:
-    """The stretches so far, with an account of everything in them that is not a row."""
+    """The rows so far, with an account of everything that is not a row."""
 
-    rows: list[Columns] = field(default_factory=list)
-    ops: dict[str, int] = field(default_factory=dict)
-    configurations: list[Columns] = field(default_factory=list)
-    kernels: dict[int, tuple[int, str]] = field(default_factory=dict)
+    rows: list[tuple[Any, ...]] = field(default_factory=list)
+    configuration: tuple[int | None, int | None] = (None, None)
     first_echo: int | None = None
-    waiting: dict[tuple[float, ...], list[tuple[float, int, int]]] = field(default_factory=dict)
-    """By label, each time that has had no throughput line yet: its value, decimals and line."""
-    other_ops: list[Columns] = field(default_factory=list)
-    broken: list[int] = field(default_factory=list)
-    decimals: int = 0
-    lines: int = 0
-    size: int = 0
+    kernels: dict[int, tuple[int, str]] = field(default_factory=dict)
+    """By line: the swept size and the kernel's name."""
+    waiting: dict[_Label, list[tuple[str, int]]] = field(default_factory=lambda: defaultdict(list))
+    """By label, each time that has had no throughput yet, with its line."""
+    other_ops: list[tuple[str, int]] = field(default_factory=list)
+    broken_lines: list[int] = field(default_factory=list)
+    last_decimals: int = 0
 
-    def add(self, found: Scan, size: int) -> None:
-        records = found.records
-        is_other = np.array([bool(_NOT_A_GEMM.search(op)) for op in found.ops], bool)[records["op"]]
-        codes = np.array([self.ops.setdefault(op, len(self.ops)) for op in found.ops], np.int32)
-        records["op"] = codes[records["op"]]
-        records["line"] += self.lines
-        records["position"] += self.size
-        self.other_ops.append({name: records[name][is_other] for name in ("op", "line")})
-        self.broken += records["line"][records["is_garbled"] & ~is_other].tolist()
-        if (is_no_row := is_other | records["is_garbled"]).any():
-            records = take(records, ~is_no_row)
-        self._add_rows(records | self._printed_times(records))
-        found.configurations["position"] += self.size
-        self.configurations.append(found.configurations)
-        self.kernels |= {line + self.lines: kernel for line, kernel in found.kernels.items()}
-        self.broken += [line + self.lines for line in found.broken]
-        self.first_echo = self.first_echo or (found.first_echo and found.first_echo + self.lines)
-        self.lines += found.line_count
-        self.size += size
+    def read_line(self, text: str, line: int) -> None:
+        """`text` includes the line's end, which shows that its last value was written in full."""
+        if not self.first_echo and _ECHO.search(text):
+            self.first_echo = line
+        before, *parts = _MARKER.split(text)  # a marker, the text after it, the next marker, ...
+        if not parts:
+            self._read_unmarked(text, line)
+            return
+        if _begins_a_record(before):
+            self.broken_lines.append(line)
+        for marker, rest in zip(parts[::2], parts[1::2], strict=True):
+            if marker != _HEADER:
+                self._read_record(marker, rest, line)
+            elif header := _CONFIGURATION.match(marker + rest):
+                self.configuration = (int(header[1]), int(header[2]))
 
-    def _printed_times(self, records: Columns) -> Columns:
-        """For each throughput record, the latest time that was printed for its label."""
-        is_time, value, decimals = (records[name] for name in ("is_time", "value", "decimals"))
-        follows = np.r_[False, is_time[:-1] & ~is_time[1:]][: len(value)]
-        for name in LABEL:
-            follows[1:] &= records[name][1:] == records[name][:-1]
-        seconds, digits = np.where(follows, np.roll(value, 1), np.nan), np.roll(decimals, 1)
-        # The rest were parted by another process's lines, or by the end of a stretch.
-        apart = np.flatnonzero(~follows & ~np.roll(follows, -1))
-        if self.waiting or is_time[apart].any():
-            labels = zip(*(records[name][apart].tolist() for name in LABEL), strict=True)
-            for i, label, line in zip(apart, labels, records["line"][apart].tolist(), strict=True):
-                if is_time[i]:
-                    self.waiting.setdefault(label, []).append((value[i], decimals[i], line))
-                elif self.waiting.get(label):
-                    seconds[i], digits[i], _ = self.waiting[label].pop()
-        return {"printed_seconds": seconds, "printed_decimals": digits.clip(-99, 99).astype("int8")}
+    def _read_unmarked(self, text: str, line: int) -> None:
+        if "B=" in text:
+            profiled = _PROFILED.findall(text)
+            for shape, fold, tflops in profiled:
+                self._add_row(("gemm", shape, fold), tflops, line, may_be_cut=False)
+            if len(_PROFILED_START.findall(text)) > len(profiled):
+                self.broken_lines.append(line)
+        if ": " in text and (kernel := _KERNEL.search(text)):
+            self.kernels[line] = (int(kernel[1]), kernel[2])
+        has_half_a_marker = "Throughput (in T" in text
+        is_cut_off = not text.endswith("\n") and _begins_a_record(text.strip())
+        if has_half_a_marker or is_cut_off:
+            self.broken_lines.append(line)
 
-    def _add_rows(self, records: Columns) -> None:
-        rows = np.flatnonzero(~records["is_time"])
-        decimals = records["decimals"][rows]
-        usual = np.r_[self.decimals, decimals.clip(0, 3)]
-        is_cut = records["may_be_cut"][rows] & (decimals < usual[:-1])  # 251.780 may become 25
-        self.decimals = usual[-1]
-        self.broken += records["line"][rows[is_cut]].tolist()
-        kept = [*LABEL, "value", "line", "position", "printed_seconds", "printed_decimals"]
-        self.rows.append(take({name: records[name] for name in kept}, rows[~is_cut]))
+    def _read_record(self, marker: str, text: str, line: int) -> None:
+        """`text` is what follows the marker, such as "mlp (2048x8192x512, b=4): 229.065"."""
+        record = _RECORD.search(text)
+        name = text[: record.start()] if record else text.partition("(")[0]
+        op = name.rstrip("( ").strip() or "gemm"
+        if _NOT_A_GEMM.search(op):
+            self.other_ops.append((op, line))
+            return
+        if not record:
+            self.broken_lines.append(line)
+            return
+        shape, fold, value = record.groups("")
+        if marker == _ELAPSED:
+            self.waiting[op, shape, fold].append((value, line))
+        else:
+            self._add_row((op, shape, fold), value, line, may_be_cut=record.end() == len(text))
+
+    def _add_row(self, label: _Label, tflops: str, line: int, may_be_cut: bool) -> None:
+        # Another process's records can lie between a time and its throughput, so match by label.
+        times = self.waiting.get(label)
+        seconds = times.pop()[0] if times else "nan"
+
+        # A value that runs into the next record or the file's end may have lost digits: 251.780
+        # becomes 25. It is whole if it has as many decimals as the row before it, or three.
+        decimals = _decimals(tflops)
+        is_cut = may_be_cut and decimals < self.last_decimals
+        self.last_decimals = min(max(decimals, 0), 3)
+        if is_cut:
+            self.broken_lines.append(line)
+            return
+
+        op, shape, fold = label
+        sizes = [float(size) for size in shape.split("x")]
+        if len(sizes) == 3:
+            sizes.insert(0, 1.0)  # the batch
+        measured = (op, *sizes, float(fold or 1), float(tflops), line)
+        self.rows.append((*measured, float(seconds), _decimals(seconds), *self.configuration))
 
     def table(self) -> pd.DataFrame:
-        columns: dict[str, Any] = _joined(self.rows)
-        columns["op"] = pd.Categorical.from_codes(columns["op"], list(self.ops))
-        configurations = _joined(self.configurations)
-        latest = np.searchsorted(configurations.pop("position"), columns.pop("position")) - 1
-        for name, values in configurations.items() if (latest >= 0).any() else ():
-            columns[name] = pd.arrays.IntegerArray(values.astype("int64")[latest], latest < 0)
-        return pd.DataFrame(columns, copy=False)
+        table = pd.DataFrame(self.rows, columns=_COLUMNS)
+        if table.heads.isna().all():
+            return table.drop(columns=["heads", "hidden_size"])
+        return table.astype({"heads": "Int64", "hidden_size": "Int64"})
 
-    def notes(self, data: bytes) -> list[str]:
+    def notes(self) -> list[str]:
         notes = []
-        others = _joined(self.other_ops)
-        if len(lines := others["line"]):
-            names = np.array(list(self.ops), object)[pd.unique(others["op"])]
+        if self.other_ops:
+            ops, lines = zip(*self.other_ops, strict=True)
             notes.append(
                 f"Left out {wording.count(len(lines), 'line')} of operations that are not GEMMs, "
-                f"the first on line {lines[0]}: {wording.listing(names)}."
+                f"the first on line {lines[0]}: {wording.listing(dict.fromkeys(ops))}."
             )
-        notes += dropped(self.broken, "truncated or garbled")
-        unanswered = {line for waiting in self.waiting.values() for *_, line in waiting}
-        unanswered -= {line - 1 for line in self.broken}
-        notes += dropped(unanswered, "a time whose throughput line is missing or truncated")
-        starts = np.concatenate([stretch["position"] for stretch in self.configurations])
-        if len(starts) and starts[0] < data.rfind(b"=====") < starts[-1]:
-            tail = data[starts[-1] :]
-            last_line = self.lines + 1 - tail.count(b"\n", len(tail.rstrip()))
-            notes.append(
-                f"The log is truncated: it ends on line {last_line}, in the middle of a "
-                "configuration. Every whole row was kept."
-            )
-        return notes
+        notes += dropped(self.broken_lines, "truncated or garbled")
+        unanswered = {line for times in self.waiting.values() for _, line in times}
+        unanswered -= {line - 1 for line in self.broken_lines}  # one note is enough for a row
+        return notes + dropped(unanswered, "a time whose throughput line is missing or truncated")
 
 
-def _joined(parts: list[Columns]) -> Columns:
-    """The parts give up each column as it is joined, so that none is in memory twice."""
-    return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
+def _begins_a_record(text: str) -> bool:
+    """Whether the text is a start that was cut short, such as "Elapsed ti" or "4x96x"."""
+    if not text:
+        return False
+    begins_a_marker = _THROUGHPUT.startswith(text) or _ELAPSED.startswith(text)
+    return begins_a_marker or bool(_SHAPE_START.fullmatch(text))
+
+
+def _decimals(value: str) -> int:
+    """The decimal place of the last digit: 4 for 0.0003, and 6 for 1.5e-05."""
+    mantissa, _, exponent = value.lower().partition("e")
+    decimals = len(mantissa.partition(".")[2])
+    if not exponent:
+        return decimals
+    return max(decimals - int(exponent[:4]), -99)  # so that 10 ** -decimals cannot overflow
+
+
+def _unfinished_configuration(text: str) -> list[str]:
+    """Where a log closes its configurations with a rule of "=", the last must have one too."""
+    starts = [header.start() for header in _CONFIGURATION.finditer(text)]
+    if not starts or not starts[0] < text.rfind("=====") < starts[-1]:
+        return []
+    last_line = text.rstrip().count("\n") + 1
+    return [
+        f"The log is truncated: it ends on line {last_line}, in the middle of a "
+        "configuration. Every whole row was kept."
+    ]
 
 
 def _choose_order(chosen: str | None, first_echo: int | None) -> tuple[str, str]:
@@ -201,13 +243,12 @@ def _repair_concat(table: pd.DataFrame) -> list[str]:
     unstacked = table[~rows].drop_duplicates(shape).set_index(shape)[["fold", "tflops"]]
     concat = table[rows]
     same_shape = concat[shape].join(unstacked, on=shape)
-    factor = same_shape.fold.where(
-        same_shape.fold > 1, 4.0
-    )  # the script stacks four unless told otherwise
+    # The script stacks four unless told otherwise.
+    factor = same_shape.fold.where(same_shape.fold > 1, 4.0)
     repaired = concat.tflops * factor
-    votes = (
-        _agrees_with_time(concat, repaired).sum() - _agrees_with_time(concat, concat.tflops).sum()
-    )
+    # Each row votes by its printed time, and by the throughput of the same shape unstacked.
+    votes = _agrees_with_time(concat, repaired).sum()
+    votes -= _agrees_with_time(concat, concat.tflops).sum()
     votes += np.sign(same_shape.tflops / concat.tflops - np.sqrt(factor)).sum()
     where = f"the concat rows ({wording.lines(concat.line)})"
     if votes <= 0:
