@@ -1,9 +1,18 @@
-"""What the evidence settles about the kernel and the GPU, and what it leaves open."""
+"""What the evidence settles about the kernel and the GPU, and what it leaves open.
+
+1. `neighbours` pairs each shape with the next along its sweep.
+2. `weigh` scores every tile and SM count by the steps in time that it predicts between them.
+3. `choose` gives each family its best kernel.
+4. `conclude` states only what the good candidates agree on.
+
+A device's families are assumed to share an SM count, and as a rule a tile.
+"""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice, product
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,7 +20,15 @@ import pandas as pd
 from analysis_utils.gemm import kernel_names, settings
 from analysis_utils.gemm.kernel_names import named_tiles
 from analysis_utils.gemm.model.cost import Kernel
-from analysis_utils.gemm.shapes import SIZES, Columns, Floats, flops, padding, take
+from analysis_utils.gemm.model.pairs import (
+    EXPONENTS,
+    Pairs,
+    count_steps,
+    pair_up,
+    score_tile,
+    with_exponents,
+)
+from analysis_utils.gemm.shapes import SIZES, Floats, flops, take
 
 SM_COUNTS = {
     "P4": 20,
@@ -49,102 +66,36 @@ def stated_sms(shapes: pd.DataFrame) -> tuple[int, str] | None:
         return int(counts.iloc[0]), "file"
     name = re.sub("[^A-Z0-9]+", " ", shapes.device.iloc[0].upper())
     known = {sms for pattern, sms in SM_COUNTS.items() if re.search(rf"\b({pattern})\b", name)}
-    return (known.pop(), "device") if len(known) == 1 and not _CUT_DOWN.search(name) else None
+    if len(known) != 1 or _CUT_DOWN.search(name):
+        return None
+    return known.pop(), "device"
 
 
-_BUDGET = 1200
-
-
-@dataclass(frozen=True)
-class Pairs:
-    """The neighbouring shapes of one family."""
-
-    shapes: Columns
-    before: np.ndarray
-    after: np.ndarray
-    change: Floats
-    """The change in the log residual from `before` to `after`."""
-    crosses: np.ndarray
-    """Whether a multiple of 32, and so perhaps a tile boundary, lies between the two."""
-    is_spike: np.ndarray
-    """Whether the change leads to or from a single shape that stands out."""
-
-    def across(self, values: Floats) -> Floats:
-        return values[self.after] - values[self.before]
-
-    @cached_property
-    def _growth(self) -> Floats:
-        growth = self.across(self.shapes["work"])
-        return np.where(self.shapes["along"][self.after] != "", growth, 0)
-
-    def misfit(self, predicted: Floats | float = 0.0) -> Floats:
-        """What `predicted` leaves, less the slope inside tiles: only steps are evidence."""
-        left, growth = self.change - predicted, self._growth
-        inside = ~self.crosses & (growth > 0)
-        if inside.sum() < settings.SHORTEST_SWEEP - 1:
-            return left
-        return left - np.median(left[inside] / growth[inside]) * growth
-
-    @cached_property
-    def scale(self) -> float:
-        return max(float(np.median(np.abs(self.misfit()))), settings.FINEST_SCALE)
-
-    def surprise(self, misfit: Floats, predicted: Floats) -> Floats:
-        """The negative Cauchy log-likelihood along the last axis, in nats, up to a constant.
-
-        No step has exactly its predicted height, so the scale grows with the prediction.
-        """
-        variance = np.square(predicted * (settings.HEIGHT_TOLERANCE / self.scale))
-        variance += 1
-        density = np.square(misfit * (1 / self.scale))
-        density += variance
-        density *= density
-        density /= variance
-        return 0.5 * np.log(density, out=density).sum(axis=-1)
-
-    @cached_property
-    def surprise_without_steps(self) -> float:
-        return float(self.surprise(self.misfit(), np.zeros(len(self.change))))
-
-    def gain(self, predicted: Floats) -> float:
-        """How much likelier the pairs are with these steps than with none."""
-        return self.surprise_without_steps - float(self.surprise(self.misfit(predicted), predicted))
+_PAIR_BUDGET = 1200
+_LEAST_FAMILY_BUDGET = 150
 
 
 def neighbours(shapes: pd.DataFrame, residual: Floats) -> dict[int, Pairs]:
-    """By family, the largest first."""
-    families = shapes.groupby("family").indices
-    every = {name: shapes[name].to_numpy() for name in [*SIZES, "along", "kernel"]}
-    every["work"] = np.log(flops(shapes).to_numpy())
-    budget = max(_BUDGET // len(families), 150)
-    alignment = (shapes.align_m * 100 + shapes.align_n) * 100 + shapes.align_k
-    strata = shapes.groupby(["sweep", alignment.where(shapes.along != "", 0)]).ngroup().to_numpy()
-    cells = (shapes[["m", "n", "k"]].to_numpy() - 1) // 32
+    """By family, the largest first.
+
+    Along a sweep only shapes of equal alignment are paired, so that a change of alignment is never
+    taken for a step. If n goes in twos, 258 is paired with 262, and 260 with 268.
+    """
+    columns = {name: shapes[name].to_numpy() for name in [*SIZES, "along", "kernel"]}
+    columns["work"] = np.log(flops(shapes).to_numpy())
+    alignment_code = (shapes.align_m * 100 + shapes.align_n) * 100 + shapes.align_k
+    alignment_code = alignment_code.where(shapes.along != "", 0)
+    strata = shapes.groupby(["sweep", alignment_code]).ngroup().to_numpy()
     is_precise = shapes.rounding.to_numpy() <= settings.COARSE
+
+    families = shapes.groupby("family").indices
+    budget = max(_PAIR_BUDGET // len(families), _LEAST_FAMILY_BUDGET)
     pairs = {}
     for family, rows in sorted(families.items(), key=lambda item: -len(item[1])):
-        order = np.argsort(strata[rows], kind="stable")
-        # Rounding makes steps of its own.
-        same = (np.diff(strata[rows][order]) == 0) & is_precise[rows][order][:-1]
-        before, after = order[:-1][same], order[1:][same]
-        if len(before) < settings.SHORTEST_SWEEP - 1:
-            continue
-        change = residual[rows][after] - residual[rows][before]
-        undone = np.abs(change[1:] + change[:-1]) < 0.5 * np.abs(change[1:])
-        is_spike = np.r_[undone, False] | np.r_[False, undone]
-        # Pairs that cross a possible tile boundary can be rare, so they get their own budget.
-        crosses = (cells[rows][after] != cells[rows][before]).any(axis=1)
-        kept = np.r_[_sample(crosses, budget), _sample(~crosses, budget)]
-        columns = (values[kept] for values in (change, crosses, is_spike))
-        used, ends = np.unique(np.r_[before[kept], after[kept]], return_inverse=True)
-        first, second = np.split(ends, 2)
-        pairs[family] = Pairs(take(every, rows[used]), first, second, *columns)
+        found = pair_up(take(columns, rows), residual[rows], strata[rows], is_precise[rows], budget)
+        if found is not None:
+            pairs[family] = found
     return pairs
-
-
-def _sample(chosen: np.ndarray, most: int) -> np.ndarray:
-    """A seeded random choice: a regular one could fall in step with the waves."""
-    return np.random.default_rng(0).permutation(np.flatnonzero(chosen))[:most]
 
 
 Tile = tuple[int, int]
@@ -153,9 +104,7 @@ Kernels = dict[int, Kernel]
 
 _RULED_OUT = -1000.0
 _SIDES = (256, 128, 64, 192, 160, 96, 32)
-_K_TILES = (64, 32, 16, 128)
 _SM_COUNTS = np.arange(16, 321)
-_EXPONENTS = (0.9, 0.45)
 _MOST_FAMILIES = 24  # the smaller ones only try the kernel that these show
 
 
@@ -179,22 +128,38 @@ class Evidence:
 
     @cached_property
     def tile_prior(self) -> Floats:
-        odd = [sum(side not in (64, 128, 256) for side in tile) for tile in self.tiles]
-        return -settings.ODD_SIDE_PRIOR * (np.array(odd) - min(odd))
+        odd_sides = [sum(side not in (64, 128, 256) for side in tile) for tile in self.tiles]
+        return -settings.ODD_SIDE_PRIOR * (np.array(odd_sides) - min(odd_sides))
 
     @cached_property
     def sms_prior(self) -> Floats:
-        return np.where(np.isin(self.sm_counts, list(SM_COUNTS.values())), settings.BUILT_PRIOR, 0)
+        is_built = np.isin(self.sm_counts, list(SM_COUNTS.values()))
+        return np.where(is_built, settings.BUILT_PRIOR, 0)
 
     def _pooled(self, scores: Floats) -> Floats:
-        """Summed over the families, each of which may opt out of the common tile at a cost."""
-        cost = np.where(self.is_named[:, None], 0, settings.OWN_TILE_COST - self.tile_prior)
-        separate = (scores - cost[:, :, None]).max(axis=1, keepdims=True)
-        fallback = np.maximum(self.tile_only.max(axis=1) - settings.OWN_TILE_COST, 0)[:, None, None]
-        # A point off for a tile that is not the common one, so that this wins a tie.
-        apart = np.maximum(separate - self.is_named[:, None, None], fallback - 1)
-        best = np.maximum(scores, apart)
-        return best.sum(axis=0) + (scores - best).max(axis=0, initial=_RULED_OUT)  # one must stay
+        """From scores by family, tile and SM count: the score of each tile as the common one.
+
+        Each family takes the best of three options, and the families' scores are added:
+
+        1. The common tile.
+        2. Its own best tile at the same SM count, at a cost unless its kernels name the tile.
+        3. Its own best tile with no waves, at a cost, or no steps at all.
+
+        Say three families score 20, 15 and 0 for tile A, and 0, 0 and 30 for tile B. At a cost of
+        4, their own tiles score 16, 11 and 26. So A scores 20 + 15 + 26 = 61, and B scores
+        16 + 11 + 30 = 57. A tile is only common if some family uses it, so a tile that scores 0
+        everywhere must keep the family that loses least by staying: 16 + 0 + 26 = 42.
+        """
+        own_tile_cost = settings.OWN_TILE_COST - self.tile_prior
+        own_tile_cost = np.where(self.is_named[:, None], 0, own_tile_cost)
+        with_own_tile = (scores - own_tile_cost[:, :, None]).max(axis=1, keepdims=True)
+        without_waves = np.maximum(self.tile_only.max(axis=1) - settings.OWN_TILE_COST, 0)
+        # An option that may have cost nothing loses a point, so that the common tile wins a tie.
+        with_own_tile = with_own_tile - self.is_named[:, None, None]
+        without_waves = without_waves[:, None, None] - 1
+        best_option = np.maximum(scores, np.maximum(with_own_tile, without_waves))
+        cost_of_staying = (best_option - scores).min(axis=0, initial=-_RULED_OUT)
+        return best_option.sum(axis=0) - cost_of_staying
 
     @cached_property
     def without_waves(self) -> Floats:
@@ -208,6 +173,7 @@ class Evidence:
 
     @cached_property
     def ranking(self) -> Floats:
+        """`waves` with the priors."""
         return self.waves + self.tile_prior[:, None] + self.sms_prior
 
     def table(self) -> pd.DataFrame:
@@ -219,159 +185,131 @@ class Evidence:
 
 
 def weigh(pairs: dict[int, Pairs], pinned_tile: Tile | None, sms: int | None) -> Evidence:
+    """Score each candidate in the largest families. A tile or SM count given is the only one."""
     pairs = dict(islice(pairs.items(), _MOST_FAMILIES))
     tiles = [pinned_tile] if pinned_tile else _candidate_tiles(pairs)
     sm_counts = np.array([sms]) if sms else _SM_COUNTS
+    is_named = np.zeros(len(pairs), bool)
     tile_only = np.full((len(pairs), len(tiles)), _RULED_OUT)
-    with_waves = np.full((*tile_only.shape, len(sm_counts)), _RULED_OUT)
-    for f, family in enumerate(pairs.values()):
-        sizes = np.array([family.shapes[name] for name in ("batch", "m", "n")], float)
-        named = named_tiles(family.shapes["kernel"])
-        for t, tile in enumerate(tiles):
-            if len(tiles) == 1 or len(named) != 1 or (max(tile), min(tile)) in named:
-                tile_only[f, t], with_waves[f, t] = _score(family, sizes, tile, sm_counts)
+    with_waves = np.full((len(pairs), len(tiles), len(sm_counts)), _RULED_OUT)
+    for row, of_family in enumerate(pairs.values()):
+        named = named_tiles(of_family.shapes["kernel"])
+        is_named[row] = bool(named)
+        for column, tile in enumerate(tiles):
+            # A kernel's name gives the two sides, but not which of them lies along m.
+            contradicts_name = len(named) == 1 and (max(tile), min(tile)) not in named
+            if contradicts_name and len(tiles) > 1:
+                continue
+            tile_only[row, column], with_waves[row, column] = score_tile(of_family, tile, sm_counts)
     # Rounded, so that candidates which predict the same steps tie on every processor.
-    is_named = np.array(
-        [bool(named_tiles(of_family.shapes["kernel"])) for of_family in pairs.values()], bool
-    )
     return Evidence(
         list(pairs), is_named, tiles, sm_counts, tile_only.round(6), with_waves.round(6)
     )
 
 
 def _candidate_tiles(pairs: dict[int, Pairs]) -> list[Tile]:
-    tiles = [(a, b) for a, b in product(_SIDES, _SIDES) if a * b >= 64 * 64]
-    for family in pairs.values():
-        if len(named := named_tiles(family.shapes["kernel"])) == 1:
-            tiles += [named[0], named[0][::-1]]
+    tiles = [
+        (height, width) for height, width in product(_SIDES, _SIDES) if height * width >= 64 * 64
+    ]
+    for of_family in pairs.values():
+        named = named_tiles(of_family.shapes["kernel"])
+        if len(named) == 1:
+            height, width = named[0]
+            tiles += [(height, width), (width, height)]
     return list(dict.fromkeys(tiles))
 
 
-def _score(pairs: Pairs, sizes: Floats, tile: Tile, sms: np.ndarray) -> tuple[float, Floats]:
-    batch, m, n = sizes
-    step = pairs.across(padding(m, tile[0]) + padding(n, tile[1]))
-    count = batch * np.ceil(m / tile[0]) * np.ceil(n / tile[1])
-    moves = pairs.across(count) != 0  # elsewhere every SM count predicts the same
-    if not (moves.any() or step.any()):
-        return 0.0, np.zeros(len(sms))
-    before, after = (count[end[moves]] for end in (pairs.before, pairs.after))
-    slots = sms.astype(float)[:, None]
-    new_waves = np.ceil(after / slots) / np.ceil(before / slots)
-    wave = np.log(new_waves * (before / after))
-
-    alone, together = [], []
-    for tile_exponent in _EXPONENTS:
-        misfit, predicted = pairs.misfit(tile_exponent * step), tile_exponent * step
-        rest = pairs.surprise_without_steps - pairs.surprise(misfit[~moves], predicted[~moves])
-        misfit, predicted = misfit[moves], predicted[moves]
-        alone.append(rest - pairs.surprise(misfit, predicted))
-        for extra in (exponent * wave for exponent in _EXPONENTS if exponent <= tile_exponent):
-            together.append(rest - pairs.surprise(misfit - extra, predicted + extra))
-    shows_waves = (new_waves == 1).any(axis=1) | (len(np.unique(count)) > settings.FEW_TILE_STEPS)
-    shows_waves &= (new_waves != 1).any(axis=1)  # within one wave, it would only bend the curve
-    return float(max(alone)), np.where(shows_waves, np.max(together, axis=0), max(alone))
-
-
 def choose(evidence: Evidence, pairs: dict[int, Pairs], force_waves: bool) -> Kernels:
-    """The best kernel for each family: with waves if they hold up, and otherwise without."""
+    """The best kernel for each family: with waves if they hold up, else with tiles, else neither.
+
+    An explanation holds up if its score is beyond doubt, or if it explains the steps that show.
+    """
     if not pairs:
         return {}
-    tile, sms = np.unravel_index(evidence.ranking.argmax(), evidence.ranking.shape)
-    score = evidence.waves[tile, sms]
+    best_tile, best_sms = np.unravel_index(evidence.ranking.argmax(), evidence.ranking.shape)
+    wave_score = evidence.waves[best_tile, best_sms]
     # An SM count that is known was not picked from hundreds, so it needs less evidence.
-    if force_waves or score >= settings.STEP_EVIDENCE / (2 if len(evidence.sm_counts) == 1 else 1):
-        scores = evidence.with_waves[:, :, sms]
-        kernels = _assign(evidence, pairs, scores, int(tile), int(evidence.sm_counts[sms]))
-        fewest = settings.FEWEST_WAVES if len(evidence.sm_counts) > 1 else 1
-        is_sure = force_waves or score >= settings.OVERWHELMING
-        if is_sure or _explains_the_steps(kernels, pairs, fewest):
+    is_sms_known = len(evidence.sm_counts) == 1
+    needed_score = settings.STEP_EVIDENCE / 2 if is_sms_known else settings.STEP_EVIDENCE
+    needed_steps = 1 if is_sms_known else settings.FEWEST_WAVES
+    if force_waves or wave_score >= needed_score:
+        scores = evidence.with_waves[:, :, best_sms]
+        kernels = _assign(
+            evidence, pairs, scores, int(best_tile), int(evidence.sm_counts[best_sms])
+        )
+        is_sure = force_waves or wave_score >= settings.OVERWHELMING
+        if is_sure or _explains_the_steps(kernels, pairs, needed_steps):
             return kernels
-    tile = (evidence.without_waves + evidence.tile_prior).argmax()
-    kernels = _assign(evidence, pairs, evidence.tile_only, int(tile), None)
-    is_sure = len(evidence.tiles) == 1 or evidence.without_waves[tile] >= 2 * settings.STEP_EVIDENCE
+
+    best_tile = (evidence.without_waves + evidence.tile_prior).argmax()
+    kernels = _assign(evidence, pairs, evidence.tile_only, int(best_tile), None)
+    is_pinned = len(evidence.tiles) == 1
+    is_sure = is_pinned or evidence.without_waves[best_tile] >= 2 * settings.STEP_EVIDENCE
     if is_sure or _explains_the_steps(kernels, pairs):
         return kernels
-    return {family: _with_exponents(Kernel(), of_family) for family, of_family in pairs.items()}
+    return {family: with_exponents(Kernel(), of_family) for family, of_family in pairs.items()}
 
 
 def _assign(
     evidence: Evidence, pairs: dict[int, Pairs], scores: Floats, common: int, sms: int | None
 ) -> Kernels:
+    """A kernel for each family, from `scores` by family and tile, and the common tile's index.
+
+    A family takes the best-scoring of the options that have enough evidence: no steps, the common
+    tile, the tile that its kernels name, a tile of its own, or a tile of its own with no waves.
+    """
+    common_kernel = Kernel(evidence.tiles[common], sms)
     is_pinned = len(evidence.tiles) == 1
-    is_shown = is_pinned or np.maximum(scores[:, common], 0).sum() >= settings.STEP_EVIDENCE
+    support_for_common = np.maximum(scores[:, common], 0).sum()
+    is_common_shown = is_pinned or support_for_common >= settings.STEP_EVIDENCE
     # A named tile was picked from two, so its families may pool their evidence.
-    names_hold = scores[evidence.is_named].max(axis=1).clip(-1).sum() >= settings.STEP_EVIDENCE
+    support_for_names = scores[evidence.is_named].max(axis=1).clip(min=-1).sum()
+    needed_for_own_tile = settings.STEP_EVIDENCE / 2 if sms else settings.STEP_EVIDENCE
+    # With this bonus, a family that says nothing either way takes the kernel that the others show.
+    bonus = 1.0
+
     kernels = {}
-    for f, family in enumerate(evidence.families):
-        preferred = (scores[f] + evidence.tile_prior).argmax()
-        alone = (evidence.tile_only[f] + evidence.tile_prior).argmax()
+    for row, family in enumerate(evidence.families):
+        own = (scores[row] + evidence.tile_prior).argmax()
+        own_score = scores[row, own]
+        own_kernel = Kernel(evidence.tiles[own], sms)
+        waveless = (evidence.tile_only[row] + evidence.tile_prior).argmax()
+        waveless_score = evidence.tile_only[row, waveless]
+        waveless_kernel = Kernel(evidence.tiles[waveless])
+
         options = [(0.0, Kernel())]
-        if is_shown:
-            # A family that says nothing either way takes the kernel that the others show.
-            benefit = np.inf if is_pinned else 1.0
-            options.append((scores[f, common] + benefit, Kernel(evidence.tiles[common], sms)))
-        if evidence.is_named[f] and names_hold:
-            options.append((scores[f, preferred] + 1, Kernel(evidence.tiles[preferred], sms)))
-        if scores[f, preferred] >= settings.STEP_EVIDENCE / (2 if sms else 1):
-            options.append(
-                (
-                    scores[f, preferred] - settings.OWN_TILE_COST,
-                    Kernel(evidence.tiles[preferred], sms),
-                )
-            )
-        if evidence.tile_only[f, alone] >= settings.STEP_EVIDENCE:
-            score = evidence.tile_only[f, alone] - settings.OWN_TILE_COST
-            options.append((score, Kernel(evidence.tiles[alone])))
-        kernels[family] = _with_exponents(max(options, key=lambda o: o[0])[1], pairs[family])
-    for family in list(pairs)[len(kernels) :]:
-        kernel = Kernel(evidence.tiles[common], sms) if is_shown else Kernel()
-        steps = pairs[family].across(kernel.paddings(pairs[family].shapes)).sum(axis=1)
-        holds = is_pinned or max(pairs[family].gain(e * steps) for e in _EXPONENTS) > -1
-        kernels[family] = _with_exponents(kernel if holds else Kernel(), pairs[family])
+        if is_common_shown:
+            options.append((np.inf if is_pinned else scores[row, common] + bonus, common_kernel))
+        if evidence.is_named[row] and support_for_names >= settings.STEP_EVIDENCE:
+            options.append((own_score + bonus, own_kernel))
+        if own_score >= needed_for_own_tile:
+            options.append((own_score - settings.OWN_TILE_COST, own_kernel))
+        if waveless_score >= settings.STEP_EVIDENCE:
+            options.append((waveless_score - settings.OWN_TILE_COST, waveless_kernel))
+        _, kernel = max(options, key=lambda option: option[0])
+        kernels[family] = with_exponents(kernel, pairs[family])
+
+    # The families that were too small to be weighed take the common kernel unless it fits worse.
+    offered = common_kernel if is_common_shown else Kernel()
+    for family in list(pairs)[len(evidence.families) :]:
+        steps = pairs[family].steps(offered).sum(axis=1)
+        score = max(pairs[family].gain(exponent * steps) for exponent in EXPONENTS)
+        kernel = offered if is_pinned or score > -bonus else Kernel()
+        kernels[family] = with_exponents(kernel, pairs[family])
     return kernels
 
 
 def _explains_the_steps(kernels: Kernels, pairs: dict[int, Pairs], fewest: int = 1) -> bool:
     """Some candidate matches any two or three steps. The true one explains most, or many."""
-    explained = steps = 0
-    for family, of_family in pairs.items():
-        kernel = kernels[family]
-        seen = of_family.misfit()
-        left = of_family.misfit(
-            of_family.across(kernel.paddings(of_family.shapes)) @ kernel.exponents
-        )
-        # A step where one was predicted needs less height to count than one anywhere else.
-        height = (
-            np.where(np.abs(seen) > settings.COARSE, np.abs(seen) / of_family.scale, 0)
-            * ~of_family.is_spike
-        )
-        is_matched = np.abs(left) < (1 - settings.FLATNESS) * np.abs(seen)
-        explained += (is_matched & (height > settings.DIP_SIGMAS)).sum()
-        steps += (height > settings.DIP_SIGMAS * np.where(is_matched, 1, 1.5)).sum()
-    is_most = explained >= fewest and explained > settings.EXPLAINED_SHARE * steps
-    return bool(is_most or explained >= settings.MANY_STEPS)
-
-
-def _with_exponents(kernel: Kernel, pairs: Pairs) -> Kernel:
-    """The kernel with rough exponents to start from, and a tile for k if the pairs show one."""
-    steps = pairs.across(kernel.paddings(pairs.shapes))
-    grid = [(tile, wave, 1.0) for tile, wave in product(_EXPONENTS, _EXPONENTS) if wave <= tile]
-    exponents = max(grid, key=lambda option: pairs.gain(steps @ option))
-    k = pairs.shapes["k"]
-    gains = {
-        (tile_k, exponent): pairs.gain(
-            steps @ exponents + exponent * pairs.across(padding(k, tile_k))
-        )
-        for tile_k, exponent in product(_K_TILES, _EXPONENTS)
-    }
-    tile_k, exponent = max(gains, key=lambda option: gains[option])
-    if gains[tile_k, exponent] - pairs.gain(steps @ exponents) < settings.STEP_EVIDENCE / 2:
-        return replace(kernel, exponents=exponents)
-    return replace(kernel, tile_k=tile_k, exponents=(*exponents[:2], exponent))
+    counts = [count_steps(of_family, kernels[family]) for family, of_family in pairs.items()]
+    explained, unexplained = np.sum(counts, axis=0)
+    is_most = explained > settings.EXPLAINED_SHARE * (explained + unexplained)
+    return bool((is_most and explained >= fewest) or explained >= settings.MANY_STEPS)
 
 
 _MOST_RANKED = 400
 _MOST_TOLD_APART = 6
+_TELLING_DIFFERENCE = 0.15  # in log time
 
 
 @dataclass(frozen=True)
@@ -416,113 +354,161 @@ def conclude(
     one_kernel_fits: bool,
     pinned: Kernel,
 ) -> Hardware:
+    """State an SM count and a tile only where the candidates agree on them.
+
+    1. Find the candidates that are likely with the priors, and those that fit as well without.
+    2. Take the SM count from a source that states it, or else from the likely candidates.
+    3. Take the tile if every family uses one tile, and the timings show both of its sides.
+    """
     has_waves = any(kernel.sms for kernel in kernels.values())
-    ranked = _ranked(evidence) if has_waves else []
-    likely = [kernel for kernel, rank, _ in ranked if rank > ranked[0][1] - settings.MARGIN]
-    best_fit = max((fit for _, _, fit in ranked), default=0)
-    equal = [
-        kernel for kernel, _, fit in ranked if fit > best_fit - settings.MARGIN or kernel in likely
-    ]
+    likely, equally_good = _candidates(evidence) if has_waves else ([], [])
 
-    counts = [kernel.sms or 0 for kernel in likely]
-    is_settled = bool(counts) and max(counts) <= (1 + settings.SAME_COUNT) * min(counts)
-    is_assumed = is_settled and len({kernel.sms for kernel in equal}) > 1
-    # Equals that differ by an SM or two, with no known GPU among them, settle nothing.
-    if is_assumed and not _is_real(evidence, counts[0]):
-        is_settled = False
+    is_tie = len({kernel.sms for kernel in equally_good}) > 1
     sms, source = known_sms(shapes, pinned)
-    if is_settled and not sms:
-        sms, source = counts[0], "timings"
+    if not sms and (timed_sms := _agreed_sms(evidence, likely, is_tie)):
+        sms, source = timed_sms, "timings"
+    is_sms_open = not sms or (source == "timings" and not _is_real(evidence, sms))
+    halves = _halves(equally_good, evidence) if is_sms_open else []
 
-    named = kernel_names.named_tiles(shapes.kernel.unique())
-    used = {kernel.tile for kernel in kernels.values()}
-    tiles = {k.tile for k in likely} if has_waves else set(_likely_tiles(evidence))
-    is_single = len(used) == 1 and None not in used and len(named) <= 1 and one_kernel_fits
-    is_single &= len(tiles) == 1 and (bool(sms) or not has_waves)
+    named = named_tiles(shapes.kernel.unique())
     sides = _sides(evidence, kernels) if len(named) <= 1 else {}
-    is_single &= has_waves or len(sides) == 2
-    is_open = not sms or (source == "timings" and not _is_real(evidence, sms))
-    halves = _halves(equal, evidence) if is_open else []
+    used_tiles = {kernel.tile for kernel in kernels.values()}
+    uses_one_tile = len(used_tiles) == 1 and None not in used_tiles and len(named) <= 1
+    if has_waves:
+        likely_tiles = {kernel.tile for kernel in likely}
+        shows_both_sides = bool(sms)  # waves fix only the product of a side and the SM count
+    else:
+        likely_tiles = set(_likely_tiles(evidence))
+        shows_both_sides = len(sides) == 2
+    is_identified = (
+        uses_one_tile and one_kernel_fits and shows_both_sides and len(likely_tiles) == 1
+    )
+    timed_tile = likely_tiles.pop() if is_identified else None
+
     return Hardware(
-        tile=pinned.tile or (tiles.pop() if is_single else None),
+        tile=pinned.tile or timed_tile,
         sms=sms,
         tile_sides=sides,
         tile_source="pinned" if pinned.tile else "timings",
         sms_source=source,
-        assumed=is_assumed and source == "timings",
-        candidates=equal + halves,
+        assumed=is_tie and source == "timings",
+        candidates=equally_good + halves,
         named_tiles=named,
-        to_measure=_deciding_shapes(_distinct(equal)),
+        to_measure=_deciding_shapes(_distinct(equally_good)),
         halved=list(dict.fromkeys(kernel.sms or 0 for kernel in halves)),
     )
 
 
+class _Candidate(NamedTuple):
+    kernel: Kernel
+    score_with_priors: float
+    score: float
+
+
+def _candidates(evidence: Evidence) -> tuple[list[Kernel], list[Kernel]]:
+    """The likely kernels, and those together with the ones that only a prior rules out.
+
+    Both lists have the likeliest first.
+    """
+    order = np.argsort(-evidence.ranking, axis=None, kind="stable")[:_MOST_RANKED]
+    ranked = []
+    for tile, sms in zip(*np.unravel_index(order, evidence.ranking.shape), strict=True):
+        kernel = Kernel(evidence.tiles[tile], int(evidence.sm_counts[sms]))
+        ranked.append(_Candidate(kernel, evidence.ranking[tile, sms], evidence.waves[tile, sms]))
+    best_score = max(candidate.score for candidate in ranked)
+
+    likely, equally_good = [], []
+    for candidate in ranked:
+        is_likely = candidate.score_with_priors > ranked[0].score_with_priors - settings.MARGIN
+        if is_likely:
+            likely.append(candidate.kernel)
+        if is_likely or candidate.score > best_score - settings.MARGIN:
+            equally_good.append(candidate.kernel)
+    return likely, equally_good
+
+
+def _agreed_sms(evidence: Evidence, likely: list[Kernel], is_tie: bool) -> int | None:
+    """The likeliest SM count, if the other likely ones are as close to it as 110 is to 108."""
+    counts = [kernel.sms or 0 for kernel in likely]
+    if not counts or max(counts) > (1 + settings.SAME_COUNT) * min(counts):
+        return None
+    # Equals that differ by an SM or two, with no known GPU among them, settle nothing.
+    if is_tie and not _is_real(evidence, counts[0]):
+        return None
+    return counts[0]
+
+
 def _is_real(evidence: Evidence, sms: int | None) -> bool:
+    """Whether some GPU has this many SMs."""
     return bool(evidence.sms_prior[evidence.sm_counts == sms].any())
 
 
 def _halves(candidates: list[Kernel], evidence: Evidence) -> list[Kernel]:
-    """Two blocks on each SM look like one block on twice as many. Real GPUs come first."""
+    """Two blocks on each of 108 SMs look like one block on each of 216. Real GPUs come first."""
     counts = {kernel.sms for kernel in candidates}
-    halves = [Kernel(k.tile, k.sms // 2) for k in candidates if k.sms and k.sms % 2 == 0]
-    halves = [kernel for kernel in halves if kernel.sms not in counts]
+    halves = []
+    for kernel in candidates:
+        if kernel.sms and kernel.sms % 2 == 0 and kernel.sms // 2 not in counts:
+            halves.append(Kernel(kernel.tile, kernel.sms // 2))
     return sorted(halves, key=lambda kernel: not _is_real(evidence, kernel.sms))
 
 
-def _ranked(evidence: Evidence) -> list[tuple[Kernel, float, float]]:
-    """The best candidates, each with its score with the priors and without them."""
-    order = np.argsort(-evidence.ranking, axis=None, kind="stable")[:_MOST_RANKED]
-    return [
-        (
-            Kernel(evidence.tiles[t], int(evidence.sm_counts[s])),
-            evidence.ranking[t, s],
-            evidence.waves[t, s],
-        )
-        for t, s in zip(*np.unravel_index(order, evidence.ranking.shape), strict=True)
-    ]
-
-
 def _distinct(candidates: list[Kernel]) -> list[Kernel]:
-    """The likeliest few, and then one for each further tile."""
-    first_of_tile = {kernel.tile: kernel for kernel in reversed(candidates)}
-    kept = [k for i, k in enumerate(candidates) if i < 2 or first_of_tile[k.tile] is k]
+    """The likeliest two, and then one for each further tile."""
+    kept = candidates[:2]
+    for kernel in candidates[2:]:
+        if all(kernel.tile != other.tile for other in kept):
+            kept.append(kernel)
     return kept[:_MOST_TOLD_APART]
 
 
 def _likely_tiles(evidence: Evidence) -> list[Tile]:
+    """Judged by tiles alone, with no waves."""
     scores = evidence.without_waves
-    if not len(evidence.families) or scores.max() < settings.STEP_EVIDENCE:
+    if not evidence.families or scores.max() < settings.STEP_EVIDENCE:
         return []
-    return [
-        tile
-        for tile, s in zip(evidence.tiles, scores, strict=True)
-        if s > scores.max() - settings.MARGIN
-    ]
+    is_likely = scores > scores.max() - settings.MARGIN
+    return [evidence.tiles[index] for index in np.flatnonzero(is_likely)]
 
 
 def _sides(evidence: Evidence, kernels: Kernels) -> dict[str, int]:
+    """The sides that the likely tiles and the families' kernels all share.
+
+    A sweep of n may leave 256 × 128 and 64 × 128 equally likely, which gives {"n": 128}.
+    """
+    if len(evidence.tiles) == 1:  # a pinned tile was not shown by the steps
+        return {}
     tiles = _likely_tiles(evidence)
     sides = {}
-    for i, name in enumerate("mn"):
-        seen = {tile[i] for tile in tiles}
-        used = {kernel.tile[i] for kernel in kernels.values() if kernel.tile}
-        if len(seen) == 1 and used == seen and len(evidence.tiles) > 1:
-            sides[name] = seen.pop()
+    for axis, name in enumerate("mn"):
+        likely_sides = {tile[axis] for tile in tiles}
+        used_sides = {kernel.tile[axis] for kernel in kernels.values() if kernel.tile}
+        if len(likely_sides) == 1 and used_sides == likely_sides:
+            sides[name] = likely_sides.pop()
     return sides
 
 
 def _deciding_shapes(candidates: list[Kernel]) -> list[dict[str, int]]:
-    """A few small shapes whose times, relative to the first, differ between any two candidates."""
+    """A few small shapes whose times, relative to the first, differ between any two candidates.
+
+    From a grid of shapes, keep taking the shape that tells apart the most pairs of candidates
+    that are still open. Times are relative because the GPU's speed is not known.
+    """
     if len(candidates) < 2:
         return []
     m, n = np.meshgrid(np.arange(1024, 4097, 32), np.arange(1024, 4097, 128))
-    trial = pd.DataFrame({"batch": 1, "m": m.ravel(), "n": n.ravel(), "k": 4096})
-    cost = np.array([kernel.paddings(trial).sum(axis=1) for kernel in candidates])
-    cost -= cost[:, :1]
+    grid = pd.DataFrame({"batch": 1, "m": m.ravel(), "n": n.ravel(), "k": 4096})
+    log_times = np.array([kernel.paddings(grid).sum(axis=1) for kernel in candidates])
+    relative_times = log_times - log_times[:, :1]
     first, second = np.triu_indices(len(candidates), 1)
-    differs = np.abs(cost[first] - cost[second]) > 0.15
-    chosen = [0]
-    while differs.any():
-        chosen.append(int(differs.sum(axis=0).argmax()))
-        differs = differs[~differs[:, chosen[-1]]]
-    return trial.loc[chosen, ["m", "n", "k"]].to_dict("records") if len(chosen) > 1 else []
+    # A row for each open pair of candidates, and a column for each shape.
+    tells_apart = np.abs(relative_times[first] - relative_times[second]) > _TELLING_DIFFERENCE
+    chosen = []
+    while tells_apart.any():
+        best_shape = int(tells_apart.sum(axis=0).argmax())
+        chosen.append(best_shape)
+        is_still_open = ~tells_apart[:, best_shape]
+        tells_apart = tells_apart[is_still_open]
+    if not chosen:
+        return []
+    return grid.loc[[0, *chosen], ["m", "n", "k"]].to_dict("records")
