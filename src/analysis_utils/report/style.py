@@ -107,7 +107,9 @@ def figure(
         if is_narrow(made):
             heading, size = textwrap.fill(label(title, 200), 41), 10.5
             _make_taller(made, heading.count("\n") + max(map(_wrap_labels, made.axes), default=0))
-        made.suptitle(heading, x=0.005, ha="left", fontsize=size, fontweight="bold")
+        # A layout places the title above the axes. With none, it must be told where the top is.
+        place: dict[str, Any] = {} if made.axes else {"y": 1 - 0.04 / made.get_figheight()}
+        made.suptitle(heading, x=0.005, **place, ha="left", fontsize=size, fontweight="bold")
     made.stale = False  # from here on, matplotlib sets this at any change
     return made
 
@@ -120,13 +122,13 @@ def _stack_panels(wide: Any, narrow: Figure) -> None:
     width = round(_NARROW * narrow.dpi)
     images = [Image.fromarray(panel[::-1]) for panel in panels]
     sizes = [(width, image.height * width // image.width) for image in images]
-    stacked = np.vstack([image.resize(size) for image, size in zip(images, sizes, strict=True)])
-    below = 0.0
+    stacked = np.vstack([np.asarray(i.resize(size)) for i, size in zip(images, sizes, strict=True)])
+    below = 0
     for key in wide.legends:
         names, title = [text.get_text() for text in key.get_texts()], key.get_title().get_text()
         titled = {"title": title} if title else {}
         legend_below(narrow, key.legend_handles, names, ncols=4, **titled)
-        below = narrow.legends[0].get_window_extent().height + 0.1 * narrow.dpi
+        below = round(narrow.legends[0].get_window_extent().height + 0.1 * narrow.dpi)
     # Placed by its pixels, the image needs no layout and no resampling.
     narrow.figimage(stacked, yo=below)
     narrow.set_figheight((below + len(stacked)) / narrow.dpi + 0.3)
