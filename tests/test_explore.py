@@ -19,7 +19,7 @@ import analysis_utils as au
 from analysis_utils.explore import Explorer
 from analysis_utils.explore.views import CurveView
 from analysis_utils.gemm import alignment
-from analysis_utils.report.blocks import Figure
+from analysis_utils.report.style import ReportFigure
 
 
 def test_controls_redraw_without_fitting_again(monkeypatch):
@@ -38,7 +38,7 @@ def test_controls_redraw_without_fitting_again(monkeypatch):
 
 
 def test_it_agrees_with_the_summary_on_every_size(monkeypatch):
-    monkeypatch.setattr(Figure, "png", lambda _: b"")
+    monkeypatch.setattr(ReportFigure, "png", lambda _: b"")
     analysis = analysed("h200-vocabulary")
     curve, dips = CurveView(analysis), {dip["n"]: dip for dip in analysis.summary["dips"][::-1]}
     for n in analysis.run.table.n.unique().tolist():
@@ -60,7 +60,7 @@ def test_a_grid_opens_on_its_worst_dip_and_offers_every_sweep():
 
 
 def test_it_has_the_defaults_of_advise_and_keeps_what_was_chosen(write, monkeypatch):
-    monkeypatch.setattr(Figure, "png", lambda _: b"")
+    monkeypatch.setattr(ReportFigure, "png", lambda _: b"")
     bert, gpt2 = (write(f'{{"model_type": "{name}"}}', f"{name}.json") for name in ("bert", "gpt2"))
     explorer = Explorer(str(bert))
     (view,) = explorer._views.values()
@@ -80,7 +80,7 @@ def test_it_has_the_defaults_of_advise_and_keeps_what_was_chosen(write, monkeypa
 
 
 def test_messages_name_controls_and_a_run_is_fitted_once(write, monkeypatch):
-    monkeypatch.setattr(Figure, "png", lambda _: b"")
+    monkeypatch.setattr(ReportFigure, "png", lambda _: b"")
     explorer = Explorer("inference-latency")
     first = explorer.analysis
     explorer.open(write('{"model_type": "gpt2", "n_embd": 7', "cut.json"))
@@ -90,6 +90,16 @@ def test_messages_name_controls_and_a_run_is_fitted_once(write, monkeypatch):
     explorer.open("slow-rank")
     explorer.open("inference-latency")
     assert explorer.analysis is first
+
+
+def test_a_run_that_fails_when_it_is_picked_again_does_not_lend_its_name(write):
+    explorer = Explorer("inference-latency")
+    explorer.open(path := write("gpu,latency_ms\na,1\n", "mine.csv"))
+    explorer.open("inference-latency")
+    path.unlink()
+    explorer._runs.value = "mine.csv"
+    assert explorer._runs.value == explorer.analysis.run.name == "inference-latency"
+    assert "Below is still inference-latency" in explorer._message.value
 
 
 @pytest.fixture
@@ -155,6 +165,9 @@ def test_in_jupyterlab(page, body, write):
     a_path_is_read_again(page, body, write)
     an_upload_takes_options(page, body, write)
     a_config_needs_no_run(page, body, write)
+    page.get_by_role("menuitem", name="File").click()
+    page.get_by_text("Save and Export Notebook As").click()
+    expect(page.get_by_role("menuitem", name="Report", exact=True)).to_be_visible()
 
 
 def a_dip_gives_its_fix(page, body):
@@ -183,6 +196,7 @@ def a_dip_gives_its_fix(page, body):
 def every_kind_opens_on_a_verdict_and_a_figure(page, body):
     verdicts = {
         "ring-waits": "2 spikes",
+        "slow-rank": "Rank 2 is a slow worker",
         "gpt2-trace": "Pad 50,257",
         "inference-latency": "l40s is fastest",
         "allreduce-hang": "disagreed with the others",
@@ -214,12 +228,21 @@ def upload(page, body, path):
 
 
 def an_upload_takes_options(page, body, write):
-    expect(body.get_by_role("button", name="Upload")).to_contain_text("up to 10 MB")
     upload(page, body, write("m,n,k,time\n8,8,8,1.5\n", "times.csv"))
     expect(body.get_by_role("alert")).to_contain_text("Could not open it. times.csv, line 1")
     enter(page.get_by_label("unit", exact=True), "ms")
     expect(body).to_contain_text("times.csv: 1 GEMM timing")
     expect(body.get_by_role("alert")).to_have_count(0)
+
+    runs = page.get_by_label("Run", exact=True)
+    upload(page, body, write("m,n,k,time\n8,8,8,1500\n", "other.csv"))
+    expect(body.get_by_role("alert")).to_contain_text("Could not open it. other.csv, line 1")
+    expect(runs).to_have_value("times.csv")
+    upload(page, body, write(small_log() + "a line of the job's own\n" * 600_000, "large.log"))
+    expect(body).to_contain_text("large.log: 30 GEMM timings")
+    runs.select_option("times.csv")
+    expect(body).to_contain_text("times.csv: 1 GEMM timing")
+    expect(page.get_by_label("unit", exact=True)).to_have_value("ms")
 
 
 def a_config_needs_no_run(page, body, write):

@@ -1,36 +1,24 @@
 """Each notebook fits the very regression that its report prints, also once it is edited."""
 
 from itertools import product
-from unittest.mock import patch
 
-import matplotlib as mpl
-import matplotlib.pyplot as plt
-import nbformat
 import numpy as np
 import pandas as pd
 import pytest
 import simulate_gemm as simulate
+from running import run_cells
 from samples import FIXTURES, ROOT, analysed
 
 import analysis_utils as au
 from analysis_utils.gemm import alignment
 from analysis_utils.gemm.model import cost
+from analysis_utils.kinds import KINDS
+from analysis_utils.options import ANALYSING, OPTIONS, READING, of_kind
+from analysis_utils.report.export import parameters_of, read_notebook
+from analysis_utils.ring.simulate import simulate as simulate_ring
 
 NUMBERS = ["alignment", "reference", "shapes", "effect", "low", "high", "p_value"]
 EFFECTS_CELL = "alignment.is_misalignment"
-
-
-def run_cells(notebook, edit=lambda source: source, until=None, **parameters):
-    """Run a notebook's code in this process, up to a cell that holds `until`. Returns its names."""
-    names = {"display": repr}
-    with mpl.rc_context(), patch.object(plt, "show", lambda: plt.close("all")):
-        for cell in nbformat.read(ROOT / "notebooks" / notebook, as_version=4).cells:
-            if cell.cell_type == "code":
-                exec(edit(cell.source), names)
-                names |= parameters if "parameters" in cell.metadata.get("tags", []) else {}
-                if until and until in cell.source:
-                    break
-    return names
 
 
 def assert_same_fit(ours, reported):
@@ -134,10 +122,34 @@ def test_the_latency_notebook_with_another_formula():
         drift("np.log(seconds) ~ np.log(position)")
 
 
-def test_the_ring_notebook():
-    names = run_cells("ring_waits.ipynb")
-    assert_same_fit(names["fit"], names["ring"].regressions["fwd"])
-    assert_same_fit(names["work_fit"], names["ranks"].regressions["work"])
+def test_the_ring_notebook(tmp_path):
+    simulate_ring(16, 40, slow_ranks={3: 1e-3}).save(tmp_path / "ring.parquet")
+    names = run_cells("ring_waits.ipynb", run=tmp_path / "ring.parquet")
+    assert_same_fit(names["fit"], names["analysis"].regressions["fwd"])
+
+
+@pytest.mark.parametrize("notebook", ["ring_waits.ipynb", "job_trace.ipynb"])
+def test_the_regression_on_each_ranks_work(notebook):
+    names = run_cells(notebook, run="slow-rank")
+    assert_same_fit(names["work_fit"], names["analysis"].regressions["work"])
+
+
+def test_the_report_fits_the_regression_behind_its_findings():
+    names = run_cells("report.ipynb", until="smf.wls", run="h200-vocabulary")
+    assert_same_fit(names["fit"], names["analysis"].regressions["gemm"])
+    worst = alignment.effects(names["fit"]).effect.min()
+    assert names["analysis"].conclusions[0].numbers["effect"] == pytest.approx(worst)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kinds_notebook_has_its_options_as_parameters(kind):
+    def parameters(name):
+        return parameters_of(read_notebook(ROOT / "notebooks" / name))
+
+    own = {option.name for option in of_kind(kind, READING + ANALYSING)}
+    assert parameters(KINDS[kind].notebook) >= {"run", *own}
+    assert parameters("report.ipynb") == {"run", *OPTIONS}
+    assert parameters("compare.ipynb") >= {option.name for option in READING}
 
 
 def test_the_tiles_notebook_on_the_seed():

@@ -67,6 +67,8 @@ def test_a_folder_or_glob_is_one_run(write, tmp_path):
 
 
 def test_an_option_or_kind_that_does_not_apply_is_refused():
+    with pytest.raises(au.InputError, match="A latency run has no option sms"):
+        au.analyse(au.load("inference-latency"), sms=108)
     with pytest.raises(au.InputError, match="no option ordre"):
         au.load("cutlass-sweep", ordre="pytorch")
     with pytest.raises(au.InputError, match="is a gemm run"):

@@ -11,14 +11,14 @@ import pytest
 import simulate_job
 from click.testing import CliRunner
 from playwright.sync_api import expect
-from samples import analysed
+from samples import analysed, shared
 
 import analysis_utils as au
 from analysis_utils.cli import main
 from analysis_utils.collectives import plots
-from analysis_utils.report import blocks
 from analysis_utils.report.blocks import Heading
-from analysis_utils.report.export import page_of_blocks
+from analysis_utils.report.exporter import page_of_parts
+from analysis_utils.report.tables import lookup
 
 
 def opened(page, folder, *arguments):
@@ -105,12 +105,11 @@ def rows_in_firefox(url, queries):
             driver.terminate()
 
 
-def test_100_000_rows_of_hostile_text(page, write, monkeypatch):
-    monkeypatch.setattr(blocks, "is_for_a_page", lambda: True)
+def test_100_000_rows_of_hostile_text(page, write):
     names = ["=1+1", "</script><b>&amp;", 'a "b", c', "plain"]
     frame = pd.DataFrame({"name": names * 25_000, "k": np.arange(100_000)})
-    block = blocks.Lookup(frame, {"name": "text", "k": "size"}, "k=1")
-    page.goto(write(page_of_blocks([Heading("Many"), block]), "many.html").as_uri())
+    block = lookup(frame, {"name": "text", "k": "size"}, "k=1")
+    page.goto(write(page_of_parts(Heading("Many"), block), "many.html").as_uri())
     page.get_by_label("Search").wait_for()
     saved = downloaded(page)
     assert len(saved) == 100_000 and saved.name.tolist()[:4] == ["'=1+1", *names[1:]]
@@ -144,3 +143,13 @@ def test_a_rank_that_got_past_the_call_is_labelled(page, tmp_path):
     assert sorted(labels) == ["got past it", "reduce_scatter_base_of_many\n[[512]]"]
     opened(page, tmp_path, "report", job)
     expect(page.locator("img").first).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("run", ["cutlass-sweep", "corpus/traces/owlv2_h100.json.gz"])
+def test_no_table_is_wider_than_a_page_of_a4(page, tmp_path, run):
+    opened(page, tmp_path, "report", shared(run) if "/" in run else run)
+    page.get_by_label("Search").wait_for()
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": 680, "height": 1000})  # 210 mm, less margins of 15
+    ends = "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+    assert max(page.eval_on_selector_all("table, td, th", ends)) <= 680

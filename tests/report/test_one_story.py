@@ -13,13 +13,13 @@ from samples import FIXTURES, analysed
 import analysis_utils as au
 from analysis_utils import wording
 from analysis_utils.gemm import figures, plots
-from analysis_utils.gemm import tables as sections
+from analysis_utils.gemm.report import changes
 from analysis_utils.report import Report
-from analysis_utils.trace import tables as job_sections
+from analysis_utils.trace.figures import where_the_time_goes
 
 
 def test_each_class_has_its_own_gain():
-    text = repr(analysed("h200-vocabulary").story().change)
+    text = repr(analysed("h200-vocabulary").change)
     gains = re.findall(r"([\d.]+) times as fast. That is the median gain of (\d+)", text)
     assert [(round(float(gain)), int(shapes)) for gain, shapes in gains] == [(8, 128), (3, 96)]
 
@@ -34,37 +34,37 @@ def test_an_estimate_and_its_interval_are_rounded_alike(value, below, above):
 
 def test_the_seeds_figures_count_as_its_findings_do():
     analysis = analysed("cutlass-sweep")
-    fit, rows = analysis.model.internals, analysis.modelled_rows
-    regime = next(found for found in analysis.conclusions if "regimes" in found.numbers)
-    assert f"{regime.numbers['dips']} slow regime" in figures.all_causes(fit, rows).title
+    rows = analysis.modelled_rows
+    regime = next(found for found in analysis.conclusions if found.key == "slow_regime")
+    assert f"{regime.numbers['dips']} slow regime" in figures.causes(analysis).title
     assert plots.cause_of(rows).isin(["unexplained", "not reproducible"]).sum() == 14
     labels = [text.get_text() for text in plots.losses(rows).texts]
-    assert f"is {labels[-1]} in" in figures.losses(fit, rows).title
+    assert f"is {labels[-1]} in" in figures.losses(analysis).title
     assert max(len(found.title) for found in analysis.conclusions) < 160
 
 
 def test_the_worst_dip_has_the_same_cause_everywhere_and_says_what_padding_leaves():
     analysis = analysed("cutlass-sweep")
     worst = analysis.by_shape.head(1)
-    cause = sections.causes_in_words(analysis, worst).iloc[0]
+    cause = changes.causes_in_words(analysis, worst).iloc[0]
     assert cause.startswith("slow regime, likely a full cache")
     assert "likely a full cache" in " ".join(analysis.findings)
-    left = sections.what_remains(analysis, worst).iloc[0]
+    left = changes.what_remains(analysis, worst).iloc[0]
     assert re.fullmatch(r"That still loses 3\d%\. Full speed needs k below [\d,]+\.", left)
 
 
 def test_a_traces_figure_saves_what_its_findings_do():
     job = analysed("corpus/traces/training_a100.json.gz")
-    in_figure = re.findall(r"save ([\d.]+) ms", job_sections.where_the_time_goes(job).title)
+    in_figure = re.findall(r"save ([\d.]+) ms", where_the_time_goes(job).title)
     in_findings = re.findall(r"save ([\d.]+) ms", " ".join(job.findings))
     assert len(in_figure) == 2
     assert sum(map(float, in_figure)) == pytest.approx(sum(map(float, in_findings)), abs=0.03)
 
 
 def test_waiting_comes_before_fine_matmuls_where_communication_takes_the_time():
-    titles = [found.title for found in analysed("corpus/traces/dlrm_8_ranks").conclusions]
-    assert "85% goes to communication" in titles[0]
-    assert "waits" in titles[2] and titles[3] == "Your matmuls are fine"
+    found = analysed("corpus/traces/dlrm_8_ranks").conclusions
+    assert [found[i].key for i in (0, 2, 3)] == ["breakdown", "waiting", "matmuls_fine"]
+    assert max(found[0].numbers["others"].items(), key=lambda pair: pair[1])[0] == "communication"
 
 
 def test_two_blocks_on_each_sm_stay_possible():

@@ -63,7 +63,7 @@ def test_a_bare_table_blames_no_rank():
 @pytest.mark.parametrize(
     ("run", "names"),
     [
-        ("h200-vocabulary", ["headline", "effects", "causes", "losses", "held out"]),
+        ("h200-vocabulary", ["headline", "residuals", "effects", "causes", "losses", "held out"]),
         ("inference-latency", ["headline", "phases", "drift"]),
         ("ring-waits", ["headline"]),
         (HANG, ["headline", "ranks"]),

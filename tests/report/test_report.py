@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import matplotlib as mpl
 import nbformat
@@ -15,10 +16,11 @@ import pytest
 import simulate_gemm as simulate
 import simulate_job
 from playwright.sync_api import expect
+from running import run_cells
 from samples import ROOT, small_log
 
 import analysis_utils as au
-from analysis_utils.report import Report
+from analysis_utils.kinds import KINDS
 from analysis_utils.report.export import execute
 from analysis_utils.ring.simulate import simulate as simulate_ring
 
@@ -52,13 +54,14 @@ def fits_a_phone(page):
 
 
 def whole_report(analysis, capsys):
+    """What the notebook of its kind displays, run in this process."""
     settings = dict(mpl.rcParams.items())
-    report = Report(analysis)
-    for section in ("answer", "evidence", "model", "advice", "notes", "provenance"):
-        getattr(report, section)()
+    with patch.multiple(au, load=lambda *_, **__: analysis.run, analyse=lambda *_, **__: analysis):
+        run_cells(KINDS[analysis.run.kind].notebook)
     assert dict(mpl.rcParams.items()) == settings
     shown = capsys.readouterr().out
-    assert "What to do" in shown and "Figure: " in shown
+    assert analysis.next_steps[-1] in shown and "Figure: " in shown
+    assert shown.count("Figure: ") == len(analysis.figures())
     return shown
 
 
@@ -70,10 +73,11 @@ def test_the_seed_report_in_a_browser(page, tmp_path):
 
     text = open_report(page, "cutlass-sweep", tmp_path, JUPYTER_PATH=str(tmp_path))
     assert "Misaligned k costs 26%" in text
-    assert page.locator("img").count() == 8
+    assert page.locator("img").count() == 9
     change = page.locator(".change")
     assert re.search(r"multiple of 8.*k from \d+ to \d+.*1\.\d\d times", change.inner_text())
-    assert "JSON" not in text
+    assert "log_tflops ~ C(align_k)" in text and "C(align_k)[T.8]" in text
+    assert "papermill" not in text and "Steps past a tile" not in text
     first_figure = page.locator("img").first.bounding_box()
     assert first_figure["y"] + first_figure["height"] < page.viewport_size["height"]
     assert page.locator("h2").all_inner_texts() == [
@@ -123,20 +127,20 @@ def odd_runs():
     switched.loc[40:60, "tflops"] *= 0.7
     scattered = simulate.shapes(*rng.integers(512, 4096, (3, 150)))
     return {
-        "too few shapes": simulate.sweep(simulate.Gpu(), sweep[:1], rng),
-        "No dip stands out": sweep.assign(tflops=100.0, line=1),
-        "Wave quantization": simulate.sweep(simulate.Gpu(), sweep, rng),
-        "A kernel switch": switched,
-        "Misaligned n or k": simulate.sweep(simulate.Gpu(slowdown={1: 3, 2: 2}), scattered, rng),
+        "too_few_shapes": simulate.sweep(simulate.Gpu(), sweep[:1], rng),
+        "no_dip": sweep.assign(tflops=100.0, line=1),
+        "waves": simulate.sweep(simulate.Gpu(), sweep, rng),
+        "kernel_switch": switched,
+        "misalignment": simulate.sweep(simulate.Gpu(slowdown={1: 3, 2: 2}), scattered, rng),
     }
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("finding", odd_runs())
-def test_every_kind_of_sweep_gets_a_whole_report(finding, capsys):
-    analysis = au.analyse(au.Run("gemm", odd_runs()[finding]))
-    assert finding in analysis.findings[0]
-    assert finding in whole_report(analysis, capsys)
+@pytest.mark.parametrize("key", odd_runs())
+def test_every_kind_of_sweep_gets_a_whole_report(key, capsys):
+    analysis = au.analyse(au.Run("gemm", odd_runs()[key]))
+    assert analysis.conclusions[0].key == key
+    assert analysis.findings[0] in whole_report(analysis, capsys)
 
 
 def test_a_hang_of_1024_ranks_in_a_browser(page, tmp_path):
@@ -189,7 +193,7 @@ def test_a_grid_of_hostile_setups_gets_a_whole_report(capsys):
     shapes = simulate.shapes(np.tile(m, 12), np.repeat(np.arange(4, 16) * 1024, len(m)))
     table = simulate.sweep(simulate.Gpu(), shapes, np.random.default_rng(0))
     both = pd.concat([table.assign(device=HOSTILE), table.assign(device="_b")])
-    assert "Steps past a tile" in whole_report(au.analyse(au.load(both)), capsys)
+    assert "to 257" in whole_report(au.analyse(au.load(both)), capsys)
 
 
 @pytest.mark.parametrize("name", ["007", "1e3"])
@@ -220,3 +224,18 @@ main(["report", sys.argv[1]])
     assert done.returncode == -signal.SIGXFSZ
     assert [path.stat().st_size for path in tmp_path.glob(".*.tmp")] == [20_000]
     assert earlier.read_text() == "earlier"
+
+
+@pytest.mark.parametrize("kind", [None, "ring"])
+def test_the_traces_of_several_ranks_show_who_is_slow(kind, capsys):
+    analysis = au.analyse(au.load("slow-rank", kind=kind))
+    assert analysis.stragglers == [2] and analysis.headline().name == "ranks"
+    assert "C(rank)[T.2]" in whole_report(analysis, capsys)
+
+
+@pytest.mark.parametrize("run", ["slow-rank", "allreduce-hang", "ring-waits", "inference-latency"])
+def test_the_sweeps_notebook_shows_another_kinds_findings_and_figures(run, capsys):
+    analysis = run_cells("report.ipynb", run=run)["analysis"]
+    shown = capsys.readouterr().out
+    assert analysis.findings[0] in shown and KINDS[analysis.run.kind].notebook in shown
+    assert shown.count("Figure: ") == len(analysis.figures()) > 0
