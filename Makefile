@@ -40,7 +40,7 @@ lab: .venv/.package
 notebooks: .venv/.package
 	$(BIN)/jupyter-nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
-# Needs the public tables: see docs/profiles.md.
+# Needs the public tables: see docs/models.md.
 profiles: .venv/.extra-benchmarks
 	$(BIN)/python benchmarks/build_profiles.py
 	$(BIN)/python benchmarks/build_fused.py

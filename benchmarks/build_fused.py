@@ -1,4 +1,4 @@
-"""Fit each bundled profile's attention and experts: `make profiles` (docs/profiles.md)."""
+"""Fit each bundled profile's attention and experts: `make profiles` (docs/models.md)."""
 
 import sys
 from dataclasses import replace

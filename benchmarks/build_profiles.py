@@ -1,4 +1,4 @@
-"""Rebuild the bundled GPU profiles from their sources: `make profiles` (docs/profiles.md)."""
+"""Rebuild the bundled GPU profiles from their sources: `make profiles` (docs/models.md)."""
 
 import sys
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""From a job and its waits to the root causes of a hang (docs/collectives.md)."""
+"""From a job and its waits to the root causes of a hang (docs/hangs.md)."""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""How much input is too much. Each limit lies far above real use (docs/formats.md)."""
+"""How much input is too much. Each limit lies far above real use (docs/reference.md)."""
 
 FILE_BYTES = 2**30
 """One file, after decompression."""

@@ -1,4 +1,4 @@
-"""Every threshold on which a GEMM verdict turns, with its reason (docs/gemm.md has the method).
+"""Every threshold on which a GEMM verdict turns, with its reason (docs/sweeps.md has the method).
 
 Shares and losses are fractions, and evidence is a log-likelihood ratio. None is delicate:
 tests/gemm/test_settings.py moves each by a fifth, and the bundled findings stay.

@@ -1,7 +1,7 @@
 """Why a job's ranks wait: one slow worker, a stage with more work, uneven batches or a slow link.
 
 A rank's *work* is the part of a step in which it does not stand in a call to the others. The log
-of that is regressed on the rank and the step (docs/ring.md).
+of that is regressed on the rank and the step (docs/traces.md).
 """
 
 from functools import cached_property

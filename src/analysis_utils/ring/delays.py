@@ -1,4 +1,4 @@
-"""Follow delays round the ring to where they enter it (docs/ring.md).
+"""Follow delays round the ring to where they enter it (docs/traces.md).
 
 A rank that waits starts its next step late, so its successor waits a step later. What a rank
 waits beyond that is *fresh* delay, which came from its predecessor or the link between them.

@@ -1,1 +1,1 @@
-"""The fitted model. `fitting` runs its stages (docs/gemm.md), and `public` is what users get."""
+"""The fitted model. `fitting` runs its stages (docs/sweeps.md), and `public` is what users get."""

@@ -1,4 +1,4 @@
-"""`fit`: from a table of timings to a `Model`, one stage after another (docs/gemm.md)."""
+"""`fit`: from a table of timings to a `Model`, one stage after another (docs/sweeps.md)."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property

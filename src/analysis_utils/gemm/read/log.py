@@ -1,4 +1,4 @@
-"""Sweep logs as TransformerSizing and EleutherAI's cookbook print them (docs/formats.md).
+"""Sweep logs as TransformerSizing and EleutherAI's cookbook print them (docs/sweeps.md).
 
     num_attention_heads: 32, hidden_size: 8192,                     a configuration begins
     b: 128, m: 2048, n: 258, k: 2048,                               an echo, printed by CUTLASS runs
