@@ -319,7 +319,7 @@ def batch_command(
     with on_dask(scheduler) if scheduler else nullcontext() as executor:
         outcomes = batch(runs, output, executor=executor, jobs=jobs, **options)
     for outcome in outcomes[outcomes.unused != ""].itertuples():
-        _say(f"Note: {redact(outcome.run)} was read without {outcome.unused}, which it cannot use.")
+        _say(f"Note: {redact(outcome.run)} cannot use {outcome.unused}.")
     for error in outcomes.error.dropna():
         _say(f"Error: {error}")
     click.echo(f"{tally(outcomes.status.tolist())} See {output / INDEX}", err=True)

@@ -60,7 +60,7 @@ def whole_report(analysis, capsys):
         run_cells(KINDS[analysis.run.kind].notebook)
     assert dict(mpl.rcParams.items()) == settings
     shown = capsys.readouterr().out
-    assert analysis.next_steps[-1] in shown and "Figure: " in shown
+    assert analysis.next_steps[-1] in shown
     assert shown.count("Figure: ") == len(analysis.figures())
     return shown
 

@@ -22,5 +22,6 @@ def digest(value: object) -> str:
 @cache
 def _code() -> str:
     """A mended reader must not be served the report that the faulty one made."""
-    code = [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.j2"), *NOTEBOOKS.glob("*.ipynb")]
+    code = [path for path in PACKAGE.rglob("*.*") if path.suffix in (".py", ".j2", ".js", ".json")]
+    code += NOTEBOOKS.glob("*.ipynb")
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(code))).hexdigest()

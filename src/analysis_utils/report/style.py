@@ -90,6 +90,8 @@ class ReportFigure(Figure):
     def __repr__(self) -> str:
         return f"Figure: {self.title}"
 
+    __str__ = __repr__
+
 
 def figure(
     name: str,

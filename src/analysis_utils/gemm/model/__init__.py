@@ -1,1 +1,1 @@
-"""The fitted model. `fitting` runs its stages (docs/sweeps.md), and `public` is what users get."""
+"""The model of a sweep. `fitting` runs its stages (docs/sweeps.md); users get `fitted_model`."""
