@@ -16,7 +16,7 @@ from playwright.sync_api import expect
 from samples import ROOT, analysed, small_log
 
 import analysis_utils as au
-from analysis_utils.explore import Explorer
+from analysis_utils.explore import Explorer, views
 from analysis_utils.explore.views import CurveView
 from analysis_utils.gemm import alignment
 from analysis_utils.report.style import ReportFigure
@@ -38,7 +38,9 @@ def test_controls_redraw_without_fitting_again(monkeypatch):
 
 
 def test_it_agrees_with_the_summary_on_every_size(monkeypatch):
-    monkeypatch.setattr(ReportFigure, "png", lambda _: b"")
+    for drawing in ("by_cause", "by_alignment_with_model"):
+        monkeypatch.setattr(views.figures, drawing, lambda *_: None)
+    monkeypatch.setattr(views, "_marked", lambda *_: None)
     analysis = analysed("h200-vocabulary")
     curve, dips = CurveView(analysis), {dip["n"]: dip for dip in analysis.summary["dips"][::-1]}
     for n in analysis.run.table.n.unique().tolist():

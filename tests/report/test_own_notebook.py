@@ -121,3 +121,10 @@ def test_a_batch_gives_each_run_the_options_that_it_can_use(mine, write, tmp_pat
         notebook = mine(new_markdown_cell(text, id="own"))
         assert au.batch(runs[2:], tmp_path / "out", notebook=notebook).status[0] == status
     assert "<p>second</p>" in (tmp_path / "out" / "requests.csv.html").read_text()
+
+
+def test_one_list_of_prices_serves_runs_on_different_gpus(write, tmp_path):
+    runs = [write("gpu,latency_ms\n" + f"{gpu},900\n" * 8, f"{gpu}.csv") for gpu in ("a100", "t4")]
+    outcomes = au.batch(runs, tmp_path / "out", price="a100=4,h100=8")
+    assert set(outcomes.status) == {"written"} and outcomes.unused.tolist() == ["", "price"]
+    assert "1.00" in outcomes.report[0].read_text(encoding="utf-8").partition("thousand")[2][:200]

@@ -104,10 +104,15 @@ def build(
     run: str, options: dict[str, Any], notebook: Path | None, fingerprint: str
 ) -> tuple[str, dict[str, str]]:
     """On a worker: the page and its stamp. Only the caller writes, so a worker may die anywhere."""
+    from analysis_utils.latency import prices
     from analysis_utils.report import export, exporter
 
     loaded, used = _loaded(run, picked(options, READING))  # before a kernel has started
     used |= picked(options, of_kind(loaded.kind, ANALYSING))
+    if "price" in used:  # one list serves runs that each have some of its groups
+        listed = prices.parsed(used.pop("price"))
+        if own := {name: listed[name] for name in sorted(listed.keys() & set(loaded.table.group))}:
+            used["price"] = own
     notebook = notebook or NOTEBOOKS / KINDS[loaded.kind].notebook
     executed = export.execute(notebook, {"run": run} | used, progress=False)
     stamp = {

@@ -1,7 +1,5 @@
 """The results of a request trace."""
 
-import math
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,12 +7,10 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.errors import InputError
-from analysis_utils.latency import statistics
+from analysis_utils.latency import prices, statistics
 from analysis_utils.latency.records import MOST_GROUPS, PHASE, TOKENS
-from analysis_utils.privacy import redacted_names
 from analysis_utils.runs import Results, Run
 from analysis_utils.stats import timer_resolution
-from analysis_utils.wording import listing
 
 
 class LatencyResults(Results):
@@ -28,7 +24,7 @@ class LatencyResults(Results):
                 f"{run.name}: {len(self.outcomes):,} groups are too many to compare. Group by "
                 "another column."
             )
-        self._prices = _prices(self.options.get("price", {}), list(self.outcomes.index))
+        self._prices = prices.of_groups(self.options.get("price", {}), list(self.outcomes.index))
         is_warm = ~table.cold & ~table.failed
         # Where every request opens a connection, as with one curl per request, none is special.
         self.all_cold = not is_warm.any()
@@ -131,27 +127,3 @@ class LatencyResults(Results):
         return groups[["name"]].assign(
             group=groups.name, seconds=groups.median_seconds, error=groups.log_error
         )
-
-
-def _prices(given: Any, groups: list[str]) -> dict[str, float]:
-    try:
-        items = (
-            given.items()
-            if isinstance(given, Mapping)
-            else (item.rsplit("=", 1) for item in given.split(","))
-        )
-        prices = {str(name).strip(): float(price) for name, price in items}
-    except (AttributeError, TypeError, ValueError):
-        prices = {"": math.nan}
-    if not all(0 <= price < math.inf for price in prices.values()):
-        raise InputError(
-            f"Give hourly prices as {groups[0]}=1.50, separated by commas, not {given!r}."
-        )
-    as_loaded = redacted_names(prices)  # a URL may be given as the file has it
-    prices = {as_loaded.get(name, name): price for name, price in prices.items()}
-    if unknown := sorted(prices.keys() - set(groups)):
-        raise InputError(
-            f"There is no group {listing(unknown, 'or')} to price. The groups are "
-            f"{listing(groups, limit=20)}."
-        )
-    return prices
