@@ -272,7 +272,10 @@ def _findings(
         "" if training else "The backward pass was not counted: for that, pass training=True.",
         *model.captured.notes,
     )
-    notes = [Finding(found.key, found.title, sentences(found.detail, about)) for found in source]
+    notes = [
+        Finding(found.key, found.title, sentences(found.detail, about), found.numbers)
+        for found in source
+    ]
     return [*padded, *kept, *_memory(plan), *notes]
 
 
@@ -299,7 +302,11 @@ def _padded(model: CapturedModel, plan: Plan, paths: list[str], is_timed: bool) 
         "padded",
         f"Padded {what} in {_place(_folded(paths))}",
         detail,
-        gain.to_dict() | {"risk": risk},
+        gain.to_dict()
+        | {
+            "risk": risk,
+            "sizes": {model.keys.get(size) or size: to for size, to in changes.items()},
+        },
     )
 
 
@@ -354,7 +361,10 @@ def _how_timed(model: CapturedModel, plan: Plan) -> list[Finding]:
     )
     return [
         Finding(
-            "timed", f"The layers were timed on {listing(devices)}, in {listing(types)}", detail
+            "timed",
+            f"The layers were timed on {listing(devices)}, in {listing(types)}",
+            detail,
+            {"devices": devices, "dtypes": types},
         )
     ]
 

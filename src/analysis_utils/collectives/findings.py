@@ -66,7 +66,8 @@ def _error(job: Job, errors: list[dict[str, Any]]) -> Finding:
     elif not ranks and not first["is_fatal"]:
         title = "An exception came before the hang, and may be its root"
     detail = f"On line {first['line']:,} of {first['file']}: “{first['text']}”"
-    return Finding("error", title, detail, {"suspect_ranks": ranks, "line": first["line"]})
+    numbers = {"suspect_ranks": ranks, "file": first["file"], "line": first["line"]}
+    return Finding("error", title, detail, numbers)
 
 
 def _limits_of_the_log(job: Job) -> list[Finding]:
@@ -130,7 +131,31 @@ def _verdict(job: Job, cause: Cause, results: HangResults) -> Finding:
     else:
         title, detail = (_cycle if cause.is_cycle else writers[cause.fault])(job, cause)
     suspects = cause.suspects if job.has_ranks else []
-    numbers = {"fault": cause.fault, "seq": cause.call.seq, "suspect_ranks": suspects}
+    numbers = {
+        "fault": cause.fault,
+        "op": op_name(cause.entry),
+        "seq": cause.call.seq,
+        "group": None if job.is_pasted else cause.call.group,
+        "is_transfer": bool(cause.entry.is_p2p),
+        "is_ambiguous": cause.is_ambiguous,
+        "is_cycle": cause.is_cycle,
+        "suspect_ranks": suspects,
+        "suspect_group_ranks": (
+            job.entries.group_rank[cause.suspects].dropna().tolist()
+            if job.log and not job.has_ranks
+            else []
+        ),
+        "waiting_ranks": _ranks(cause, "waiting") if job.has_ranks else [],
+        "asked_for": [
+            (_asked_for(cause, side), side.ranks if job.has_ranks else [])
+            for side in cause.sides
+            if cause.fault in _DIFFERS and side.entry
+        ],
+        "unanswered": [
+            {"rank": posted.entry.rank, "peer": posted.peer, "is_send": is_send(posted.entry)}
+            for posted in cause.unanswered
+        ],
+    }
     return Finding(cause.fault, title, detail, numbers)
 
 

@@ -132,7 +132,8 @@ class TraceComparison(TraceDifferences, Analysis):
             f"They went from {duration(total['before'])} to {duration(total['after'])}: "
             f"{1 + total['change']:.2f} times the speed (95% interval {low:.2f} to {high:.2f})."
         )
-        return Finding("matmuls", title, detail, total)
+        key = "matmuls_changed" if total["low"] > 0 or total["high"] < 0 else "matmuls_unchanged"
+        return Finding(key, title, detail, total)
 
     def _changed_sizes(self) -> list[Finding]:
         if (padded := self.rows[self.rows.padded]).empty:
@@ -147,7 +148,16 @@ class TraceComparison(TraceDifferences, Analysis):
             f"That is in {count(len(padded), 'shape')} and {count(padded.calls.sum(), 'call')}, "
             f"which went from {duration(before)} to {duration(after)}."
         )
-        return [Finding("changed_sizes", title, detail, {"saving": before - after})]
+        numbers = {
+            "saving": before - after,
+            "sizes": {
+                old: new
+                for name in SIZES
+                for old, new in zip(padded[name], padded[f"new_{name}"], strict=True)
+                if old != new
+            },
+        }
+        return [Finding("changed_sizes", title, detail, numbers)]
 
     def _whole_job(self) -> Finding:
         before, after = self.gpu_seconds

@@ -87,7 +87,10 @@ def correlated(results: LatencyResults) -> Finding | None:
     if tied.independent.min() < _FEW_INDEPENDENT:
         title = "Too few independent requests remain for a narrow interval"
     return Finding(
-        "correlated", title, detail, {"independent": tied.set_index("name").independent.to_dict()}
+        "too_few_independent" if tied.independent.min() < _FEW_INDEPENDENT else "correlated",
+        title,
+        detail,
+        {"independent": tied.set_index("name").independent.to_dict()},
     )
 
 
@@ -165,7 +168,7 @@ def where(results: LatencyResults) -> Finding | None:
         f"{widest.faster}, against {duration(whole)} for the whole request."
     )
     numbers = {"phase": gap.idxmax(), "phase_seconds": gap.max(), "request_seconds": whole}
-    return Finding("gap_phase", title, detail, numbers)
+    return Finding("gap_phase" if gap.max() > 0.6 * whole else "gap_spread", title, detail, numbers)
 
 
 def _first_token_or_decoding(results: LatencyResults, pairs: pd.DataFrame) -> Finding | None:
@@ -188,7 +191,9 @@ def _first_token_or_decoding(results: LatencyResults, pairs: pd.DataFrame) -> Fi
         f"{duration(fast.first_token_seconds)} and {duration(fast.seconds_per_token)}."
     )
     numbers = {"phase": phase, "phase_seconds": gap, "request_seconds": first + decoding}
-    return Finding("gap_phase", title, detail, numbers)
+    return Finding(
+        "gap_phase" if gap > 0.6 * (first + decoding) else "gap_spread", title, detail, numbers
+    )
 
 
 def _phase_name(column: str) -> str:

@@ -230,7 +230,10 @@ class Stragglers:
             else "",
         )
         return Finding(
-            "straggler", f"Rank {rank} is a slow worker", detail, {"rank": rank, "factor": factor}
+            "straggler",
+            f"Rank {rank} is a slow worker",
+            detail,
+            {"rank": rank, "factor": factor, "extra_seconds": longer.extra.to_dict()},
         )
 
     def _moving(self) -> Finding:
@@ -315,7 +318,11 @@ class Stragglers:
             if len(notable) > 1
             else "",
         )
-        return [Finding("waiting", title, detail, {"wait": total / each})]
+        return [
+            Finding(
+                "waiting", title, detail, {"wait": total / each, "waited_for": notable.to_dict()}
+            )
+        ]
 
 
 def _heavy_stage(stage: tuple[list[int], float]) -> Finding:

@@ -111,7 +111,15 @@ def _links(links: list[Origin], ranks_per_node: int) -> Finding:
     ):
         cross = "it crosses" if is_one else "all cross"
         detail += f" At {ranks_per_node} ranks a node, {cross} a node boundary."
-    return Finding("slow_link", title, detail, {"links": len(names), "seconds": links[0].seconds})
+    numbers = {
+        "links": len(names),
+        "seconds": links[0].seconds,
+        "between_nodes": all(
+            o.sender is not None and o.sender // ranks_per_node != o.receiver // ranks_per_node
+            for o in links
+        ),
+    }
+    return Finding("slow_link", title, detail, numbers)
 
 
 def _one_offs(origins: list[Origin]) -> Finding:

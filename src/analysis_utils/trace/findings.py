@@ -114,7 +114,13 @@ def _fusing(job: TraceResults) -> list[AtStake]:
         if len(inside)
         else "",
     )
-    numbers = {"seconds": seconds, "saving": saving, "low": low, "high": high}
+    numbers = {
+        "seconds": seconds,
+        "saving": saving,
+        "low": low,
+        "high": high,
+        "overlaps_padding": not inside.empty,
+    }
     stake = np.nan_to_num(seconds / 2 if np.isnan(saving) else saving)
     return [(stake, Finding("fuse_attention", title, detail, numbers))]
 
@@ -130,7 +136,8 @@ def _views(job: TraceResults) -> list[Finding]:
         f"That is in {count(len(views), 'shape')} with aligned sizes, such as {shape_text(worst)}. "
         f"{view(worst)} Align the tensor that it is sliced from, or the slice's start."
     )
-    return [Finding("misaligned_views", title, detail, {"shapes": len(views), "seconds": seconds})]
+    numbers = {"shapes": len(views), "seconds": seconds, "row_stride": worst.leading}
+    return [Finding("misaligned_views", title, detail, numbers)]
 
 
 def _fine(job: TraceResults) -> Finding:
@@ -148,7 +155,10 @@ def _fine(job: TraceResults) -> Finding:
         title = "The matmuls that could be judged are fine"
     detail = "No shape was found that padding would speed up"
     return Finding(
-        "matmuls_fine", title, f"{detail}. {scope}", {"shapes": len(job.shapes), "share": share}
+        "judged_matmuls_fine" if share < 1 - settings.MATERIAL else "matmuls_fine",
+        title,
+        f"{detail}. {scope}",
+        {"shapes": len(job.shapes), "share": share},
     )
 
 
@@ -180,7 +190,9 @@ def _no_shapes(job: TraceResults) -> Finding:
         return Finding(
             "no_matmul", "This trace has no matmul", "No mm, addmm, bmm or the like was called."
         )
-    return Finding("no_shapes", title, how, {"shapeless_seconds": seconds})
+    return Finding(
+        "no_shapes", title, how, {"shapeless_seconds": seconds, "replayed": trace["replayed"]}
+    )
 
 
 def _where_the_time_went(job: TraceResults) -> list[AtStake]:
@@ -287,7 +299,8 @@ def _basis(job: TraceResults) -> list[Finding]:
     title = f"Savings are estimated with the {profile.name} profile"
     title += ", which is of another GPU" if job.is_other_gpu else ""
     detail = sentences(assumed, *job.prices.caveats(job.calls), to_prove)
-    return [Finding("savings_estimated", title, detail, {"profile": profile.name})]
+    numbers = {"profile": profile.name, "is_other_gpu": job.is_other_gpu}
+    return [Finding("savings_estimated", title, detail, numbers)]
 
 
 def _predicted(job: TraceResults, assumed: str) -> Finding:

@@ -103,9 +103,17 @@ def _from_regression(fit: Fit, effects: pd.DataFrame) -> Finding:
             "its kernel by that size, or the layout is another."
         )
     numbers = worst[["series", "dimension", "alignment", "effect", "low", "high"]].to_dict()
-    return Finding(
-        "misalignment", title, detail, numbers | {"sufficient": sufficient_alignment(effects)}
-    )
+    numbers |= {
+        "dimensions": worst.dimensions,
+        "sufficient": sufficient_alignment(effects),
+        "element_bytes": element_bytes(fit.series["dtype"][worst.series]),
+        "remaining_loss": -effects.effect[
+            effects.material & (effects.alignment >= sufficient_alignment(effects))
+        ].min(),
+        "remains_until": left[1] if left else None,
+        "contradicts_layout": bool(layout) and not set(worst.dimensions) & set(layout),
+    }
+    return Finding("misalignment", title, detail, numbers)
 
 
 def _from_matched_pairs(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
@@ -135,6 +143,10 @@ def _from_matched_pairs(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
         f"aligned one with {after}, which no tile or wave explains. {support}"
     )
     numbers = {"series": slow.series, "effect": effect, "pairs": len(pairs), "rivals": open_rivals}
+    numbers |= {
+        "sizes": {name: slow[name] for name in changed},
+        "time_ratio": slow.seconds / fast.seconds,
+    }
     return [
         Finding("misaligned_pairs", title, sentences(detail, how_to_tell(open_rivals)), numbers)
     ]
@@ -151,7 +163,12 @@ def no_loss(fit: Fit, dips: pd.DataFrame) -> Finding:
         if any(NOT_MISALIGNMENT in text for text in caveats(fit)):
             why = f"Some less aligned sizes are slower on average, {NOT_MISALIGNMENT}."
         detail = sentences(why, _below_a_vector(fit.shapes))
-        return Finding("alignment_unknown", "These data cannot tell what alignment costs", detail)
+        return Finding(
+            "alignment_unknown",
+            "These data cannot tell what alignment costs",
+            detail,
+            {"has_misaligned_shapes": bool(_below_a_vector(fit.shapes))},
+        )
     most = max(-effects.low.min(), 0)
     numbers = {"largest_possible_loss": most}
     bound = f"The 95% intervals allow a mean loss of at most {percent(most)}."
@@ -168,13 +185,18 @@ def no_loss(fit: Fit, dips: pd.DataFrame) -> Finding:
         title = "Alignment hardly matters here" if not among else f"Alignment costs little{among}"
         if len(dips := dips[dips.cause == "alignment"]):
             title = f"Alignment costs little on average{among}, but causes {dips_text(dips)}"
-        return Finding("small_alignment_loss", title, detail, numbers | {"effect": worst.effect})
+        return Finding(
+            "small_alignment_loss",
+            title,
+            detail,
+            numbers | {"effect": worst.effect, "among_multiples_of": lowest},
+        )
     names = listing((name for name in DIMENSIONS if name in effects.dimensions.sum()), "or")
     return Finding(
         "no_alignment_loss",
         f"No loss from the alignment of {names} was found{among}",
         bound,
-        numbers,
+        numbers | {"among_multiples_of": lowest},
     )
 
 

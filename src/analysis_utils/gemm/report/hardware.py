@@ -96,7 +96,13 @@ def _finding(device: Device, multiples: str) -> Finding:
         halves = listing(found.halved, "or", limit=4)
         text.append(f"Two blocks on each of {halves} SMs would look the same")
     title, *rest = text
-    numbers = {"tile": found.tile, "sms": found.sms, "overhead_seconds": found.overhead_seconds}
+    numbers = {
+        "tile": found.tile,
+        "sms": found.sms,
+        "overhead_seconds": found.overhead_seconds,
+        "assumed": found.assumed,
+        "readings": [(k.sms, k.tile) for k in fitted],
+    }
     return Finding("hardware", title, " ".join(f"{sentence}." for sentence in rest), numbers)
 
 

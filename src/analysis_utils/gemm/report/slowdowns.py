@@ -190,7 +190,10 @@ def clock_findings(rows: pd.DataFrame) -> list[Finding]:
         title = f"{count(len(slow), 'dip')} ran at a lower clock"
         return [
             Finding(
-                "low_clock", title, f"{_clocks(slow, rows[~is_low])} {lock}", {"dips": len(slow)}
+                "low_clock",
+                title,
+                f"{_clocks(slow, rows[~is_low])} {lock}",
+                {"dips": len(slow), "clock_mhz": slow.clock_mhz.median()},
             )
         ]
     return []

@@ -107,7 +107,7 @@ def _steps(fit: Fit, steps: pd.DataFrame) -> Finding:
             f"{percent(control, signed=True)}, so misalignment {verdict}."
         )
     numbers = worst[["series", "dimension", "before", "after", "slowdown", "low", "high"]]
-    return Finding("tile_steps", title, detail, numbers.to_dict())
+    return Finding("tile_steps", title, detail, numbers.to_dict() | {"cause": worst.cause})
 
 
 def steps_inside(fit: Fit) -> list[Finding]:

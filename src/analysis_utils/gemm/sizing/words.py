@@ -68,7 +68,7 @@ def finding(size: Any, whole: Whole, harm: str = "", in_modules: bool = False) -
         "change_size" if is_sure(size) else "try_size",
         _title(titled, whole, f" in {place}" if is_placed else ""),
         detail,
-        size._asdict(),
+        size._asdict() | {"is_predicted": not whole.is_measured},
     )
 
 
