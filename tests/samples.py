@@ -1,11 +1,13 @@
 """Inputs that several tests use."""
 
 import gzip
+import inspect
 import io
 import os
 import tarfile
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -38,6 +40,38 @@ def analysed(run, without=()):
     loaded = au.load(shared(run) if isinstance(run, str) and "/" in run else run)
     table = loaded.table.drop(columns=list(without), errors="ignore")
     return au.analyse(replace(loaded, table=table))
+
+
+def keys(analysis):
+    """The keys of its findings, in their order."""
+    return [found.key for found in analysis.conclusions]
+
+
+def assert_finding(analysis, key, at=None, **numbers):
+    """Returns the finding with this key and these numbers: at that place, or else the first."""
+    __tracebackhide__ = True
+    order = keys(analysis)
+    assert key in order and (at is None or order[at] == key), f"{key} is not at {at} in {order}"
+    found = analysis.conclusions[order.index(key) if at is None else at]
+    stated = {name: found.numbers[name] for name in numbers}
+    assert stated == numbers, f"{key} states {stated}, and not {numbers}"
+    return found
+
+
+def report_parts(analysis):
+    """What a report shows besides its findings and figures: advice, tables and remarks."""
+    kind, parts = analysis.run.kind, [analysis.description, analysis.change, analysis.next_steps]
+    for name in ["tables", "remarks"] if kind == "gemm" else ["tables"]:
+        module = import_module(f"analysis_utils.{kind}.{name}")
+        for function in vars(module).values():
+            if inspect.isfunction(function) and function.__module__ == module.__name__:
+                takes_the_analysis = list(inspect.signature(function).parameters) in (
+                    ["analysis"],
+                    ["job"],
+                )
+                if takes_the_analysis and not function.__name__.startswith("_"):
+                    parts.append(function(analysis))
+    return parts
 
 
 def record(label, tflops, seconds="0.0000"):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 from click.testing import CliRunner
-from samples import analysed, h200
+from samples import analysed, h200, keys
 
 import analysis_utils as au
 from analysis_utils.advice.configs.read import from_config
@@ -52,7 +52,8 @@ def test_a_config_on_the_command_line(write):
     best = advice["candidates"][0]
     assert best["same_function"] and best["vocab_size"] % 8 == 0 and best["speedup"] > 7
     assert [gemm["op"] for gemm in advice["gemms"] if gemm["seconds"]] == ["logits"]
-    assert "communication" in advice["findings"][-1]
+    same = au.advise(analysed("h200-vocabulary").model, config=GPT2)
+    assert keys(same)[-1] == "only_matmuls" and advice["findings"][-1] == same.findings[-1]
 
 
 def test_architectures_are_valid_and_within_the_budget():

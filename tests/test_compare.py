@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
-from samples import ROOT, h200, record
+from samples import ROOT, h200, keys, record
 
 import analysis_utils as au
 from analysis_utils.cli import main
@@ -67,7 +67,7 @@ def test_dips_that_come_and_rows_without_a_partner(write, tmp_path):
 def test_a_few_shapes_are_judged_only_if_they_were_repeated(write):
     once = "".join(record(f"op{i} (512x512x512)", 100) for i in range(3))
     run = au.load(write(once))
-    assert "cannot show a regression" in au.compare(run, scaled(run, "tflops", 0.9)).findings[0]
+    assert keys(au.compare(run, scaled(run, "tflops", 0.9)))[0] == "cannot_tell"
     run = au.load(write(once * 5))
     assert au.compare(run, scaled(run, "tflops", 0.9)).has_fault
     assert not au.compare(run, scaled(run, "tflops", 0.99)).has_fault

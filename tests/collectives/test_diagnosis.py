@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import ROOT, shared
+from samples import ROOT, keys, shared
 from simulate_job import FAULTS, save, simulate
 
 import analysis_utils as au
@@ -68,14 +68,15 @@ def test_both_sides_come_with_their_stacks():
 
 @pytest.mark.parametrize("run", ["allreduce-hang", "seeds/allreduce-hang.txt"])
 def test_the_seed(run):
-    found = summary(shared(run) if "/" in run else run)
+    analysis = au.analyse(au.load(shared(run) if "/" in run else run))
+    found = analysis.summary
     assert [(s["count"], s["ranks"], s["sizes"], s["seq"]) for s in found["sides"]] == [
         (107, None, [[1025]], 39),
         (19, None, [[262144]], 39),
         (1, None, [[262144]], 40),
     ]
     assert (found["fault"], found["suspect_ranks"]) == ("size_mismatch", [])
-    assert "Rows are not ranks" in found["findings"][1]
+    assert keys(analysis) == ["size_mismatch", "rows_are_not_ranks"]
 
 
 @given(

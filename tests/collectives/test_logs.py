@@ -7,7 +7,7 @@ import pytest
 import simulate_pipeline as pipeline
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import FIXTURES, analysed
+from samples import FIXTURES, analysed, assert_finding, keys
 
 import analysis_utils as au
 
@@ -56,29 +56,66 @@ def verdict(run):
 
 
 @pytest.mark.parametrize(
-    ("path", "fault", "suspects", "words"),
+    ("path", "fault", "suspects", "numbers"),
     [
-        ("hangs/watchdog_sizes.log", "size_mismatch", [2], "#610"),
-        ("hangs/watchdog_absent.log", "missing_call", [0], "never made all_reduce #4631"),
-        ("hangs/fingerprint.log", "op_mismatch", [], "#485"),
-        ("hangs/ras.txt", "missing_call", [0, 1, 2, 3, 6, 7], "Ranks 4-5 got ahead"),
-        ("hangs/plain_names.md", "size_mismatch", [2], "[[640]] from rank 2"),
-        ("logs/glued.log", "stalled", [], "Ranks 0-3 timed out"),
-        ("logs/tqdm.log.gz", "stalled", [], "Ranks 0-3 timed out"),
-        ("logs/subgroup_new.log", "missing_call", [2], "of group 3"),
-        ("logs/blocking_wait.log", "no_dump", [], "#43379"),
-        ("logs/ecc.log", "missing_call", [12], "uncorrectable ECC error"),
-        ("logs/nccl_opcount.log", "size_mismatch", [0], "[[25503912]] from rank 0"),
-        ("fingerprints/size.log", "size_mismatch", [2], "[[16]] from rank 2"),
-        ("fingerprints/dtype.log", "dtype_mismatch", [1], "Double from rank 1"),
-        ("fingerprints/op.log", "op_mismatch", [0], "broadcast from rank 0"),
-        ("fingerprints/subgroup.log", "size_mismatch", [5], "[[8]] from ranks 3-4"),
+        ("hangs/watchdog_sizes.log", "size_mismatch", [2], {"seq": 610}),
+        ("hangs/watchdog_absent.log", "missing_call", [0], {"op": "all_reduce", "seq": 4631}),
+        ("hangs/fingerprint.log", "op_mismatch", [], {"seq": 485}),
+        ("hangs/ras.txt", "missing_call", [0, 1, 2, 3, 6, 7], {"waiting_ranks": [4, 5]}),
+        (
+            "hangs/plain_names.md",
+            "size_mismatch",
+            [2],
+            {"asked_for": [("[[512]]", [0, 1, 3]), ("[[640]]", [2])]},
+        ),
+        ("logs/glued.log", "stalled", [], {"waiting_ranks": [0, 1, 2, 3]}),
+        ("logs/tqdm.log.gz", "stalled", [], {"waiting_ranks": [0, 1, 2, 3]}),
+        ("logs/subgroup_new.log", "missing_call", [2], {"group": "3"}),
+        ("logs/blocking_wait.log", "no_dump", [], {"seq": 43379}),
+        (
+            "logs/nccl_opcount.log",
+            "size_mismatch",
+            [0],
+            {"asked_for": [("[[53]]", [1, 2, 3]), ("[[25503912]]", [0])]},
+        ),
+        (
+            "fingerprints/size.log",
+            "size_mismatch",
+            [2],
+            {"asked_for": [("[[8]]", [0, 1, 3]), ("[[16]]", [2])]},
+        ),
+        (
+            "fingerprints/dtype.log",
+            "dtype_mismatch",
+            [1],
+            {"asked_for": [("Float", [0, 2, 3]), ("Double", [1])]},
+        ),
+        (
+            "fingerprints/op.log",
+            "op_mismatch",
+            [0],
+            {"asked_for": [("all_reduce", [1, 2, 3]), ("broadcast", [0])]},
+        ),
+        (
+            "fingerprints/subgroup.log",
+            "size_mismatch",
+            [5],
+            {"asked_for": [("[[8]]", [3, 4]), ("[[16]]", [5])]},
+        ),
     ],
 )
-def test_small_logs(path, fault, suspects, words):
+def test_small_logs(path, fault, suspects, numbers):
     analysis = analysed(FIXTURES / path)
     assert (analysis.summary["fault"], analysis.suspect_ranks) == (fault, suspects)
-    assert words in analysis.findings[0] and analysis.figures()
+    assert_finding(analysis, fault, at=0, suspect_ranks=suspects, **numbers)
+    assert analysis.figures()
+
+
+def test_a_fatal_error_without_a_timeout_is_quoted():
+    analysis = analysed(FIXTURES / "logs" / "ecc.log")
+    assert (analysis.summary["fault"], analysis.suspect_ranks) == ("missing_call", [12])
+    error = assert_finding(analysis, "error", at=0, suspect_ranks=[12])
+    assert "uncorrectable ECC error" in error.detail and analysis.figures()
 
 
 @pytest.mark.parametrize("prefix", PREFIXES)
@@ -101,9 +138,10 @@ def test_a_rank_within_a_group_is_not_the_global_one(write):
     assert verdict(write(log("2.6", "[rank{local}]:"))) == ("size_mismatch", [6])
     assert verdict(write(log("2.1", "{rank}: "))) == ("size_mismatch", [])
     bare = au.analyse(au.load(write(re.sub(r"\[rank\d\]:", "", log("2.6")))))
-    assert not bare.suspect_ranks and "Group rank 2 disagreed" in bare.findings[0]
+    assert not bare.suspect_ranks
+    assert_finding(bare, "size_mismatch", at=0, suspect_group_ranks=[2], is_ambiguous=False)
     absent = "".join(timeout(4 + local, local, group="7") for local in (0, 1, 3))
-    assert set(verdict(write(absent))[1]) <= {6}
+    assert verdict(write(absent)) == ("no_dump", [])
 
 
 @pytest.mark.parametrize(
@@ -120,7 +158,8 @@ def test_a_silent_rank_is_a_suspect_only_as_far_as_it_is_known(write):
     three = "".join(map(timeout, range(3)))
     analysis = au.analyse(au.load(write(three)))
     assert not analysis.suspect_ranks
-    assert re.search("may be partial.*TORCH_NCCL_TRACE_BUFFER_SIZE", " ".join(analysis.findings))
+    assert keys(analysis) == ["stalled", "partial_log", "dumps_would_tell"]
+    assert "TORCH_NCCL_TRACE_BUFFER_SIZE" in analysis.findings[-1]
     assert verdict(write("[rank3]: step 1\n" + three))[1] == [3]
     assert verdict(write("world_size: 64\n" + three))[1] == []
     folded = timeout(0) + timeout(1) + timeout(3)[:-1] + " [repeated 2x across cluster]\n"
@@ -133,7 +172,8 @@ def test_an_error_on_another_node_is_the_root(write):
     crash = "[rank2]: Traceback (most recent call last):\n[rank2]: KeyError: 'labels'\n"
     analysis = au.analyse(au.load(write(harmless + crash, "job/b.log").parent))
     assert analysis.suspect_ranks == [2]
-    assert "line 6 of b.log: “KeyError: 'labels'”" in analysis.findings[0]
+    error = assert_finding(analysis, "error", at=0, file="b.log", line=6)
+    assert "“KeyError: 'labels'”" in error.detail
 
 
 def test_an_error_of_an_earlier_attempt_or_after_the_timeout_is_no_root(write):
@@ -199,7 +239,7 @@ def test_a_line_that_cannot_be_read_is_noted_and_blames_no_silent_rank(write):
     garbled = "[E102 03:04:05.1 ProcessGroupNCCL.cpp:616] failure detected by watchdog, new words\n"
     analysis = au.analyse(au.load(write(others + garbled)))
     assert analysis.suspect_ranks == [] and "line 7" in analysis.run.notes[0]
-    assert "1 line of the watchdog could not be read" in " ".join(analysis.findings)
+    assert_finding(analysis, "silent_ranks", lines=1)
 
 
 def debug_lines(sizes, counts=True, created=False):

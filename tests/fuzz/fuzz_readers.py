@@ -17,7 +17,6 @@ from pathlib import Path
 import atheris
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-os.environ["ANALYSIS_UTILS_PROCESSED"] = os.devnull
 
 with atheris.instrument_imports(include=["analysis_utils"]):
     import analysis_utils as au
@@ -25,7 +24,7 @@ with atheris.instrument_imports(include=["analysis_utils"]):
 
     list(map(kinds.reader, kinds.KINDS))
 
-from samples import every_format
+from samples import every_format, report_parts
 
 WORK = Path(os.environ.get("FUZZ_FOLDER") or tempfile.mkdtemp(prefix="fuzz-"))
 ANALYSE_EVERY = 4  # an analysis takes ten times as long as a read
@@ -63,7 +62,7 @@ def try_input(data):
             if hashlib.sha256(data).digest()[0] % ANALYSE_EVERY == 0:
                 analysis = au.analyse(run)
                 json.dumps(analysis.summary, allow_nan=False)
-                analysis.story()
+                report_parts(analysis)
     except au.InputError:
         pass
     except Exception as error:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import simulate_gemm as simulate
+from samples import assert_finding
 
 import analysis_utils as au
 from analysis_utils.gemm import alignment, sweeps
@@ -37,10 +38,11 @@ def test_dimensions_that_move_together_are_not_separated():
     sizes = np.arange(1024, 1424, 2)
     gpu = simulate.Gpu(slowdown={2: 2, 4: 2})
     table = simulate.sweep(gpu, simulate.shapes(n=sizes, k=sizes), np.random.default_rng(0))
-    summary = au.analyse(au.Run("gemm", table)).summary
+    analysis = au.analyse(au.Run("gemm", table))
+    summary = analysis.summary
     assert summary["alignment"] == []
     assert summary["joint_alignment"][0]["dimensions"] == ["n", "k"]
-    assert "cannot be separated" in summary["findings"][0]
+    assert_finding(analysis, "misalignment", at=0, dimensions=["n", "k"])
 
 
 def test_two_misaligned_sizes_cost_no_more_than_one():

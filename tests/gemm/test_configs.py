@@ -3,9 +3,10 @@
 import json
 import sys
 
+import pandas as pd
 import pytest
 from click.testing import CliRunner
-from samples import analysed, shared
+from samples import analysed, assert_finding, keys, shared
 
 import analysis_utils as au
 from analysis_utils.advice.configs.families import FAMILIES
@@ -16,8 +17,12 @@ from analysis_utils.cli import main
 GPT2 = {"model_type": "gpt2"}
 
 
+def ask(config, gpu="h100", **options):
+    return au.advise(gpu=gpu, config=config, **options)
+
+
 def advise(config, gpu="h100", **options):
-    return au.advise(gpu=gpu, config=config, **options).summary
+    return ask(config, gpu, **options).summary
 
 
 def gemms(config, split=1):
@@ -47,9 +52,9 @@ def test_every_public_config_is_counted_right_or_refused(monkeypatch):
     ],
 )
 def test_a_family_fills_in_what_is_omitted_and_says_so(family, billions):
-    advice = advise({"text_config": {"model_type": family}})
-    assert advice["parameters"] == pytest.approx(billions * 1e9, rel=0.002)
-    assert f"{family} family's default for" in " ".join(advice["findings"])
+    advice = ask({"text_config": {"model_type": family}})
+    assert advice.summary["parameters"] == pytest.approx(billions * 1e9, rel=0.002)
+    assert f"{family} family's default for" in assert_finding(advice, "workload").detail
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -85,18 +90,16 @@ def test_the_backward_products_have_their_own_layouts():
 
 @pytest.mark.parametrize("gpu", ["a100", "h100", "b300", "l40s"])
 def test_gpt2_is_told_to_pad_its_vocabulary(gpu):
-    advice = advise(GPT2, gpu, training=True)
-    best = advice["candidates"][0]
-    assert (
-        advice["findings"][0].startswith("Pad vocab_size from 50,257 to 50,304")
-        and advice["coverage"] == 1
-    )
+    advice = ask(GPT2, gpu, training=True)
+    best = advice.summary["candidates"][0]
+    assert_finding(advice, "change_size", at=0, name="vocab_size", size=50257, instead=50304)
+    assert advice.summary["coverage"] == 1
     assert (
         best["same_function"]
         and best["vocab_size"] % 8 == 0
         and 1 < best["low"] < best["speedup"] < 4
     )
-    assert advise(GPT2 | {"vocab_size": best["vocab_size"]}, gpu)["findings"][0].startswith("Keep")
+    assert keys(ask(GPT2 | {"vocab_size": best["vocab_size"]}, gpu))[0] == "keep"
 
 
 def test_sizes_are_judged_after_the_split():
@@ -116,17 +119,20 @@ def test_a_misaligned_mlp_is_resized_and_nothing_else():
     "family", ["llama", "mixtral", "qwen3", "gemma3", "deepseek_v3", "gpt_oss", "phi3"]
 )
 def test_well_chosen_sizes_are_kept(family):
-    advice = advise({"model_type": family}, training=True)
-    assert advice["findings"][0].startswith("Keep") and advice["candidates"] == []
+    advice = ask({"model_type": family}, training=True)
+    assert keys(advice)[0] == "keep" and advice.candidates == []
 
 
 def test_an_untimed_model_is_never_kept_and_is_still_flagged():
     run = analysed("h200-vocabulary").model
-    advice = au.advise(run, config={"model_type": "bert", "hidden_size": 1536}).summary
-    assert advice["coverage"] == 0 and not any("Keep" in text for text in advice["findings"])
-    assert advice["findings"][0].startswith("vocab_size is misaligned at 30,522")
-    partly = au.advise(run, config=GPT2 | {"vocab_size": 50304}).summary
-    assert 0 < partly["coverage"] < 1 and not any("Keep" in text for text in partly["findings"])
+    advice = au.advise(run, config={"model_type": "bert", "hidden_size": 1536})
+    assert advice.summary["coverage"] == 0
+    assert keys(advice)[:2] == ["try_size", "not_covered"] and "keep" not in keys(advice)
+    flagged = assert_finding(advice, "try_size", name="vocab_size", size=30522).numbers
+    assert pd.isna(flagged["saving"]) and pd.isna(flagged["cause"])
+    partly = au.advise(run, config=GPT2 | {"vocab_size": 50304})
+    assert 0 < partly.summary["coverage"] < 1
+    assert keys(partly)[0] == "no_clear_gain" and "keep" not in keys(partly)
 
 
 @pytest.mark.parametrize(
@@ -164,12 +170,16 @@ def test_the_page(write, tmp_path):
     arguments = ["advise", "--gpu", "h100", "--config", str(config), "--training", "-o"]
     CliRunner().invoke(main, [*arguments, str(tmp_path / "a.html")], catch_exceptions=False)
     page = (tmp_path / "a.html").read_text()
-    assert (
-        "Pad vocab_size from 50,257 to 50,304" in page
-        and "weight gradient" in page
-        and page.count("<img") == 2
+    first = assert_finding(
+        ask(config, training=True),
+        "change_size",
+        at=0,
+        name="vocab_size",
+        size=50257,
+        instead=50304,
     )
-    assert "<b>x</b>" not in page
+    assert first.title in page and "weight gradient" in page and page.count("<img") == 2
+    assert "<b>x</b>" not in page and "&lt;b&gt;x" in page
     assert CliRunner().invoke(main, [*arguments, str(config)]).exit_code == 2
 
 
@@ -187,17 +197,15 @@ def test_attention_and_routers_stay_in_16_bits():
 
 
 def test_a_misaligned_sequence_is_padded():
-    advice = advise({"model_type": "llama"}, sequence_length=2047, attention="eager")
-    assert advice["findings"][0].startswith("Pad sequence_length from 2,047 to 2,048")
+    advice = ask({"model_type": "llama"}, sequence_length=2047, attention="eager")
+    assert_finding(advice, "change_size", at=0, name="sequence_length", size=2047, instead=2048)
     assert advise({"model_type": "llama"}, sequence_length=2047)["sizes"] == []  # fused
 
 
 def test_a_gain_that_is_not_sure_is_neither_proposed_nor_called_fine():
-    advice = advise({"model_type": "llama", "intermediate_size": 14344})
-    assert (
-        advice["findings"][0].startswith("Try padding intermediate_size")
-        and not advice["candidates"]
-    )
+    advice = ask({"model_type": "llama", "intermediate_size": 14344})
+    gain = assert_finding(advice, "try_size", at=0, name="intermediate_size").numbers
+    assert gain["low"] <= 0 < gain["saving"] and not advice.candidates
 
 
 def test_a_shape_a_config_and_a_trace_get_one_size():
@@ -211,10 +219,12 @@ def test_a_shape_a_config_and_a_trace_get_one_size():
 
 @pytest.mark.parametrize("batch", [1, 4])
 def test_a_trained_model_is_padded_and_never_shrunk(batch):
-    advice = advise({"model_type": "llama", "intermediate_size": 9907}, micro_batch=batch)
-    best = advice["candidates"][0]
+    advice = ask({"model_type": "llama", "intermediate_size": 9907}, micro_batch=batch)
+    best = advice.summary["candidates"][0]
     assert best["intermediate_size"] == 9920 and best["same_function"]
-    assert "of the step" in advice["findings"][0] and "measure --m" in " ".join(advice["findings"])
+    gain = assert_finding(advice, "change_size", at=0).numbers
+    assert gain["share"] == pytest.approx(gain["saving"] / advice.summary["step"]["seconds"])
+    assert "measure --m" in assert_finding(advice, "measure_it").detail
 
 
 @pytest.mark.parametrize("split", [2, 8])
@@ -249,5 +259,5 @@ def test_a_step_in_the_profiles_own_times_is_a_loss():
 
 
 def test_no_batch_is_filled_in():
-    advice = au.advise(gpu="rtx-pro-6000", shape="4096x4096x4096", dtype="fp8_block").summary
-    assert advice["shape"]["batch"] == 1 and "batch" not in advice["findings"][0]
+    advice = au.advise(gpu="rtx-pro-6000", shape="4096x4096x4096", dtype="fp8_block")
+    assert advice.summary["shape"]["batch"] == 1 and keys(advice) == ["keep", "predicted"]

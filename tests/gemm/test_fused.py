@@ -111,6 +111,7 @@ def test_a_saved_model_has_no_fused_kernels():
 
 def test_published_training_steps():
     runs = pd.read_csv(shared("corpus/steps/mpt.csv")).query("sequence_length == 2048")
+    assert len(runs) > 1
     for run in runs.itertuples():
         config = {"hidden_size": run.hidden_size, "n_head": run.heads, "n_layer": run.layers}
         how = {"sequence_length": 2048, "micro_batch": run.micro_batch, "recompute": run.recompute}

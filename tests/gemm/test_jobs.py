@@ -8,11 +8,12 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import FIXTURES, ROOT, analysed, h200
+from samples import FIXTURES, ROOT, analysed, assert_finding, h200, keys, report_parts
 from simulate_trace import FALLBACK, Trace, gpt2_head
 
 import analysis_utils as au
 from analysis_utils.explore import Explorer
+from analysis_utils.files.paths import NOTEBOOKS
 from analysis_utils.report.export import export
 
 
@@ -25,33 +26,44 @@ def public(name):
     return analysed(f"corpus/traces/{name}.json.gz")
 
 
+def share_of(purpose, analysis):
+    """Of all GPU time, as the first finding has it."""
+    others = assert_finding(analysis, "breakdown", at=0).numbers["others"]
+    return others[purpose] / analysis.gpu_seconds
+
+
 def test_a_sequence_of_5185_is_said_once():
     analysis = public("owlv2_h100")
-    fusing, padding = analysis.findings[:2]
-    assert fusing.startswith("Fuse attention") and "do not add up" in fusing
-    assert "5,185, in 2 shapes and 240 calls of Owlv2" in padding
-    assert "229 ms (42% of all GPU time) into fallback kernels" in padding
+    assert_finding(analysis, "fuse_attention", at=0, overlaps_padding=True)
+    size = assert_finding(analysis, "change_size", at=1, size=5185, shapes=2, calls=240).numbers
+    assert size["module"].startswith("Owlv2") and size["evidence"] == "kernel"
+    assert size["seconds"] == pytest.approx(0.229, abs=0.0005)
+    assert size["seconds"] / analysis.gpu_seconds == pytest.approx(0.42, abs=0.005)
     first, second, *rest = analysis.summary["job"]["shapes"]
     for shape in (first, second):
         assert shape["cause"] == "alignment" and shape["instead"]["m"] % 8 == 0
         assert 0 < shape["low"] < shape["saving"] < shape["high"] < shape["seconds"]
-    assert not any(shape["cause"] for shape in rest if shape["m"] == 5185)
+    assert {shape["cause"] for shape in rest if shape["m"] == 5185} == {None}
     # The linear layers grow with the sequence, and gain nothing.
     assert analysis.sizes.saving[0] < first["saving"] + second["saving"]
 
 
 @pytest.mark.parametrize("name", ["vit_h100", "eager_b200", "compiled_mi300x", "resnet_v100_2021"])
 def test_sound_jobs_are_called_fine(name):
-    assert any("are fine" in finding for finding in public(name).findings[:2])
+    verdict = "judged_matmuls_fine" if name == "eager_b200" else "matmuls_fine"
+    assert verdict in keys(public(name))[:2]
     shapes = public(name).summary["job"]["shapes"]
     assert {(own["cause"], own["saving"], own["instead"]) for own in shapes} == {(None, 0, None)}
 
 
 def test_public_traces_lead_with_what_matters():
-    assert public("resnet_v100_2021").findings[0].startswith("Matmuls are 0.1% of this job")
-    assert "record_shapes=True" in public("no_shapes_mi210").findings[0]
-    assert "graph replays" in public("vllm_graph_replay").findings[0]
-    assert public("bert_h100").findings[0].startswith("Pad 30,522 to 30,528")
+    assert_finding(
+        public("resnet_v100_2021"), "breakdown", at=0, share=pytest.approx(0.001, abs=0.0005)
+    )
+    shapeless = assert_finding(public("no_shapes_mi210"), "no_shapes", at=0, replayed=0)
+    assert "record_shapes=True" in shapeless.detail
+    assert_finding(public("vllm_graph_replay"), "no_shapes", at=0, replayed=72)
+    assert_finding(public("bert_h100"), "change_size", at=0, size=30522, instead=30528)
 
 
 def test_no_profile_means_no_saving():
@@ -82,14 +94,14 @@ def test_only_contiguous_sizes_in_tensor_core_kernels_count(job):
     trace = Trace().matmul(8191, 4096, 4096, 450)
     trace.matmul(4096, 4097, 4096, 3000, "cutlass_80_simt_sgemm_128x64_tn_align1", dtype="float")
     trace.matmul(4096, 1, 4096, 20, "gemv2T_kernel")
-    assert job(trace).findings[0].startswith("Your matmuls are fine")
+    assert keys(job(trace))[0] == "matmuls_fine"
     (shape,) = job(Trace().matmul(8191, 4096, 4096, 2500, FALLBACK, "mn")).summary["job"]["shapes"]
     assert shape["cause"] == "alignment" and shape["instead"]["m"] == 8192
 
 
 def test_a_misaligned_view_gets_no_new_size(job):
     analysis = job(Trace().matmul(4096, 4096, 4096, 900, FALLBACK, stride=4099))
-    assert "rows lie 4,099 elements apart" in analysis.findings[0]
+    assert_finding(analysis, "misaligned_views", at=0, row_stride=4099)
     assert analysis.summary["job"]["shapes"][0]["instead"] is None
 
 
@@ -107,11 +119,11 @@ def test_a_saving_is_possible_and_its_fix_is_aligned(tmp_path_factory, n, k, us,
 
 
 def test_times_from_the_meta_device_are_predicted_or_absent():
-    bare = analysed("gpt2-trace").summary
-    assert (bare["rows"], bare["job"]["matmul_seconds"]) == (147, None)
-    assert "--gpu" in bare["findings"][1]
+    bare = analysed("gpt2-trace")
+    assert (bare.summary["rows"], bare.summary["job"]["matmul_seconds"]) == (147, None)
+    assert "--gpu" in assert_finding(bare, "no_times", at=1).detail
     analysis = au.analyse(au.load("gpt2-trace"), gpu="h200")
-    assert "save a predicted" in analysis.findings[0] and "in 3 shapes" in analysis.findings[0]
+    assert_finding(analysis, "change_size", at=0, is_predicted=True, shapes=3)
     found = analysis.summary["job"]
     assert found["predicted"] and found["gpu_seconds"] is None
     assert {own["contiguous"] for own in found["shapes"] if own["cause"]} == {"kkn", "knn", "mnn"}
@@ -121,17 +133,16 @@ def test_the_recipe_in_the_docs(tmp_path):
     pytest.importorskip("torch", reason="PyTorch is optional: pip install torch")
     path = tmp_path / "trace.json.gz"
     subprocess.run([sys.executable, ROOT / "docs" / "record_trace.py", path], check=True)
-    assert (
-        au.analyse(au.load(path), gpu="h100").findings[0].startswith("Pad 50,257 to 50,304 in head")
-    )
+    analysis = au.analyse(au.load(path), gpu="h100")
+    assert_finding(analysis, "change_size", at=0, size=50257, instead=50304, modules=["head"])
 
 
 def test_options_that_do_not_apply_are_refused(job):
-    with pytest.raises(au.InputError, match="is for a trace"):
+    with pytest.raises(au.InputError, match="A gemm run has no option gpu"):
         au.analyse(au.load("h200-vocabulary"), gpu="h100")
-    with pytest.raises(au.InputError, match="leave out `tile`"):
+    with pytest.raises(au.InputError, match="A trace run has no option tile"):
         job(gpt2_head(), tile="128x128")
-    assert "of another GPU" in job(gpt2_head(), gpu="a100").findings[2]
+    assert_finding(job(gpt2_head(), gpu="a100"), "savings_estimated", at=2, is_other_gpu=True)
 
 
 def test_compare_pairs_padded_shapes_and_allows_for_length(write):
@@ -139,11 +150,14 @@ def test_compare_pairs_padded_shapes_and_allows_for_length(write):
     after = au.load(write(gpt2_head(50304, 900, calls=8).text(), "after.json"))
     comparison = au.compare(before, after)
     assert comparison.summary["job"]["saving"] == pytest.approx(4 * (6600 - 900) * 1e-6)
-    assert comparison.findings[1].startswith("Changing 50,257 to 50,304 saved 22.8 ms")
+    assert_finding(
+        comparison, "changed_sizes", at=1, sizes={50257: 50304}, saving=pytest.approx(0.0228)
+    )
     assert comparison.summary["unmatched"] == [] and len(comparison.figures()) == 1
     assert not comparison.has_fault and au.compare(after, before).has_fault
-    assert "within noise" in au.compare(before, before).findings[0]
-    for other, message in [("h200-vocabulary", "another trace"), ("gpt2-trace", "no times")]:
+    assert keys(comparison)[0] == "matmuls_changed"
+    assert keys(au.compare(before, before))[0] == "matmuls_unchanged"
+    for other, message in [("h200-vocabulary", "is a gemm run"), ("gpt2-trace", "no times")]:
         with pytest.raises(au.InputError, match=message):
             au.compare(before, au.load(other))
 
@@ -159,14 +173,16 @@ def test_compare_pairs_padded_shapes_and_allows_for_length(write):
 )
 def test_every_sort_of_trace_has_a_report(job, trace):
     analysis = job(trace)
-    assert analysis.findings and "nan" not in repr(analysis) + repr(analysis.story())
+    assert analysis.findings and "nan" not in repr(analysis) + repr(report_parts(analysis))
     assert all(figure.axes for figure in analysis.figures().values())
 
 
 def test_the_page_keeps_names_as_text(write, tmp_path, page):
     trace = Trace().span("nn.Module: <img src=x>$a$", 900, "python_function")
     trace.matmul(8192, 50257, 768, 6600, FALLBACK).kernel("a<b>c", 9).kernel("<i>k</i>", 9)
-    export("report.ipynb", {"run": str(write(trace.text()))}, tmp_path / "report.html")
+    export(
+        NOTEBOOKS / "job_trace.ipynb", {"run": str(write(trace.text()))}, tmp_path / "report.html"
+    )
     page.goto((tmp_path / "report.html").as_uri())
     assert "1 call of <img src=x>$a$" in page.inner_text("li >> nth=0")
     assert page.locator("img").count() == 2 and not page.errors
@@ -180,12 +196,13 @@ def test_the_explorer_predicts_for_the_chosen_gpu():
 
 
 def case(name, **options):
-    return au.analyse(au.load(FIXTURES / "traces" / name), **options).summary
+    return au.analyse(au.load(FIXTURES / "traces" / name), **options)
 
 
 def test_attention_on_the_meta_device_is_one_fused_call():
-    summary = case("vit_meta.json.gz", gpu="h100")
-    assert summary["job"]["sizes"] == [] and "are fine" in summary["findings"][0]
+    analysis = case("vit_meta.json.gz", gpu="h100")
+    summary = analysis.summary
+    assert summary["job"]["sizes"] == [] and keys(analysis)[0] == "matmuls_fine"
     found = {(c["queries"], c["backward"], c["calls"]) for c in summary["job"]["attention"]}
     assert found == {(197, False, 12), (197, True, 12)}
 
@@ -201,7 +218,7 @@ def test_attention_on_the_meta_device_is_one_fused_call():
     ],
 )
 def test_other_products_are_read(name, shape):
-    job = case(name)["job"]
+    job = case(name).summary["job"]
     assert shape in {(s["batch"], s["m"], s["n"], s["k"]) for s in job["shapes"]}
     assert job["unread"] == []
 
@@ -211,14 +228,16 @@ def test_what_is_not_judged_is_listed_with_its_share(job):
     trace.span("mine::fancy_gemm", 8).kernel("my_kernel", 600).span(
         "aten::mm", 0, **{"Input Dims": 7}
     )
-    summary = job(trace).summary
+    analysis = job(trace)
+    summary = analysis.summary
     assert summary["job"]["unread"] == [{"op": "mine::fancy_gemm", "calls": 1, "seconds": 6e-4}]
-    assert any("could be judged are fine" in f and "25%" in f for f in summary["findings"])
+    assert_finding(analysis, "judged_matmuls_fine", share=pytest.approx(0.25))
 
 
 def test_strides_and_hoppers_names_decide_alignment():
-    assert [shape["saving"] for shape in case("padded_stride_h200.json")["job"]["shapes"]] == [0]
-    assert "rows lie 4,100 elements apart" in case("aligna4_view.json")["findings"][0]
+    shapes = case("padded_stride_h200.json").summary["job"]["shapes"]
+    assert [shape["saving"] for shape in shapes] == [0]
+    assert_finding(case("aligna4_view.json"), "misaligned_views", at=0, row_stride=4100)
 
 
 def test_a_trace_counts_once_and_merged_recordings_apart(write):
@@ -227,7 +246,7 @@ def test_a_trace_counts_once_and_merged_recordings_apart(write):
     write(gzip.compress(json.dumps(json.loads(text), indent=3).encode()), "job/b.json.gz")
     run = au.load(folder)
     assert len(run.table) == 1 and "is a copy of a.json" in " ".join(run.notes)
-    merged = case("two_recordings.json")["job"]
+    merged = case("two_recordings.json").summary["job"]
     assert merged["shapes"][0]["calls"] == 2 and merged["breakdown"]["idle"] == 0
     assert au.advise(run, "8192x50257x768").candidates[0]["n"] == merged["sizes"][0]["instead"]
 
@@ -250,6 +269,7 @@ def test_overlapping_streams_count_once(job):
 
 
 def test_the_first_finding_is_where_most_can_be_gained():
-    assert "37% to communication" in public("training_a100").findings[0]
-    assert "names no modules" in public("training_a100").findings[-1]
-    assert "85% goes to communication" in analysed("corpus/traces/dlrm_8_ranks").findings[0]
+    training, ranks = public("training_a100"), analysed("corpus/traces/dlrm_8_ranks")
+    assert share_of("communication", training) == pytest.approx(0.37, abs=0.005)
+    assert keys(training)[-1] == "no_modules"
+    assert share_of("communication", ranks) == pytest.approx(0.85, abs=0.005)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
-from samples import shared
+from samples import assert_finding, keys, shared
 from simulate_trace import FALLBACK, Trace
 
 import analysis_utils as au
@@ -162,7 +162,7 @@ def test_the_order_tells_throttling_from_a_kernel_switch(repeats, seed):
         return au.analyse(au.load(shuffled_sweep(is_slow, repeats, seed)))
 
     hot = analysed(lambda rows: rows.run_order.between(30, 55))
-    assert hot.findings[0].startswith("The GPU ran 20% slower for part of the run")
+    assert_finding(hot, "slow_period", at=0, loss=pytest.approx(0.2, abs=0.005))
     assert "kernel_switch" not in set(hot.dips.cause)
     switch = analysed(lambda rows: rows.k.between(2048, 3500))
     assert set(switch.dips.cause) == {"kernel_switch"} and not switch.dips.throttling.any()
@@ -172,7 +172,8 @@ def test_the_order_tells_throttling_from_a_kernel_switch(repeats, seed):
 def test_a_low_clock_keeps_throttling_in_play():
     rows = shuffled_sweep(lambda rows: rows.k.between(2048, 3500), 2)
     analysis = au.analyse(au.load(rows.assign(clock_mhz=np.where(rows.tflops < 550, 1500, 1980))))
-    assert analysis.dips.throttling.all() and "1,500 MHz" in analysis.findings[1]
+    assert analysis.dips.throttling.all()
+    assert_finding(analysis, "low_clock", at=1, clock_mhz=1500)
 
 
 @needs_torch
@@ -229,8 +230,8 @@ def test_predicted_gains_hold_on_this_gpu():
 def test_advice_from_a_noisy_run_says_so():
     rows = shuffled_sweep(lambda rows: rows.k < 0, 2)
     noisy = rows.assign(tflops=rows.tflops * np.random.default_rng(0).lognormal(0, 0.1, len(rows)))
-    said = [au.advise(au.load(t), "8192x8192x1024").findings[-1] for t in (rows, noisy)]
-    assert ["is noisy" in text for text in said] == [False, True]
+    calm, loud = (keys(au.advise(au.load(table), "8192x8192x1024")) for table in (rows, noisy))
+    assert "noisy_run" not in calm and loud[-1] == "noisy_run"
 
 
 @needs_torch

@@ -2,7 +2,7 @@
 
 import pandas as pd
 import pytest
-from samples import analysed, h200
+from samples import analysed, assert_finding, h200
 
 from analysis_utils import gemm
 
@@ -65,7 +65,7 @@ def test_the_vocabulary_of_gpt2(without):
     ).seconds
     assert 7 < slow / fast < 8
     assert set(analysis.rows.cause[analysis.rows.n % 8 > 0]) == {"alignment"}
-    assert "multiple of 8 (16 bytes)" in analysis.findings[0]
+    assert_finding(analysis, "misalignment", at=0, sufficient=8, element_bytes=2)
 
 
 @either_way
@@ -81,7 +81,7 @@ def test_the_vocabulary_of_gpt2(without):
 def test_h200_alignment(name, dimension, enough, odd, without):
     analysis = analysed(h200(name), without)
     assert effects(analysis, dimension)[1] == pytest.approx(odd, abs=0.02)
-    assert f"multiple of {enough} (16 bytes)" in analysis.findings[0]
+    assert_finding(analysis, "misalignment", at=0, sufficient=enough, element_bytes=16 / enough)
     assert set(analysis.rows.cause[analysis.rows[dimension] % enough > 0]) == {"alignment"}
     assert analysis.model.hardware.tile is None
     assert analysis.model.hardware.sms == (None if without else 132)

@@ -9,6 +9,7 @@ import pytest
 import simulate_gemm as simulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from samples import assert_finding
 
 import analysis_utils as au
 from analysis_utils import gemm
@@ -67,9 +68,11 @@ def test_pinning_one_gives_the_other(pin):
 
 
 def test_a_tie_broken_by_the_prior_is_disclosed():
-    summary = au.analyse(au.Run("gemm", measured(simulate.Gpu(sms=148), N_SWEEP))).summary
+    analysis = au.analyse(au.Run("gemm", measured(simulate.Gpu(sms=148), N_SWEEP)))
+    summary = analysis.summary
     assert (summary["hardware"]["sms"], summary["hardware"]["assumed"]) == (148, True)
-    assert "296 SMs with 128×128" in summary["findings"][-1]
+    disclosed = assert_finding(analysis, "hardware", at=-1, sms=148, assumed=True)
+    assert (296, (128, 128)) in disclosed.numbers["readings"]
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -9,7 +9,7 @@ import warnings
 
 import numpy as np
 import pytest
-from samples import shared
+from samples import assert_finding, keys, shared
 
 import analysis_utils as au
 from analysis_utils.advice.configs.families import FAMILIES
@@ -54,9 +54,12 @@ def test_an_object_a_config_and_a_trace_get_the_same_sizes(tmp_path):
         assert {s["size"]: s["instead"] for s in summary["sizes"]} == {9907: 9920, 50257: 50304}
     assert advice.summary["step"] == pytest.approx(config["step"], rel=0.1)
     assert all(size["exact"] for size in advice.summary["sizes"])
-    (text,) = (finding for finding in advice.findings if finding.startswith("Pad 9,907"))
-    assert "to 9,920 in model.layers.*.mlp (gate_proj, up_proj, down_proj)" in text
-    assert "intermediate_size" in text
+    (mlp,) = (found for found in advice.conclusions if found.numbers.get("size") == 9907)
+    assert (mlp.key, mlp.numbers["instead"]) == ("change_size", 9920)
+    assert mlp.numbers["modules"] == [
+        f"model.layers.*.mlp.{name}_proj" for name in ("gate", "up", "down")
+    ]
+    assert mlp.numbers["name"] == "intermediate_size"
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llama4", "gemma3"} | {"gemma3_text"}))
@@ -88,7 +91,8 @@ def test_the_model_and_the_random_state_are_left_as_they_were():
     x, before = torch.randn(4, 8), copy.deepcopy(model.state_dict())
     state = torch.get_rng_state()
     advice = au.advise(model=model, inputs=(x,), gpu="h100", training=True)
-    assert "ran on its real tensors" in " ".join(advice.findings)
+    (note,) = advice.summary["notes"]
+    assert "ran on its real tensors" in note and note in assert_finding(advice, "workload").detail
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(state, torch.get_rng_state()) and not hasattr(model[0], "last")
     assert model[0].weight.grad is None and not model.training
@@ -127,17 +131,18 @@ def test_a_size_of_the_input_is_told_from_one_of_the_weights():
             return x @ x.mT
 
     advice = au.advise(model=Scores(), inputs=(torch.zeros(64, 2047, 128).bfloat16(),), gpu="h100")
-    assert "size of the input" in advice.findings[0] and not advice.summary["sizes"][0]["exact"]
+    size = assert_finding(advice, "change_size", at=0, size=2047)
+    assert "It is a size of the input" in size.detail and not advice.summary["sizes"][0]["exact"]
 
 
 def test_float32_is_named_unless_autocast_is_on():
-    def findings():
-        return au.advise(model=model, inputs=(torch.zeros(8192, 4096),), gpu="h100").findings
+    def first_key():
+        return keys(au.advise(model=model, inputs=(torch.zeros(8192, 4096),), gpu="h100"))[0]
 
     model = nn.Linear(4096, 4096, device="meta")
-    assert findings()[0].startswith("The model runs in float32")
+    assert first_key() == "float32"
     with torch.autocast("cpu", torch.bfloat16):
-        assert findings()[0].startswith("Keep")
+        assert first_key() == "keep"
 
 
 def test_checkpointing_counts_the_second_forward_pass():
@@ -273,4 +278,4 @@ def test_a_fused_gate_is_known_without_a_config():
         model, x = Gated(nn.Linear(1024, 2 * 3413), nn.Linear(3413, 1024)), torch.zeros(8192, 1024)
     advice = au.advise(model=model, inputs=(x,), gpu="h100")
     assert [(size["size"], size["instead"]) for size in advice.summary["sizes"]] == [(3413, 3456)]
-    assert "6,826 to 6,912" in advice.findings[0]
+    assert "6,826 to 6,912" in assert_finding(advice, "change_size", at=0, size=3413).detail

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from samples import assert_finding, keys
 
 import analysis_utils as au
 
@@ -68,11 +69,11 @@ def test_large_layers_are_padded_to_the_advised_sizes_and_small_ones_are_not():
         (9907, 9920): 96,
         (50257, 50304): 1,
     }
-    gain = padding.conclusions[0].numbers
+    gain = assert_finding(padding, "padded", at=0, sizes={"intermediate_size": 9920}).numbers
     assert (
         gain["low"] < gain["saving"] < gain["high"] and 0.6 < gain["saving"] / gain["resized"] < 1
     )
-    assert "intermediate_size to 9,920" in padding.findings[0] and "float32" not in repr(padding)
+    assert keys(padding) == ["padded", "padded", "memory", "predicted"]
     assert au.pad(model, (MANY_IDS[:1, :4],), gpu="h100").changes.empty
     assert not any(map(layers.padding_of, model.modules()))
 
@@ -84,10 +85,12 @@ def test_advice_says_what_pad_then_does_and_twice_is_once(sizes):
     advice = au.advise(model=model, inputs=inputs, gpu="h100", training=True)
     first, second = (au.pad(model, inputs, gpu="h100", training=True) for _ in range(2))
     assert first.findings == second.findings and first.changes.equals(second.changes)
-    for finding in (found for found in advice.conclusions if "instead" in found.numbers):
+    changes = [found for found in advice.conclusions if "instead" in found.numbers]
+    assert {found.numbers["size"] for found in changes} == {size for size in sizes[:-1] if size % 8}
+    for finding in changes:
         is_padded = finding.numbers["size"] in set(first.changes["size"])
         assert is_padded == (sizes[1] == 9907) == ("au.pad leaves" not in finding.detail)
-    assert ("assume bfloat16" in repr(first)) == (sizes[1] == 9907)
+    assert ("assumes_bfloat16" in keys(first)) == (sizes[1] == 9907)
     second.undo()
     assert not any("forward" in vars(layer) for layer in model)
     first.undo()
@@ -137,7 +140,8 @@ def test_without_a_gpu_the_layers_are_timed_and_nothing_else_moves(request):
     model, x = mlp(64, 683, 64), torch.randn(32, 64)
     state = torch.get_rng_state()
     first, second = (au.pad(model, (x,), training=True) for _ in range(2))
-    assert "timed on cpu, in float32" in first.findings[-1] and first.findings == second.findings
+    assert_finding(first, "timed", at=-1, devices=["cpu"], dtypes=["float32"])
+    assert first.findings == second.findings
     assert len(first.changes) + sum(map(len, first.left.modules)) == 2
     assert torch.equal(state, torch.get_rng_state()) and model[0].weight.grad is None
     with pytest.raises(au.InputError, match="may take minutes"):
@@ -176,5 +180,6 @@ def test_no_gain_is_claimed_for_layers_that_a_fused_path_never_calls():
     with torch.device("meta"):
         model = nn.TransformerEncoderLayer(1024, 8, 2731, batch_first=True)
         inputs = (torch.zeros(32, 512, 1024),)
-    assert au.pad(model, inputs, gpu="h100").left.reason.str.contains("fused path").all()
+    reasons = au.pad(model, inputs, gpu="h100").left.reason
+    assert len(reasons) and reasons.str.contains("fused path").all()
     assert len(au.pad(model, inputs, gpu="h100", training=True).changes) == 2

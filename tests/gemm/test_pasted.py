@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import FIXTURES, shared
+from samples import FIXTURES, assert_finding, keys, shared
 
 import analysis_utils as au
 
@@ -139,8 +139,8 @@ def test_dropped_data_is_a_finding(write):
     missed = au.load(write("run 1\n8x8x8: 5\n8x8x9: OOM\n8x8x10: 6\n"), pattern=pattern)
     blank = au.load(write("m,n,k,ms\n8,8,8,1\n8,8,9,?\n8,8,10,1\n", "blank.csv"))
     for run in (missed, blank):
-        assert re.match("1 line that looked like data.*line 3", au.analyse(run).findings[0])
-    assert "looked like data" in " ".join(au.compare(missed, blank).findings)
+        assert "line 3" in assert_finding(au.analyse(run), "dropped_rows", at=0, rows=1).detail
+    assert keys(au.compare(missed, blank)).count("dropped_rows") == 2
 
 
 def test_tables_with_titles_and_headers_of_their_own(write):

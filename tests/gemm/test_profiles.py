@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import simulate_gemm as simulate
 from click.testing import CliRunner
-from samples import analysed
+from samples import analysed, assert_finding, keys
 
 import analysis_utils as au
 from analysis_utils import gemm
@@ -66,7 +66,8 @@ def test_what_is_borrowed_is_said_and_less_sure():
         return np.log(found.high / found.low)[0]
 
     assert width("h200") < width("h100") < width("b200")
-    assert "borrowed from the H200" in " ".join(au.advise(shape="64x4097x64", gpu="b200").findings)
+    source = assert_finding(au.advise(shape="64x4097x64", gpu="b200"), "predicted", profile="b200")
+    assert "borrowed from the H200" in source.detail
 
 
 def test_data_types():
@@ -94,7 +95,7 @@ def test_a_sweep_becomes_a_profile(saved):
     assert (found.tflops / table.tflops - 1).abs().median() < 0.01
     assert table.tflops.between(found.low, found.high).mean() > 0.8 and not found.outside.any()
     assert au.advise(shape="8192x50257x768", gpu=saved).candidates[0]["speedup"] > 7
-    assert "no advice" in au.advise(shape="512x1001x4096", gpu=saved).findings[0]
+    assert keys(au.advise(shape="512x1001x4096", gpu=saved))[0] == "not_covered"
 
 
 def test_a_saved_model_keeps_its_operations_tiles_and_waves(tmp_path):

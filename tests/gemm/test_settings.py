@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from samples import assert_finding, keys
 
 import analysis_utils as au
 from analysis_utils.gemm import settings
@@ -16,16 +17,19 @@ def loaded(name):
     return au.load(name)
 
 
+def assert_misalignment(analysis, size, effect):
+    effect = pytest.approx(effect, abs=0.005)
+    assert_finding(analysis, "misalignment", at=0, dimensions=[size], effect=effect, sufficient=8)
+
+
 def assert_the_findings_hold():
     seed = au.analyse(loaded("cutlass-sweep"))
-    assert seed.findings[0].startswith("Misaligned k costs 26%")
-    assert seed.conclusions[0].numbers["sufficient"] == 8
-    assert seed.findings[1].startswith("Tile padding")
+    assert_misalignment(seed, "k", -0.26)
+    assert keys(seed)[1] == "tile_padding"
     assert (seed.model.hardware.tile, seed.model.hardware.sms) == ((256, 128), 108)
     assert seed.regimes.dimension.tolist() == ["k", "k"]
     vocabulary = au.analyse(loaded("h200-vocabulary"))
-    assert vocabulary.findings[0].startswith("Misaligned n costs 87%")
-    assert vocabulary.conclusions[0].numbers["sufficient"] == 8
+    assert_misalignment(vocabulary, "n", -0.87)
     assert vocabulary.model.hardware.sms == 132
 
 

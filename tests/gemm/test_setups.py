@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import simulate_gemm as simulate
-from samples import analysed
+from samples import analysed, assert_finding, keys
 
 import analysis_utils as au
 from analysis_utils import gemm
@@ -44,7 +44,7 @@ def test_a_size_just_past_a_tile_is_not_blamed_on_alignment(seed):
     analysis = analyse(shapes := grid(), roofline(shapes), seed)
     assert not material(analysis)
     assert "alignment" not in set(analysis.dips.cause)
-    assert analysis.findings[0].startswith("A tile step makes m = 257")
+    assert_finding(analysis, "tile_steps", at=0, cause="tile", dimension="m", after=257)
     large = analysis.rows.query("m == 513 and n >= 4096 and k >= 4096")
     assert (large.cause == "tile").mean() > 0.8
     steps = {row["before"]: row for row in analysis.summary["boundaries"]}
@@ -75,9 +75,9 @@ def test_one_sweep_in_pairs_and_powers_of_two_show_no_misalignment():
 
 def test_with_nothing_but_boundaries_the_cause_stays_open():
     shapes = grid(m=[size + extra for size in range(256, 1025, 256) for extra in (0, 1)])
-    findings = analyse(shapes, roofline(shapes)).findings
-    assert any("cannot tell a new tile from misalignment" in finding for finding in findings)
-    assert not any(finding.startswith(("Misaligned", "A tile step")) for finding in findings)
+    analysis = analyse(shapes, roofline(shapes))
+    assert keys(analysis) == ["tile_steps", "unexplained_dips", "alignment_unknown", "hardware"]
+    assert pd.isna(analysis.conclusions[0].numbers["cause"])
 
 
 def test_alignment_is_judged_in_bytes():
@@ -87,8 +87,8 @@ def test_alignment_is_judged_in_bytes():
         simulate.Gpu(dtype="float32", peak_tflops=60, slowdown={1: 2, 2: 2}),
     ]
     analysis = au.analyse(au.load(pd.concat(simulate.sweep(gpu, shapes, rng) for gpu in gpus)))
-    assert "a multiple of 16 (16 bytes)" in analysis.findings[0]
-    assert "a multiple of 4 (16 bytes)" in analysis.findings[1]
+    assert_finding(analysis, "misalignment", at=0, sufficient=16, element_bytes=1)
+    assert_finding(analysis, "misalignment", at=1, sufficient=4, element_bytes=4)
     assert max(row["bytes"] for row in material(analysis)) == 8
     best = {
         dtype: au.advise(analysis.model, "4096x4096x4104", dtype=dtype).candidates
@@ -148,7 +148,8 @@ def test_a_handful_of_sizes_still_shows_misalignment():
     table = simulate.shapes(8192, [50257, 50264, 50304, 50432], 768)
     run = au.load(table.assign(time_ms=[3.18, 1.055, 1.047, 1.06]))
     analysis = au.analyse(run)
-    assert "n = 50,257 takes 3.01 times as long" in analysis.findings[0]
+    ratio = pytest.approx(3.01, abs=0.005)
+    assert_finding(analysis, "misaligned_pairs", at=0, sizes={"n": 50257}, time_ratio=ratio)
     assert analysis.dips[["n", "cause"]].values.tolist() == [[50257, "alignment"]]
     advice = au.advise(run, "8192x50257x768")
     assert advice.summary["seconds"] == pytest.approx(3.18e-3)
@@ -161,12 +162,12 @@ def test_rounded_times_invent_no_cause(tick):
     seconds = np.round(2 + shapes.n / 400) * tick
     analysis = au.analyse(au.load(shapes.assign(seconds=seconds)))
     assert analysis.dips.empty and analysis.model.hardware.sms is None
-    assert any("The times come in steps of" in finding for finding in analysis.findings)
+    assert_finding(analysis, "coarse_timer", step_seconds=pytest.approx(tick))
 
 
 def test_an_impossible_speed_is_the_first_finding():
     run = au.load(simulate.shapes(k=[4096, 8192]).assign(time_us=0.2))
-    assert au.analyse(run).findings[0].startswith("These timings cannot be right")
+    assert keys(au.analyse(run))[0] == "impossible_speed"
 
 
 def test_a_size_inside_a_tile_does_not_borrow_the_step_past_it():

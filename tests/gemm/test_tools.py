@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import simulate_gemm as simulate
 import simulate_tools as tools
+from samples import assert_finding
 
 import analysis_utils as au
 
@@ -29,7 +30,7 @@ def test_sizes_units_and_lines(write, writer):
     lines = text.split("\n")
     assert all(str(row.k) in lines[row.line - 1] for row in run.table.itertuples())
     assert not [note for note in run.notes if "Dropped" in note]
-    assert "Misaligned k" in au.analyse(run).findings[0]
+    assert_finding(au.analyse(run), "misalignment", at=0, dimensions=["k"])
 
 
 @every_tool

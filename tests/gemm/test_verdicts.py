@@ -5,13 +5,14 @@ import pandas as pd
 import pytest
 import simulate_faults as faults
 import simulate_gemm as simulate
-from samples import FIXTURES, analysed, h200
+from samples import FIXTURES, analysed, assert_finding, h200, keys
 
 import analysis_utils as au
 from analysis_utils import gemm
 from analysis_utils.gemm import kernel_names
 from analysis_utils.gemm.model import hardware, proofs
 from analysis_utils.gemm.model.proofs import Noise
+from analysis_utils.gemm.report import phrases
 from analysis_utils.gemm.shapes import CAUSES
 
 
@@ -19,8 +20,12 @@ def case(name):
     return analysed(next((FIXTURES / "causes").glob(f"{name}.*")))
 
 
+def analyse(table):
+    return au.analyse(au.Run("gemm", table))
+
+
 def summary_of(table):
-    return au.analyse(au.Run("gemm", table)).summary
+    return analyse(table).summary
 
 
 def sizes(analysis, name):
@@ -45,19 +50,20 @@ def test_the_dips_of_small_tables(name, size, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "rival", "words"),
+    ("name", "key", "rival"),
     [
-        ("throttled", "throttling", ["throttling", "shuffled order"]),
-        ("periodic_slowdown", "throttling", ["throttling", "shuffled order"]),
-        ("cache_cliff", "cache", ["cache", "L2 hit rates"]),
-        ("slow_powers_of_two", "stride", ["stride", "spare elements"]),
+        ("throttled", "kernel_switch", "throttling"),
+        ("periodic_slowdown", "kernel_switch", "throttling"),
+        ("cache_cliff", "kernel_switch", "cache"),
+        ("slow_powers_of_two", "unexplained_dips", "stride"),
     ],
 )
-def test_the_first_finding_names_the_rival_and_what_settles_it(name, rival, words):
+def test_the_first_finding_names_the_rival_and_what_settles_it(name, key, rival):
     summary = case(name).summary
     assert all(rival in dip["rivals"] for dip in summary["dips"]) and summary["dips"]
-    first = case(name).conclusions[0]
-    assert words[0] in first.title and words[1] in first.detail
+    first = assert_finding(case(name), key, at=0)
+    assert rival in first.numbers["rivals"] and phrases.rival_names([rival])[0] in first.title
+    assert phrases._MEASUREMENTS[rival] in first.detail
     assert not faults.unrivalled_causes(summary)
 
 
@@ -79,7 +85,7 @@ def test_three_rows_prove_a_dip_and_its_remedy():
     (dip,) = case("three_shapes").summary["dips"]
     assert dip["instead"] == {"m": 4096, "n": 4097, "k": 16, "speedup": pytest.approx(4.145, 1e-3)}
     advice = au.advise(case("three_shapes").model, "4096x4096x16")
-    assert advice.findings[0].startswith("Pad n from 4,096 to 4,097")
+    assert_finding(advice, "change_size", at=0, m=4096, n=4097, k=16)
 
 
 def test_two_sizes_that_must_grow_together():
@@ -170,8 +176,11 @@ def test_sm_counts_that_a_file_states(device, stated, expected):
 
 
 def test_only_contiguous_sizes_are_called_misaligned():
-    assert "m, which is contiguous" in " ".join(case("column_major_odd_m").findings)
-    assert "16 bytes" not in " ".join(case("column_major_odd_n").findings)
+    odd_m, odd_n = case("column_major_odd_m"), case("column_major_odd_n")
+    found = assert_finding(odd_m, "alignment_unknown", has_misaligned_shapes=True)
+    assert "m, which is contiguous" in found.detail
+    assert keys(odd_n) == ["no_dip", "alignment_unknown", "hardware"]
+    assert_finding(odd_n, "alignment_unknown", has_misaligned_shapes=False)
 
 
 def test_the_layout_is_inferred_or_taken_as_stated():
@@ -184,8 +193,8 @@ def test_the_layout_is_inferred_or_taken_as_stated():
     slow, fast = gemm.fit(table.assign(contiguous="kkn")).predict(asked).seconds
     assert slow > 1.5 * fast
     # Timings that contradict the label are not hidden behind it.
-    finding = summary_of(table.assign(contiguous="mnm"))["findings"][0]
-    assert finding.startswith("Misaligned k") and "k not contiguous" in finding
+    analysis = analyse(table.assign(contiguous="mnm"))
+    assert_finding(analysis, "misalignment", at=0, dimensions=["k"], contradicts_layout=True)
     with pytest.raises(au.InputError, match="contiguous names a size of A"):
         gemm.fit(table.assign(contiguous="nnn"))
 
@@ -205,7 +214,8 @@ def test_a_class_that_loses_more_in_one_range_still_owes_it_to_alignment():
 
 
 def test_what_remains_beyond_a_multiple_of_eight_is_said():
-    assert "up to 12% remains until a multiple of 64" in analysed(h200("head_size")).findings[0]
+    analysis, loss = analysed(h200("head_size")), pytest.approx(0.12, abs=0.005)
+    assert_finding(analysis, "misalignment", at=0, remaining_loss=loss, remains_until=64)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +259,8 @@ def test_public_sweeps_that_invite_a_wrong_cause():
     assert [step["cause"] for step in waves["steps"] if step["before"] == 10368] == ["wave"]
     batches = analysed("corpus/sweeps/A100b_and_outer_dim_sweep.out").summary["dips"]
     assert {(2, 8192), (32, 4096)} <= {(dip["batch"], dip["m"]) for dip in batches}
-    assert "among multiples of 8" in " ".join(analysed("corpus/sweeps/mmOutput.txt").findings)
+    in_steps_of_8 = analysed("corpus/sweeps/mmOutput.txt")
+    assert_finding(in_steps_of_8, "small_alignment_loss", among_multiples_of=8)
 
 
 def test_padding_cannot_make_a_shape_slower_than_a_larger_one():
@@ -257,7 +268,7 @@ def test_padding_cannot_make_a_shape_slower_than_a_larger_one():
     steps = [s for s in table["boundaries"] if s["series"] == "gemm (fp8)" and s["before"] == 256]
     assert [step["cause"] for step in steps] == ["kernel_switch"]
     dips = [d for d in table["dips"] if d["series"] == "gemm (fp8)" and d["m"] == 257]
-    assert not [d for d in dips if d["cause"] == "tile" and d["instead"]]
+    assert dips and not [d for d in dips if d["cause"] == "tile" and d["instead"]]
 
 
 def test_a_size_just_past_an_aligned_one():
@@ -268,7 +279,7 @@ def test_a_size_just_past_an_aligned_one():
     # In n, one more wave could cost this much.
     table = table.assign(n=table.k, k=4096, seconds=[2e-4, 3e-4, 3e-4])
     assert not faults.unrivalled_causes(summary_of(table))
-    assert "Misalignment" not in summary_of(table)["findings"][0]
+    assert keys(analyse(table))[:2] == ["unexplained_dips", "alignment_unknown"]
 
 
 def test_padding_within_a_slow_tile_is_not_promised_a_gain():

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import shared
+from samples import assert_finding, keys, shared
 
 import analysis_utils as au
 from analysis_utils.latency import statistics
@@ -33,7 +33,8 @@ def analysed(samples):
 
 @pytest.mark.parametrize("run", ["inference-latency", "seeds/inference-latency.txt"])
 def test_the_seed(run):
-    found = au.analyse(au.load(shared(run) if "/" in run else run), price="l40s=3.6").summary
+    analysis = au.analyse(au.load(shared(run) if "/" in run else run), price="l40s=3.6")
+    found = analysis.summary
     groups = found["groups"]
     assert [(g["name"], g["count"]) for g in groups] == [
         ("l40s", 9),
@@ -42,7 +43,7 @@ def test_the_seed(run):
     ]
     assert [g["median_seconds"] for g in groups] == pytest.approx([3.72, 4.29, 4.38], abs=0.005)
     assert all(pair["differs"] for pair in found["pairs"])
-    assert "The gap lies in the wait for the first byte" in found["findings"][1]
+    assert_finding(analysis, "gap_phase", at=1, phase="FirstResponseByte")
     assert (found["cold"], groups[0]["p90"], groups[1]["cost_per_thousand"]) == (3, None, None)
     assert groups[0]["cost_per_thousand"] == pytest.approx(groups[0]["mean_seconds"])
 
@@ -142,7 +143,7 @@ def test_identical_groups_seldom_differ_and_the_stated_difference_shows():
     assert np.mean(false) <= 0.08
     assert 0.93 <= np.mean(covered) <= 0.99
     assert 0.7 <= np.mean(shown) <= 0.95
-    assert analysed({"a": a, "b": a}).findings[0].startswith("No difference found")
+    assert keys(analysed({"a": a, "b": a}))[0] == "no_difference"
 
 
 def test_drift():

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from samples import FIXTURES, shared
+from samples import FIXTURES, assert_finding, keys, shared
 from simulate_requests import independent, queued
 
 import analysis_utils as au
@@ -14,8 +14,12 @@ from analysis_utils.latency import statistics
 REQUESTS = FIXTURES / "requests"
 
 
+def analyse(run, **options):
+    return au.analyse(au.load(run, **options))
+
+
 def summary(run, **options):
-    return au.analyse(au.load(run, **options)).summary
+    return analyse(run, **options).summary
 
 
 def vllm(outputs, per_token, seed, errors=None):
@@ -34,11 +38,12 @@ def vllm(outputs, per_token, seed, errors=None):
 
 
 def test_vllm_has_a_group_for_each_file():
-    found = summary(REQUESTS / "vllm_detailed")
-    a, b = found["groups"]
+    analysis = analyse(REQUESTS / "vllm_detailed")
+    a, b = analysis.summary["groups"]
     assert [a["median_seconds"], b["median_seconds"]] == pytest.approx([1.30, 2.50], abs=0.01)
     assert [a["first_token_seconds"], a["seconds_per_token"]] == pytest.approx([0.044, 0.105], 0.01)
-    assert found["rows"] == 16 and found["findings"][1].startswith("The gap lies in decoding")
+    assert analysis.summary["rows"] == 16
+    assert_finding(analysis, "gap_phase", at=1, phase="decoding")
 
 
 def test_aiperf():
@@ -53,11 +58,13 @@ def test_public_results():
     assert [group["median_seconds"], group["first_token_seconds"]] == pytest.approx(
         [1.314, 0.0441], 0.002
     )
-    found = summary(shared("corpus/serving/llmperf"))
+    analysis = analyse(shared("corpus/serving/llmperf"))
+    found = analysis.summary
     assert [g["median_seconds"] for g in found["groups"]] == pytest.approx(
         [0.805, 2.26, 4.57], 0.003
     )
-    assert found["failed"] == 130 and "The gap lies in decoding" in " ".join(found["findings"])
+    assert found["failed"] == 130
+    assert_finding(analysis, "gap_phase", phase="decoding")
 
 
 def test_each_line_of_sglang_is_a_run_and_errors_are_failures(write):
@@ -83,11 +90,12 @@ def test_longer_answers_are_not_slower(write, spread, per_token, ratio):
     extra = np.random.default_rng(0).integers(-spread, spread + 1, (2, 60))
     short = write(vllm(100 + extra[0], 0.01, 1), "a/result.json")
     long = write(vllm(300 + extra[1], per_token, 2), "b/result.json")
-    found = summary(short.parents[1])
-    (pair,) = found["pairs"]
+    analysis = analyse(short.parents[1])
+    (pair,) = analysis.summary["pairs"]
     assert (pair["differs"], pair["ratio"]) == (ratio > 1, pytest.approx(ratio, abs=0.03))
     assert ratio == 1 or pair["faster"] == "b/result.json"
-    assert "answers differ in length" in " ".join(found["findings"])
+    lengths = {"a/result.json": 100, "b/result.json": 300}
+    assert_finding(analysis, "lengths_differ", output_tokens=pytest.approx(lengths, abs=spread / 4))
     assert not au.compare(au.load(short), au.load(long)).has_fault
     assert au.compare(au.load(long), au.load(short)).has_fault == (ratio > 1)
 
@@ -170,10 +178,11 @@ def test_pooling_is_said_in_the_first_line():
 
 
 def test_a_queue_does_not_differ_from_itself():
-    found = summary(REQUESTS / "one_server_under_load.csv")
-    assert not found["pairs"][0]["differs"] and "Too few independent" in found["findings"][1]
+    analysis = analyse(REQUESTS / "one_server_under_load.csv")
+    assert keys(analysis)[:2] == ["no_difference", "too_few_independent"]
+    assert not analysis.summary["pairs"][0]["differs"]
     same = au.compare(*(au.load(REQUESTS / f"same_{side}.csv") for side in ("before", "after")))
-    assert not same.has_fault and "Too few independent" in " ".join(same.findings)
+    assert not same.has_fault and "too_few_independent" in keys(same)
 
 
 def differ(a, b):

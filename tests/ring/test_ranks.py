@@ -9,15 +9,19 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import FIXTURES, ROOT, shared
+from samples import FIXTURES, ROOT, assert_finding, keys, shared
 
 import analysis_utils as au
 
 DATA_PARALLEL = ROOT / "data" / "raw" / "slow-rank.tar.gz"
 
 
-def summary(run, **options):
-    return au.analyse(au.load(run, kind="ring", **options)).summary
+def analyse(run):
+    return au.analyse(au.load(run, kind="ring"))
+
+
+def summary(run):
+    return analyse(run).summary
 
 
 def traces(archive=DATA_PARALLEL):
@@ -44,16 +48,18 @@ def test_a_recorded_job_names_its_slow_rank(job):
 
 
 def test_a_healthy_pipeline_names_none_though_its_ranks_wait():
-    found = summary(FIXTURES / "ranks" / "healthy.tar.gz")
+    analysis = analyse(FIXTURES / "ranks" / "healthy.tar.gz")
+    found = analysis.summary
     assert (found["stragglers"], found["heavy_stages"], found["slow_links"]) == ([], [], [])
-    assert found["findings"][0].startswith("No slow worker was found")
+    assert keys(analysis) == ["no_straggler", "waiting"]
 
 
 def test_the_bundled_job_says_what_the_slow_rank_did():
     analysis = au.analyse(au.load("slow-rank", kind="ring"))
     assert analysis.summary["stragglers"] == [2]
     assert analysis.summary["slowdown"] == pytest.approx(1.3, abs=0.05)
-    assert "extra time goes to backward" in analysis.findings[0]
+    extra = assert_finding(analysis, "straggler", at=0, rank=2).numbers["extra_seconds"]
+    assert list(extra) == ["backward", "forward"]
     factor = np.exp(analysis.regressions["work"].params["C(rank)[T.2]"])
     assert factor == pytest.approx(analysis.summary["ranks"][2]["factor"], abs=0.03)
 
@@ -61,7 +67,7 @@ def test_the_bundled_job_says_what_the_slow_rank_did():
 def test_a_plain_report_says_who_waits_for_whom():
     analysis = au.analyse(au.load("slow-rank"))
     assert analysis.summary["job"]["stragglers"] == [2]
-    assert "100% is for rank 2" in " ".join(analysis.findings)
+    assert_finding(analysis, "waiting", waited_for={2: pytest.approx(1)})
 
 
 def test_clocks_may_differ(write, tmp_path):
@@ -101,9 +107,10 @@ def test_the_real_heavy_stage():
 
 
 def test_one_step_cannot_tell():
-    found = summary(shared("corpus/traces/dlrm_8_ranks"))
+    analysis = analyse(shared("corpus/traces/dlrm_8_ranks"))
+    found = analysis.summary
     assert (found["stragglers"], found["slowdown"]) == ([], None)
-    assert found["findings"][0].startswith("These data cannot tell")
+    assert keys(analysis)[0] == "cannot_tell"
 
 
 @given(st.integers(0, 7), st.floats(1.2, 3), st.integers(0, 1000))
@@ -114,9 +121,9 @@ def test_any_slow_rank_is_named_with_its_slowdown(slow, factor, seed):
 
 
 def test_uneven_batches_are_no_slow_worker():
-    found = summary(timers(lambda rank, step: 1.5 if rank == step % 8 else 1))
-    assert found["stragglers"] == []
-    assert "moves from rank to rank" in found["findings"][0]
+    analysis = analyse(timers(lambda rank, step: 1.5 if rank == step % 8 else 1))
+    assert analysis.summary["stragglers"] == []
+    assert keys(analysis)[0] == "moving_delay"
 
 
 def test_one_pause_is_no_slow_worker():
@@ -146,4 +153,4 @@ def test_timers_in_a_file_with_a_bad_row(write, suffix):
 
 
 def test_the_seeds_floor_is_explained():
-    assert "cost of calling wait()" in " ".join(au.analyse(au.load("ring-waits")).findings)
+    assert_finding(analyse("ring-waits"), "wait_floor", typical_seconds=2e-5)

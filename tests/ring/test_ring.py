@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import shared
+from samples import assert_finding, keys, shared
 
 import analysis_utils as au
 from analysis_utils.files.sources import Source
@@ -26,7 +26,8 @@ def parse(text, name="waits.json"):
 
 @pytest.mark.parametrize("run", ["ring-waits", "seeds/ring-waits.txt"])
 def test_the_seed(run):
-    found = au.analyse(au.load(shared(run) if "/" in run else run)).summary
+    analysis = au.analyse(au.load(shared(run) if "/" in run else run))
+    found = analysis.summary
     assert found["spikes"] == [
         {"rank": 0, "phase": "bwd", "buffer": "dkv", "step": 128, "seconds": 0.00021},
         {"rank": 0, "phase": "bwd", "buffer": "dkv", "step": 96, "seconds": 0.0001},
@@ -35,7 +36,7 @@ def test_the_seed(run):
     assert (found["resolution_seconds"], found["typical_seconds"]) == (1e-5, 2e-5)
     assert found["spike_share"] == pytest.approx(310 / 2270)
     assert found["missing"]["steps"][0]["steps"] == list(range(94))
-    assert "cannot name a straggler" in found["findings"][1]
+    assert keys(analysis)[:2] == ["spikes", "cannot_tell"]
 
 
 @given(
@@ -47,11 +48,13 @@ def test_the_seed(run):
     st.integers(0, 4),
 )
 def test_any_profile_is_read_back(waits, unit, indent, width):
-    keys = {
+    entries = {
         f"rank_{r}_my_fwd_wait_time_k_v_step_{s:0{width}}({unit[0]})": v
         for (r, s), v in waits.items()
     }
-    table, notes, context = parse(json.dumps({"host": "a:b"} | keys | {"total": 5}, indent=indent))
+    table, notes, context = parse(
+        json.dumps({"host": "a:b"} | entries | {"total": 5}, indent=indent)
+    )
     assert list(zip(table["rank"], table.step, strict=True)) == list(waits)
     assert table.seconds.tolist() == pytest.approx([value * unit[1] for value in waits.values()])
     assert (set(table.phase), set(table.buffer)) == ({"my_fwd"}, {"k_v"})
@@ -75,10 +78,10 @@ def test_an_unknown_unit_is_refused():
 def test_a_folder_with_a_file_for_each_rank(write, tmp_path):
     table = simulate(8, 32, slow_ranks={5: 1e-3}).table
     for rank, own in table[table["rank"] != 1].groupby("rank"):
-        keys = {
+        entries = {
             f"fwd_wait_time_kv_step_{row.step}(ms)": row.seconds * 1e3 for row in own.itertuples()
         }
-        write(json.dumps(keys), f"profile/rank{rank}.json")
+        write(json.dumps(entries), f"profile/rank{rank}.json")
     found = au.analyse(au.load(tmp_path / "profile")).summary
     assert (found["stragglers"], found["missing"]["ranks"]) == ([5], [1])
 
@@ -109,7 +112,9 @@ def test_slow_links_between_nodes(direction):
     senders = range(3 if direction > 0 else 0, 32, 4)
     run = simulate(32, 32, slow_links=dict.fromkeys(senders, 1.5e-3), direction=direction)
     assert origins(run) == {("slow_link", sender) for sender in senders}
-    assert "all cross a node boundary" in au.analyse(run, ranks_per_node=4).findings[0]
+    for per_node, between in [(4, True), (8, False)]:
+        analysis = au.analyse(run, ranks_per_node=per_node)
+        assert_finding(analysis, "slow_link", at=0, links=8, between_nodes=between)
 
 
 def test_the_regression_separates_step_rank_and_boundary():
