@@ -11,7 +11,7 @@ override RUN := $(value RUN)
 override OUT := $(value OUT)
 export RUN OUT
 
-.PHONY: report data test lint lab notebooks profiles benchmarks fuzz constraints
+.PHONY: report data test test-quick lint lab notebooks profiles benchmarks fuzz constraints
 
 report: .venv/.package
 	$(BIN)/analysis-utils report -o "$$OUT" -- "$$RUN"
@@ -24,8 +24,13 @@ data: .venv/.package
 	done
 
 # nbval needs all cells of a notebook on one worker. The workers fill the cores, so BLAS must not.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+
 test: .venv/.extra-test
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+	$(PYTEST)
+
+test-quick: .venv/.extra-test
+	$(PYTEST) -m "not slow"
 
 lint: .venv/.extra-lint
 	$(BIN)/ruff check .

@@ -41,7 +41,11 @@ def page():
         browser.close()
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.suffix == ".ipynb" or "page" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.slow)
     if not find_spec("torch"):
         for item in items:
             if item.path.name == "pad_model.ipynb":

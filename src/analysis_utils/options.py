@@ -124,7 +124,10 @@ def checked(given: Mapping[str, Any], options: Sequence[Option]) -> dict[str, An
 def check_kind(kind: str, chosen: Mapping[str, Any]) -> None:
     """An option that this kind has no use for is refused, not ignored."""
     if useless := sorted(name for name in chosen if kind not in OPTIONS[name].kinds):
-        raise InputError(f"A {kind} run has no option {listing(useless, 'or')}.")
+        kinds = listing(OPTIONS[useless[0]].kinds, "or")
+        raise InputError(
+            f"A {kind} run has no option {listing(useless, 'or')}. {useless[0]} is for {kinds} runs."
+        )
 
 
 def takes(options: Sequence[Option]) -> Callable[[Function], Function]:

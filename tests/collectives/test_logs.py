@@ -239,7 +239,7 @@ def test_a_line_that_cannot_be_read_is_noted_and_blames_no_silent_rank(write):
     garbled = "[E102 03:04:05.1 ProcessGroupNCCL.cpp:616] failure detected by watchdog, new words\n"
     analysis = au.analyse(au.load(write(others + garbled)))
     assert analysis.suspect_ranks == [] and "line 7" in analysis.run.notes[0]
-    assert_finding(analysis, "silent_ranks", lines=1)
+    assert_finding(analysis, "unread_lines", lines=1)
 
 
 def debug_lines(sizes, counts=True, created=False):

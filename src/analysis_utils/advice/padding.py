@@ -281,10 +281,11 @@ def _findings(
 
 def _padded(model: CapturedModel, plan: Plan, paths: list[str], is_timed: bool) -> Finding:
     gain, changes = plan.gains.loc[paths].sum(), plan.changes(paths[0])
-    saved = f"is predicted to save {model.whole.share(gain.saving)}"
     if is_timed:
         share = percent(gain.saving / gain.seconds)
         saved = f"was timed to save {duration(gain.saving)} ({share} of the time of those layers)"
+    else:
+        saved = f"is predicted to save {model.whole.share(gain.saving)}"
     for_good = listing(
         f"{model.keys.get(size) or f'{size:,}'} to {instead:,}" for size, instead in changes.items()
     )

@@ -92,7 +92,7 @@ def _limits_of_the_log(job: Job) -> list[Finding]:
     if unreadable := job.log.get("unreadable"):
         title = f"{count(unreadable, 'line')} of the watchdog could not be read"
         detail = "The verdict rests on the other lines, and blames no rank for being silent."
-        findings.insert(0, Finding("silent_ranks", title, detail, {"lines": unreadable}))
+        findings.insert(0, Finding("unread_lines", title, detail, {"lines": unreadable}))
     if not job.has_ranks:
         detail = "Its numbers count within a process group, and are not the ranks of the job."
         findings.append(

@@ -124,15 +124,15 @@ class TraceComparison(TraceDifferences, Analysis):
 
     def _matmuls(self) -> Finding:
         total = self.total
-        title = "The matmuls take the same time, within noise"
+        key, title = "matmuls_unchanged", "The matmuls take the same time, within noise"
         if total["low"] > 0 or total["high"] < 0:
+            key = "matmuls_changed"
             title = f"The matmuls take {_difference(total['before'], total['after'])}"
         low, high = (1 + total[end] for end in ("low", "high"))
         detail = (
             f"They went from {duration(total['before'])} to {duration(total['after'])}: "
             f"{1 + total['change']:.2f} times the speed (95% interval {low:.2f} to {high:.2f})."
         )
-        key = "matmuls_changed" if total["low"] > 0 or total["high"] < 0 else "matmuls_unchanged"
         return Finding(key, title, detail, total)
 
     def _changed_sizes(self) -> list[Finding]:

@@ -83,11 +83,12 @@ def correlated(results: LatencyResults) -> Finding | None:
         "Requests in a row take similar times, as in a queue, under drift or in a sorted file. "
         f"So the intervals count {listing(worth, limit=4)}."
     )
-    title = "The requests are not independent, and the intervals allow for that"
+    key, title = "correlated", "The requests are not independent, and the intervals allow for that"
     if tied.independent.min() < _FEW_INDEPENDENT:
+        key = "too_few_independent"
         title = "Too few independent requests remain for a narrow interval"
     return Finding(
-        "too_few_independent" if tied.independent.min() < _FEW_INDEPENDENT else "correlated",
+        key,
         title,
         detail,
         {"independent": tied.set_index("name").independent.to_dict()},
@@ -160,15 +161,15 @@ def where(results: LatencyResults) -> Finding | None:
     gap = phases.loc[widest.slower] - phases.loc[widest.faster]
     medians = results.groups.set_index("name").median_seconds
     whole, phase = medians[widest.slower] - medians[widest.faster], _phase_name(gap.idxmax())
-    title = f"No one phase holds the gap; {phase} holds most"
+    key, title = "gap_spread", f"No one phase holds the gap; {phase} holds most"
     if gap.max() > 0.6 * whole:
-        title = f"The gap lies in {phase}"
+        key, title = "gap_phase", f"The gap lies in {phase}"
     detail = (
         f"Its median is {duration(gap.max())} longer for {widest.slower} than for "
         f"{widest.faster}, against {duration(whole)} for the whole request."
     )
     numbers = {"phase": gap.idxmax(), "phase_seconds": gap.max(), "request_seconds": whole}
-    return Finding("gap_phase" if gap.max() > 0.6 * whole else "gap_spread", title, detail, numbers)
+    return Finding(key, title, detail, numbers)
 
 
 def _first_token_or_decoding(results: LatencyResults, pairs: pd.DataFrame) -> Finding | None:
@@ -182,8 +183,9 @@ def _first_token_or_decoding(results: LatencyResults, pairs: pd.DataFrame) -> Fi
     phase, gap = (
         ("decoding", decoding) if decoding > first else ("the wait for the first token", first)
     )
-    title = f"The gap lies in {phase}"
+    key, title = "gap_phase", f"The gap lies in {phase}"
     if gap <= 0.6 * (first + decoding):
+        key = "gap_spread"
         title = "The gap lies both in the wait for the first token and in decoding"
     detail = (
         f"{widest.slower} takes {duration(slow.first_token_seconds)} to the first token and "
@@ -191,9 +193,7 @@ def _first_token_or_decoding(results: LatencyResults, pairs: pd.DataFrame) -> Fi
         f"{duration(fast.first_token_seconds)} and {duration(fast.seconds_per_token)}."
     )
     numbers = {"phase": phase, "phase_seconds": gap, "request_seconds": first + decoding}
-    return Finding(
-        "gap_phase" if gap > 0.6 * (first + decoding) else "gap_spread", title, detail, numbers
-    )
+    return Finding(key, title, detail, numbers)
 
 
 def _phase_name(column: str) -> str:

@@ -105,20 +105,14 @@ def _links(links: list[Origin], ranks_per_node: int) -> Finding:
     detail = "The sending rank waits like the others, so it is not slow itself."
     if all(origin.sender is None for origin in links):
         detail = "The wait does not travel on, as a slow rank's delay would."
-    if all(
-        o.sender is not None and o.sender // ranks_per_node != o.receiver // ranks_per_node
-        for o in links
-    ):
+    between_nodes = all(
+        link.sender is not None and link.sender // ranks_per_node != link.receiver // ranks_per_node
+        for link in links
+    )
+    if between_nodes:
         cross = "it crosses" if is_one else "all cross"
         detail += f" At {ranks_per_node} ranks a node, {cross} a node boundary."
-    numbers = {
-        "links": len(names),
-        "seconds": links[0].seconds,
-        "between_nodes": all(
-            o.sender is not None and o.sender // ranks_per_node != o.receiver // ranks_per_node
-            for o in links
-        ),
-    }
+    numbers = {"links": len(names), "seconds": links[0].seconds, "between_nodes": between_nodes}
     return Finding("slow_link", title, detail, numbers)
 
 

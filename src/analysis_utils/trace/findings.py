@@ -150,12 +150,12 @@ def _fine(job: TraceResults) -> Finding:
             f"That judges {percent(share)} of the time in matmuls, and "
             f"{percent(job.matmul_seconds / job.gpu_seconds)} of all GPU time."
         )
-    title = "Your matmuls are fine"
+    key, title = "matmuls_fine", "Your matmuls are fine"
     if share < 1 - settings.MATERIAL:
-        title = "The matmuls that could be judged are fine"
+        key, title = "judged_matmuls_fine", "The matmuls that could be judged are fine"
     detail = "No shape was found that padding would speed up"
     return Finding(
-        "judged_matmuls_fine" if share < 1 - settings.MATERIAL else "matmuls_fine",
+        key,
         title,
         f"{detail}. {scope}",
         {"shapes": len(job.shapes), "share": share},
@@ -166,10 +166,12 @@ def _unread(job: TraceResults) -> list[Finding]:
     unread, seconds = job.unread, job.unread.seconds.sum()
     if unread.empty or (job.is_measured and seconds < settings.NOTABLE_TIME * job.matmul_seconds):
         return []
-    title = f"{count(unread.calls.sum(), 'call')} that multiply matrices could not be judged"
+    title = f"{count(unread.calls.sum(), 'call')} with a matrix product could not be judged"
     names = listing(map(shorten, unread.op), limit=4)
-    takes = f" They take {whole_of(job).share(seconds)}." if seconds else ""
-    return [Finding("unread_calls", title, f"They are {names}.{takes}", {"seconds": seconds})]
+    takes = f" That is {whole_of(job).share(seconds)}." if seconds else ""
+    return [
+        Finding("unread_calls", title, f"The trace names {names}.{takes}", {"seconds": seconds})
+    ]
 
 
 def _no_shapes(job: TraceResults) -> Finding:

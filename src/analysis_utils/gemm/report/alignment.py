@@ -54,13 +54,13 @@ def _enough(fit: Fit, effects: pd.DataFrame) -> str:
     return f"a multiple of {level}" + (f" ({level * width:g} bytes)" if width else "")
 
 
-def _remainder(effects: pd.DataFrame) -> tuple[str, int] | None:
+def _remainder(effects: pd.DataFrame) -> tuple[float, int] | None:
     """What is still lost at the sufficient alignment or above, and the class that is rid of it."""
     left = effects[effects.material & (effects.alignment >= sufficient_alignment(effects))]
     if left.empty:
         return None
     better = (a for a in [*effects.alignment, *effects.reference] if a > left.alignment.max())
-    return percent(-left.effect.min()), min(better)
+    return -left.effect.min(), min(better)
 
 
 def findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
@@ -92,12 +92,15 @@ def _from_regression(fit: Fit, effects: pd.DataFrame) -> Finding:
         f"Against a multiple of {worst.reference}, the loss (with its 95% interval) is "
         f"{listing(losses)}. Most of it is gone at {_enough(fit, effects)}"
     )
-    left = _remainder(effects)
-    detail += f", but up to {left[0]} remains until a multiple of {left[1]}." if left else "."
+    remaining, until = _remainder(effects) or (float("nan"), None)
+    if until:
+        detail += f", but up to {percent(remaining)} remains until a multiple of {until}"
+    detail += "."
     if is_joint:
         detail += f" As {name} change together here, their effects cannot be separated."
     layout = fit.series.contiguous[worst.series]
-    if layout and not set(worst.dimensions) & set(layout):
+    contradicts_layout = bool(layout) and not set(worst.dimensions) & set(layout)
+    if contradicts_layout:
         detail += (
             f" The stated layout has {name} not contiguous in memory, so either the library picks "
             "its kernel by that size, or the layout is another."
@@ -107,11 +110,9 @@ def _from_regression(fit: Fit, effects: pd.DataFrame) -> Finding:
         "dimensions": worst.dimensions,
         "sufficient": sufficient_alignment(effects),
         "element_bytes": element_bytes(fit.series["dtype"][worst.series]),
-        "remaining_loss": -effects.effect[
-            effects.material & (effects.alignment >= sufficient_alignment(effects))
-        ].min(),
-        "remains_until": left[1] if left else None,
-        "contradicts_layout": bool(layout) and not set(worst.dimensions) & set(layout),
+        "remaining_loss": remaining,
+        "remains_until": until,
+        "contradicts_layout": contradicts_layout,
     }
     return Finding("misalignment", title, detail, numbers)
 
