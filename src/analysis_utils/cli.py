@@ -58,7 +58,8 @@ def _export(notebook: Path, parameters: dict[str, Any], inputs: list[Path], outp
 
     check_output(output, [*inputs, notebook])
     check_rereadable(inputs)
-    export(notebook, parameters, output)
+    for note in export(notebook, parameters, output):
+        _say(f"Note: {note}")
     click.echo(f"Wrote {output}", err=True)
 
 

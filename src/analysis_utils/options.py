@@ -125,9 +125,8 @@ def check_kind(kind: str, chosen: Mapping[str, Any]) -> None:
     """An option that this kind has no use for is refused, not ignored."""
     if useless := sorted(name for name in chosen if kind not in OPTIONS[name].kinds):
         kinds = listing(OPTIONS[useless[0]].kinds, "or")
-        raise InputError(
-            f"A {kind} run has no option {listing(useless, 'or')}. {useless[0]} is for {kinds} runs."
-        )
+        lacks = f"A {kind} run has no option {listing(useless, 'or')}."
+        raise InputError(f"{lacks} {useless[0]} is for {kinds} runs.")
 
 
 def takes(options: Sequence[Option]) -> Callable[[Function], Function]:

@@ -1,8 +1,9 @@
 """The ways in which people call `advise`, and what they see."""
 
+import pandas as pd
 import pytest
 from IPython.core.formatters import DisplayFormatter
-from samples import shared
+from samples import assert_finding, shared
 
 import analysis_utils as au
 from analysis_utils.report.analysis import Analysis
@@ -38,3 +39,15 @@ def test_a_config_that_wraps_its_language_model_is_built(torch):
     pytest.importorskip("transformers")
     advice = au.advise(gpu="h100", config=shared("corpus/configs/Qwen--Qwen3.5-27B.json"))
     assert 25e9 < advice.summary["parameters"] < 28e9
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_operations_that_timed_a_shape_the_slowest_counts(order):
+    rows = pd.DataFrame(
+        {"op": op, "m": 4096, "n": 4096, "k": k, "tflops": 200 * (1 - loss * (k % 8 > 0))}
+        for op, loss in [("flat", 0), ("qkv", 0.3)][::order]
+        for k in range(1024, 1153)
+    )
+    advice = au.advise(au.load(rows), (4096, 4096, 1101))
+    assert advice.candidates[0]["speedup"] == pytest.approx(1 / 0.7, rel=0.02)
+    assert_finding(advice, "operations", operations=["qkv"])

@@ -1,18 +1,25 @@
 """A researcher's own notebook: what its page shows, by the command and by nbconvert."""
 
+import html
 import re
 import subprocess
 import sys
 
 import nbformat
+import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from click.testing import CliRunner
+from IPython.core.formatters import DisplayFormatter
+from IPython.display import JSON, Javascript, Latex, Markdown
 from nbconvert import get_exporter
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
-from samples import ROOT, small_log
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output, new_raw_cell
+from samples import ROOT, analysed, small_log
 
 import analysis_utils as au
 from analysis_utils.cli import main
+from analysis_utils.gemm.tables import every_shape
+from analysis_utils.report.exporter import page_of
 
 REQUESTS = "gpu,latency_ms\n" + "<b>a</b>,10\n" * 8
 
@@ -128,3 +135,90 @@ def test_one_list_of_prices_serves_runs_on_different_gpus(write, tmp_path):
     outcomes = au.batch(runs, tmp_path / "out", price="a100=4,h100=8")
     assert set(outcomes.status) == {"written"} and outcomes.unused.tolist() == ["", "price"]
     assert "1.00" in outcomes.report[0].read_text(encoding="utf-8").partition("thousand")[2][:200]
+
+
+def shown_by(value):
+    data, metadata = DisplayFormatter().format(value)
+    return new_output("execute_result", data, metadata=metadata, execution_count=1)
+
+
+def test_a_name_stays_text_in_tables_that_escape_nothing():
+    names = ["gemm<half,128>", "y<style>h1{color:red}</style><!--", "<script>a&b</td>"]
+    rows = pd.DataFrame({"op": names * 4, "tflops": range(12)})
+    fit = smf.ols("tflops ~ C(op) - 1", rows).fit()
+    styled = rows.style, rows.style.format(escape="html"), rows.groupby("op").mean().style
+    for value in (*styled, fit.summary(), fit.summary2(), fit.summary().tables[1]):
+        text = " ".join(text_of(ran(shown_by(value)), "end"))
+        assert all(html.escape(name) in text for name in names)
+        assert text.endswith("end") and "interactive" not in text
+
+
+@pytest.mark.parametrize(
+    ("code", "value", "is_shown"),
+    [
+        ("plt.plot(x)\nx.describe()", "count 8.0", True),
+        ("plt.plot(x)\nlow, high", "(0.5, 1.5)", True),
+        ("plt.plot(x)\nplt.ylim(0.5, 1.5)", "(0.5, 1.5)", False),
+        (
+            "plt.hist(x)",
+            "(array([1.]), array([0., 1.]), <BarContainer object of 1 artists>)",
+            False,
+        ),
+        ("plt.boxplot(x)", "{'whiskers': [<matplotlib.lines.Line2D at 0x7f>]}", False),
+    ],
+)
+def test_only_a_plots_leftovers_are_dropped_beside_it(code, value, is_shown):
+    cell = ran(new_output("display_data", {"image/png": "AAAA"}), result(value))
+    cell.source = code
+    assert text_of(cell) == (value.split() if is_shown else [])
+
+
+def test_no_kind_of_output_or_cell_vanishes():
+    assert text_of(ran(shown_by(Latex("$a^2$"))), new_raw_cell("<raw>")) == ["$a^2$", "&lt;raw&gt;"]
+    assert "7" in text_of(ran(shown_by(JSON({"answer": 7}))))
+    assert "interactive" in text_of(ran(shown_by(Javascript("1"))))
+
+
+def test_the_author_is_told_of_prose_that_is_left_out(mine, write, tmp_path):
+    kept = new_markdown_cell("kept", metadata={"tags": ["keep"]})
+    assert text_of(kept, ran(), "## Conclusions\nMine.", ran()) == ["kept", "Conclusions", "Mine."]
+    notebook = mine(new_markdown_cell("My thought."), new_code_cell("x = 1"))
+    done = cli("report", write(REQUESTS), "--notebook", notebook, "-o", tmp_path / "a.html")
+    assert re.findall("Note: (.*) is left out", done.stderr) == ["'My thought.'"]
+
+
+def test_an_image_is_embedded_or_named(write, tmp_path):
+    write(b"pixels", "mine/my größe.png")
+    links = "![](my%20größe.png) ![](<my größe.png>) <img width=9 src='my größe.png'>"
+    cells = [new_markdown_cell(f"{links} ![](attachment:a.png) ![](gone.png)")]
+    cells[0].attachments = {"a.png": {"image/png": "cGl4ZWxz"}}
+    cells.append(ran(shown_by(Markdown("![](<my größe.png>)"))))
+    original = {"papermill": {"input_path": str(tmp_path / "mine" / "report.ipynb")}}
+    page = page_of(new_notebook(cells=cells, metadata=original), tmp_path / "out" / "out.ipynb")
+    assert page.count('src="data:image/png;base64,cGl4ZWxz"') == 4
+    assert re.findall("The image (.*?) is not in", page) == ["gone.png", "my größe.png"]
+
+
+def test_a_batch_notices_a_changed_image_and_spares_a_strangers_page(mine, write, tmp_path):
+    run, notebook = write(REQUESTS, "requests.csv"), mine(new_markdown_cell("![](my%20logo.png)"))
+    for content in (b"old", b"newer"):
+        write(content, "my logo.png")
+        assert au.batch([run], tmp_path / "out", notebook=notebook).status[0] == "written"
+    for name in ("index.html", "requests.csv.html"):
+        own = write("<h1>My site</h1>", f"site_{name}/{name}")
+        with pytest.raises(au.InputError, match="is no report"):
+            au.batch([run], own.parent)
+        assert list(own.parent.iterdir()) == [own] and own.read_text() == "<h1>My site</h1>"
+
+
+def test_a_column_can_be_added_to_the_lookup():
+    shapes = every_shape(analysed("h200-vocabulary"))
+    shapes["owner"], shapes[2] = "<me>", 0.5
+    assert "&lt;me&gt;" in shapes.html() and "<me> | 0.5" in repr(shapes)
+
+
+def test_a_few_shapes_get_no_all_clear():
+    few = pd.DataFrame({"m": [512, 4096], "n": [2048, 1024], "k": [8192, 768], "tflops": 180.0})
+    analysis = au.analyse(au.load(few))
+    assert "cannot tell" in analysis.change.html()
+    assert set(every_shape(analysis).cause) == {"too few shapes to tell"}

@@ -158,7 +158,11 @@ def advise(
         file = Path(redact(str(Path(config).absolute())))
         is_usual = file.name == "config.json"  # then its folder names the model
         subject += f" ({Path(*file.parts[-2:]) if is_usual else file.name})"
-    advice.run = replace(advice.run, name=redact(f"{subject}, from {prices.name}"))
+    asked = _given(shape=shape, training=training or None) | setup
+    asked |= sizes | workload | _given(tensor_parallel=tensor_parallel)
+    files = run.files if isinstance(run, Run) else {}
+    name = redact(f"{subject}, from {prices.name}")
+    advice.run, advice.options = replace(advice.run, name=name, files=files), asked
     advice.provenance = provenance
     return advice
 

@@ -14,7 +14,7 @@ from analysis_utils.report.analysis import Analysis
 from analysis_utils.report.blocks import Findings, Heading, show
 from analysis_utils.report.tables import Table, table
 from analysis_utils.runs import Finding, Run
-from analysis_utils.wording import printable, sentences
+from analysis_utils.wording import listing, printable, sentences
 
 if TYPE_CHECKING:
     from analysis_utils.report.style import ReportFigure
@@ -107,7 +107,12 @@ def gain_sentence(candidate: dict[str, Any]) -> str:
 def source_of_times(prices: Prices, priced: pd.DataFrame) -> list[Finding]:
     """What a reader must know about these times."""
     if not isinstance(prices, ProfilePrices):
-        return [Finding("noisy_run", "This run is noisy", text) for text in prices.caveats(priced)]
+        found = [Finding("noisy_run", "This run is noisy", text) for text in prices.caveats(priced)]
+        if names := prices.operations(priced):
+            title = f"The times are those of {listing(names, limit=4)}"
+            detail = "The run has several operations, and another may gain more or less."
+            found.append(Finding("operations", title, detail, {"operations": names}))
+        return found
     in_type = f" in {prices.dtype}" if prices.dtype else ""
     detail = sentences(*prices.caveats(priced), _UNSEEN)
     numbers = {"profile": prices.profile.name, "dtype": prices.dtype}

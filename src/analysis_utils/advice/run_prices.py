@@ -1,6 +1,6 @@
 """Times from a run, with a strict account of what it covers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from analysis_utils.gemm import settings
 from analysis_utils.gemm.model import proofs
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.model.prediction import locate, predict
-from analysis_utils.gemm.shapes import DIMENSIONS, SIZES
+from analysis_utils.gemm.shapes import DIMENSIONS, SETUP, SIZES
 from analysis_utils.gemm.sizing import remedies
 from analysis_utils.gemm.sizing.prices import Prices
 from analysis_utils.wording import percent
@@ -68,6 +68,23 @@ class RunPrices(Prices):
             "position": query.nearest.where(is_fitted, -1),
         }
         return pd.DataFrame(found).set_axis(index)
+
+    def for_shape(self, shape: list[int]) -> Prices:
+        """Of several operations that timed the same sizes, the slowest: it has most to gain."""
+        asked = pd.DataFrame([shape], columns=SIZES).assign(**self.setup)
+        shapes, series = self.fit.shapes, self.fit.series
+        near = shapes.iloc[locate(self.fit, asked).nearest[0]]
+        in_setup = series.index[(series[SETUP] == series.loc[near.series, SETUP]).all(axis=1)]
+        alike = shapes[(shapes[SIZES] == near[SIZES]).all(axis=1) & shapes.series.isin(in_setup)]
+        if alike.series.nunique() < 2:
+            return self
+        slowest = alike.series[alike.seconds.idxmax()]
+        return replace(self, setup=self.setup | {"op": series.op[slowest]})
+
+    def operations(self, priced: pd.DataFrame) -> list[str]:
+        names = self.fit.series.op
+        used = priced.series[priced.covered] if "series" in priced else []
+        return list(names[used].unique()) if names.nunique() > 1 else []
 
     def caveats(self, priced: pd.DataFrame) -> list[str]:
         if (noise := self.fit.noise.sigma or 0) < settings.NOISY:

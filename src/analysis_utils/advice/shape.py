@@ -42,6 +42,7 @@ def advise_shape(
     prices: Prices, shape: str | Sequence[int], contiguous: str | None = None
 ) -> Advice:
     asked, contiguous = _parse(shape), checked_layout(contiguous)
+    prices = prices.for_shape([1, *asked][-4:])
     priced, batch_note = _priced(prices, asked, contiguous)
     asked = priced[SIZES].iloc[0].tolist()
     call: Any = next(priced.itertuples())

@@ -77,13 +77,23 @@ def plan(runs: Iterable[str | os.PathLike[str]], folder: Path) -> list[Job]:
     return [Job(run, folder / f"{names[place]}.html") for place, run in places.items()]
 
 
-def _fingerprint(
-    run: str, files: list[Path], options: dict[str, Any], notebook: Path | None
-) -> str:
-    files = [*files, notebook] if notebook else files
+def _fingerprint(run: str, files: list[Path], options: dict[str, Any]) -> str:
     check_rereadable(files)
     checksums = {file: Source(file).sha256 for file in files}
     return fingerprints.of_run(checksums, {"name": name_of(run), **options})
+
+
+def _state_of(notebook: Path | None) -> list[Any]:
+    """It changes with a user's notebook, and with the images and data that this names."""
+    from analysis_utils.report.export import files_named_in
+
+    if not notebook:
+        return []
+    check_rereadable([notebook])
+    named = [
+        (path, path.stat().st_mtime_ns, path.stat().st_size) for path in files_named_in(notebook)
+    ]
+    return [Source(notebook).sha256, *named]
 
 
 def stamp_of(report: Path) -> dict[str, str]:
@@ -211,6 +221,8 @@ def batch(
 def _to_do(
     planned: list[Job], folder: Path, options: dict[str, Any], notebook: Path | None
 ) -> list[Task]:
+    from analysis_utils.report.exporter import is_a_page_of_ours
+
     if not planned:
         raise InputError("A batch needs at least one run.")
     inputs: dict[str, list[Path]] = {}
@@ -222,12 +234,15 @@ def _to_do(
     every_input = {file.resolve() for files in inputs.values() for file in files}
     for output in (folder / INDEX, *(job.report for job in planned)):
         check_output(output, every_input & {output.resolve()})
+        # The user chose only the folder, and may not have thought of a file with this name.
+        if output.is_file() and output.stat().st_size and not is_a_page_of_ours(output):
+            raise InputError(f"{output}: is no report, and is never replaced. Use another folder.")
 
-    tasks = []
+    tasks, state = [], _state_of(notebook)
     for job in planned:
         try:
             files = inputs.get(job.run) or find_files(job.run)
-            fingerprint = _fingerprint(job.run, files, options, notebook)
+            fingerprint = _fingerprint(job.run, files, options | {"notebook": state})
             if (stamp := stamp_of(job.report)).get("fingerprint") == fingerprint:
                 job.finish("up to date", stamp)
             else:

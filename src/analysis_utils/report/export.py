@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+import os
+import re
 import sys
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from analysis_utils.errors import InputError
 from analysis_utils.files.outputs import write_text
@@ -18,12 +21,16 @@ from analysis_utils.wording import listing, shorten
 if TYPE_CHECKING:
     from nbformat import NotebookNode
 
+_NAMES = [r'"([^"\n]+)"', r"'([^'\n]+)'", r"\]\(<([^>\n]+)>", r"\]\(([^)\s]+)"]
 
-def export(notebook: Path, parameters: dict[str, Any], output: Path) -> None:
+
+def export(notebook: Path, parameters: dict[str, Any], output: Path) -> list[str]:
+    """Returns notes for the notebook's author."""
     executed = execute(notebook, parameters)
-    from analysis_utils.report.exporter import page_of
+    from analysis_utils.report.exporter import notes_on, page_of
 
     write_text(output, page_of(executed, notebook))
+    return notes_on(executed)
 
 
 def execute(notebook: Path, parameters: dict[str, Any], progress: bool = True) -> NotebookNode:
@@ -101,3 +108,12 @@ def top_finding(notebook: NotebookNode) -> str:
     outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
     answers = (output.get("metadata", {}).get(ANSWER) for output in outputs)
     return next((answer["finding"] for answer in answers if answer), "")
+
+
+def files_named_in(path: Path) -> list[Path]:
+    """The files that a notebook names in quotes or links, and the modules that it imports."""
+    text = "\n".join(cell.source for cell in read_notebook(path).cells)
+    names = [unquote(name) for pattern in _NAMES for name in re.findall(pattern, text)]
+    names += [f"{name}.py" for name in re.findall(r"(?m)^\s*(?:from|import) (\w+)", text)]
+    places = {folder / name for folder in (path.parent, Path.cwd()) for name in names}
+    return sorted(place for place in places if os.path.isfile(place))  # noqa: PTH113 (never raises)

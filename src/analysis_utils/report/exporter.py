@@ -8,27 +8,28 @@ import base64
 import hashlib
 import json
 import re
-from collections.abc import Iterator
-from html import escape, unescape
+from functools import cache
+from html import unescape
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from nbconvert.exporters import Exporter
-from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
 from analysis_utils import markup
+from analysis_utils.files.paths import NOTEBOOKS
+from analysis_utils.report import outputs, prose
 from analysis_utils.wording import shorten
 
 _FOLDER = Path(__file__).parent
 _NOT_FOR_READERS = {"editor", "remove-cell", "remove_cell", "papermill-error-cell-tag"}
 _HEADING = re.compile(r"(#{1,6}) [^\n]*")
-_RAW_REPR = re.compile(r"[\[(]*(?:<[\w.]|Text\(|array\(\[+<)")
-"""How the text of an object begins that has no way to show itself, such as a plot's axes."""
-_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
-_INTERACTIVE = "An interactive output stands here. It works only in the notebook."
+_TEXT = 7
+"""The level of anything but a heading, which has 1 to 6."""
+_MARK = """content="default-src 'none'; img-src data:; style-src 'unsafe-inline'"""
+"""Every release has written this at the top of its pages."""
 
 
 class ReportExporter(Exporter):
@@ -43,12 +44,18 @@ class ReportExporter(Exporter):
     ) -> tuple[Any, Any]:
         notebook, resources = super().from_notebook_node(nb, resources, **settings)
         about = resources["metadata"]
+        for note in notes_on(notebook):
+            self.log.warning(note)
         return page_of(notebook, Path(about.get("path") or ".", about["name"])), resources
 
 
 def page_of(notebook: NotebookNode, path: Path, stamp: dict[str, Any] | None = None) -> str:
     """`path` is where the notebook lies. `stamp` is data for a later batch to find."""
-    body = "\n".join([*_warnings(notebook), *_shown(notebook, path.parent)])
+    # papermill's copy may lie in another folder than the notebook and its images.
+    original = notebook.metadata.get("papermill", {}).get("input_path")
+    folders = [path.parent, *([Path(original).parent] if isinstance(original, str) else [])]
+    cells = (_html(cell, folders) for cell in _shown(notebook))
+    body = "\n".join([*_warnings(notebook), *cells])
     headings = re.findall(r"(?s)<h1[^>]*>(.*?)</h1>", body)
     title = unescape(re.sub(r"<[^>]*>", "", headings[0])) if headings else path.stem
     template = jinja2.Template(_text("page.html.j2"), autoescape=True)
@@ -58,9 +65,36 @@ def page_of(notebook: NotebookNode, path: Path, stamp: dict[str, Any] | None = N
 
 def page_of_parts(*parts: Any) -> str:
     """For blocks and tables, with no notebook."""
-    outputs = [new_output("display_data", {"text/html": part.html()}) for part in parts]
-    cell = new_code_cell(outputs=outputs, execution_count=1)
+    shown = [new_output("display_data", {"text/html": part.html()}) for part in parts]
+    cell = new_code_cell(outputs=shown, execution_count=1)
     return page_of(new_notebook(cells=[cell]), Path("page"))
+
+
+def is_a_page_of_ours(path: Path) -> bool:
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return _MARK in file.read(1000)
+
+
+def notes_on(notebook: NotebookNode) -> list[str]:
+    """For the author: their own prose that the page leaves out."""
+    shown = set(map(id, _shown(notebook)))
+    texts = (
+        cell.source.strip()
+        for cell in notebook.cells
+        if cell.cell_type == "markdown" and _is_for_readers(cell) and id(cell) not in shown
+    )
+    return [
+        f"{shorten(text.splitlines()[0])!r} is left out, since the cells beneath it showed "
+        'nothing. The tag "keep" keeps it.'
+        for text in texts
+        if text and text not in _bundled_prose()
+    ]
+
+
+@cache
+def _bundled_prose() -> set[str]:
+    notebooks = (json.loads(path.read_bytes()) for path in NOTEBOOKS.glob("*.ipynb"))
+    return {"".join(cell["source"]).strip() for found in notebooks for cell in found["cells"]}
 
 
 def _warnings(notebook: NotebookNode) -> list[str]:
@@ -75,91 +109,47 @@ def _warnings(notebook: NotebookNode) -> list[str]:
     return []
 
 
-def _shown(notebook: NotebookNode, folder: Path) -> list[str]:
-    """Each cell that a reader sees, as HTML.
+def _shown(notebook: NotebookNode) -> list[NotebookNode]:
+    """The cells that a reader sees.
 
     Prose introduces the code cells beneath it, up to the next prose, and goes if they all showed
     nothing. A heading in a cell of its own goes if its whole section did. So the cells are taken
     from the last to the first.
     """
-    shown: list[str] = []
+    shown = []
     has_code = has_output = False
-    next_level = 0  # that of the next thing shown: 1 to 6 for a heading, 7 for anything else
+    next_level = 0  # that of the next thing shown
     for cell in reversed(notebook.cells):
-        is_for_readers = _NOT_FOR_READERS.isdisjoint(cell.metadata.get("tags", []))
-        if cell.cell_type == "code" and (cell.source.strip() or cell.outputs):
-            outputs = list(filter(None, _outputs(cell))) if is_for_readers else []
-            shown += reversed(outputs)
-            has_code, has_output = True, has_output or bool(outputs)
-            next_level = 7 if outputs else next_level
-        elif cell.cell_type == "markdown":
-            heading = _HEADING.fullmatch(cell.source.strip())
-            level = len(heading[1]) if heading else 7
-            is_needed = has_output or not has_code
-            if heading:
+        level = _TEXT
+        if cell.cell_type == "markdown":
+            text = cell.source.strip()
+            # Prose under a heading in the same cell is a section, and introduces nothing.
+            is_needed = has_output or not has_code or bool(_HEADING.match(text))
+            if heading := _HEADING.fullmatch(text):
+                level = len(heading[1])
                 is_needed = next_level > level or level == 1
-            if is_for_readers and is_needed:
-                shown.append(_markdown(cell.source, folder, cell.get("attachments", {})))
-                next_level = level
+            is_needed = is_needed or "keep" in cell.metadata.get("tags", [])
             has_code = has_output = False
+        else:
+            is_needed = _is_for_readers(cell) and bool(_html(cell, []))
+            has_code = has_code or bool(cell.source.strip())
+            has_output = has_output or is_needed
+        if is_needed and _is_for_readers(cell):
+            shown.append(cell)
+            next_level = level
     return shown[::-1]
 
 
-def _markdown(text: str, folder: Path, attachments: Any = None) -> str:
-    """Without `attachments` it is a cell's output, which may quote a file: its tags stay text."""
-    is_prose = attachments is not None
-    renderer = IPythonRenderer(
-        escape=not is_prose,
-        allow_harmful_protocols=is_prose,  # which an embedded image counts as
-        embed_images=is_prose,
-        exclude_anchor_links=True,
-        path=str(folder),
-        attachments=attachments,
-    )
-    return f'<div class="prose">{MarkdownWithMath(renderer=renderer).render(text)}</div>'
+def _is_for_readers(cell: NotebookNode) -> bool:
+    return _NOT_FOR_READERS.isdisjoint(cell.metadata.get("tags", []))
 
 
-def _outputs(cell: NotebookNode) -> Iterator[str]:
-    """Warnings and progress bars go to standard error, and are left out."""
-    has_image = any(kind in o.get("data", {}) for o in cell.outputs for kind in _IMAGES)
-    for output in cell.outputs:
-        if output.output_type == "stream" and output.name == "stdout":
-            yield _printed(output.text)
-        elif html := _rich(output):
-            yield html
-        # The value of a plot's last line, such as (0.0, 1.0) from set_ylim, is no result.
-        elif not (has_image and output.output_type == "execute_result"):
-            text = output.get("data", {}).get("text/plain", "")
-            yield "" if _RAW_REPR.match(text) else _printed(text)
-
-
-def _rich(output: NotebookNode) -> str:
-    data = output.get("data", {})
-    for kind in _IMAGES:
-        if kind in data:
-            return _image(kind, data[kind], output.metadata.get(kind, {}))
-    if html := data.get("text/html"):
-        notice = markup.paragraph(_INTERACTIVE) if "<script" in html else ""
-        return f"<div>{html}{notice}</div>"
-    if "text/markdown" in data:
-        return _markdown(data["text/markdown"], _FOLDER)
-    is_a_program = any(kind.startswith("application/vnd.") for kind in data)
-    return markup.paragraph(_INTERACTIVE) if is_a_program else ""
-
-
-def _image(kind: str, content: str, about: dict[str, Any]) -> str:
-    if kind == "image/svg+xml":
-        content = base64.b64encode(content.encode()).decode()
-    source = ""
-    if narrow := about.get("narrow"):
-        media = "screen and (max-width: 600px)"
-        source = f'<source media="{media}" srcset="data:{kind};base64,{escape(narrow)}">'
-    alt, data = escape(about.get("alt", "")), escape(content.strip())
-    return f'<picture>{source}<img alt="{alt}" src="data:{kind};base64,{data}"></picture>'
-
-
-def _printed(text: str) -> str:
-    return f'<p class="printed">{escape(text.rstrip())}</p>' if text.strip() else ""
+def _html(cell: NotebookNode, folders: list[Path]) -> str:
+    if cell.cell_type == "markdown":
+        return prose.of_cell(cell, folders)
+    if cell.cell_type == "raw":
+        return outputs.printed(cell.source)
+    return "\n".join(filter(None, outputs.of_cell(cell)))
 
 
 def _lookup() -> dict[str, str]:

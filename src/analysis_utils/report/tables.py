@@ -62,13 +62,17 @@ class Lookup(Table):
 
     _metadata: ClassVar = [*Table._metadata, "kinds", "example"]  # noqa: SLF001 (pandas' own name)
 
+    def _kind(self, name: Any) -> str:
+        """A column that the user added has none yet."""
+        return self.kinds.get(name) or ("number" if self[name].dtype.kind == "f" else "text")
+
     def _shown(self) -> pd.DataFrame:
         first = self.head(_WITHOUT_SCRIPT)
-        shown = {n: first[n].map(_SHOWN[self.kinds[n]], na_action="ignore") for n in first}
-        return first.assign(**shown).astype(object).fillna("")
+        shown = {n: first[n].map(_SHOWN[self._kind(n)], na_action="ignore") for n in first}
+        return pd.DataFrame(shown).astype(object).fillna("")
 
     def _markup(self) -> str:
-        columns = [{"name": name, "kind": self.kinds[name]} for name in self]
+        columns = [{"name": str(name), "kind": self._kind(name)} for name in self]
         rows = self.head(MOST_ROWS).to_json(orient="values", double_precision=9)
         about = json.dumps({"columns": columns, "example": self.example})
         data = packed(f'{about[:-1]}, "rows": {rows}}}')

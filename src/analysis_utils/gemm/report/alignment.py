@@ -275,7 +275,9 @@ def _advice(fit: Fit, effects: pd.DataFrame) -> str:
     is_tied = len(moving) > 1 and first.dimensions[0] in moving
     return sentences(
         f"Make {sizes_of(first, 'and')} {_enough(fit, effects)}{within(fit, first.series)}.",
-        f"A multiple of {left[1]} avoids a further loss of up to {left[0]}." if left else "",
+        f"A multiple of {left[1]} avoids a further loss of up to {percent(left[0])}."
+        if left
+        else "",
         f"Change {listing(moving)} together: they were not measured apart." if is_tied else "",
     )
 

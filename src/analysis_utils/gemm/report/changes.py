@@ -30,6 +30,8 @@ def next_steps(results: GemmResults) -> list[str]:
             "To time the proposed sizes and what is left open on your GPU: analysis-utils measure "
             "RUN -o again.csv"
         )
+    if dips.empty and (clear := findings.no_dip(fit)).key != "no_dip":
+        return texts or [clear.detail]
     return texts or ["No size needs changing."]
 
 
@@ -73,8 +75,10 @@ def first_change(results: GemmResults) -> Change:
         gain = sentences(*gains, "" if is_ruled else _in_which(fit, series))
         is_doubtful = cause == "unexplained" or alike[RIVALS].any(axis=None)
         return Change(sentences(*rule, gain, "Measure it again first." if is_doubtful else ""))
-    if results.dips.empty:
+    if results.dips.empty and findings.no_dip(fit).key == "no_dip":
         return Change("Nothing, as far as these timings show.")
+    if results.dips.empty:
+        return Change("These shapes cannot tell. Sweep one size in small steps.")
     return Change("No larger size is clearly faster. Measure the slow shapes again first.")
 
 

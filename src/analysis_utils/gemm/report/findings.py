@@ -49,7 +49,7 @@ def in_order(fit: Fit, rows: pd.DataFrame, slow_regimes: pd.DataFrame) -> list[F
     findings += slowdowns.clock_findings(rows)
     calm = dips[dips.period_loss == 0]
     findings += [item for cause in UNKNOWN.values() for item in cause.findings(fit, calm)]
-    findings = (findings or [_no_dip(fit)]) + bound_findings(fit, rows)
+    findings = (findings or [no_dip(fit)]) + bound_findings(fit, rows)
     if not by_cause["alignment"]:
         findings += tiles.steps_inside(fit) or [alignment.no_loss(fit, dips)]
     return [
@@ -83,7 +83,7 @@ def _rounded(fit: Fit) -> list[Finding]:
     ]
 
 
-def _no_dip(fit: Fit) -> Finding:
+def no_dip(fit: Fit) -> Finding:
     if (fit.shapes.along != "").any():
         least = percent(-np.expm1(-fit.noise.threshold(settings.DIP_SIGMAS)))
         limit = "Noise hides" if fit.noise.sigma is not None else "These few rows cannot show"

@@ -105,6 +105,14 @@ class Prices:
         """
         return pd.DataFrame(columns=[*SIZES, "is_measured", "speedup", "margin", "before"])
 
+    def for_shape(self, shape: list[int]) -> "Prices":
+        """The source that a question about this one shape, and its padded forms, is put to."""
+        return self
+
+    def operations(self, priced: pd.DataFrame) -> list[str]:
+        """Where a run has several, those whose timings these calls got."""
+        return []
+
     def caveats(self, priced: pd.DataFrame) -> list[str]:
         """Sentences on where these times stand in for measurements that the source lacks."""
         return []
