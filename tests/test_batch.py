@@ -17,6 +17,8 @@ import analysis_utils as au
 from analysis_utils.batching.reports import plan, stamp_of
 from analysis_utils.cli import main
 
+pytestmark = pytest.mark.slow
+
 COMMAND = Path(sys.executable).with_name("analysis-utils")
 HOSTILE = "<img src=x onerror=alert(1)> #1 $a$ 100%"
 

@@ -16,6 +16,7 @@ def scaled(run, column, factor):
     return replace(run, table=run.table.assign(**{column: run.table[column] * factor}))
 
 
+@pytest.mark.slow
 def test_a_slowdown_of_one_operation_is_found_and_noise_is_not():
     run = au.load("cutlass-sweep")
     noise = np.random.default_rng(0).lognormal(0, 0.008, len(run.table))
@@ -29,6 +30,7 @@ def test_a_slowdown_of_one_operation_is_found_and_noise_is_not():
     assert sum(named) > 300 and np.mean(named) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["vocabulary", "n_steps", "k_steps", "k_steps_tf32", "m_steps", "head_size", "n_waves"]
 )
@@ -47,6 +49,7 @@ def test_the_two_repeats_of_a_real_sweep_pass(name):
     assert comparison.summary["change"] == pytest.approx(ratios.median() - 1)
 
 
+@pytest.mark.slow
 def test_dips_that_come_and_rows_without_a_partner(write, tmp_path):
     def log(name, sizes, odd):
         return str(

@@ -21,6 +21,8 @@ from analysis_utils.explore.views import CurveView
 from analysis_utils.gemm import alignment
 from analysis_utils.report.style import ReportFigure
 
+pytestmark = pytest.mark.slow
+
 
 def test_controls_redraw_without_fitting_again(monkeypatch):
     explorer = Explorer("h200-vocabulary")

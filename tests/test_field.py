@@ -51,6 +51,7 @@ def check_hints(path, given, asked=()):
     return len(hinted(message))
 
 
+@pytest.mark.slow
 def test_every_hint_loads_the_file_or_leads_to_a_narrower_question(write):
     folders = [FIXTURES / name for name in ("tables", "serving", "pasted", "requests")]
     folders += [SHARED / "corpus" / name for name in ("steps", "serving")]

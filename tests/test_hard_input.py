@@ -31,6 +31,8 @@ import re, resource, sys
 resource.setrlimit(resource.RLIMIT_CPU, (int(sys.argv[1]),) * 2)
 resource.setrlimit(resource.RLIMIT_AS, (8 * 2**30,) * 2)
 import analysis_utils as au
+
+pytestmark = pytest.mark.slow
 for path in sys.argv[2:]:
     try:
         print(path, len(au.load(path).table), flush=True)

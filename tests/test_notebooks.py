@@ -17,6 +17,8 @@ from analysis_utils.options import ANALYSING, OPTIONS, READING, of_kind
 from analysis_utils.report.export import parameters_of, read_notebook
 from analysis_utils.ring.simulate import simulate as simulate_ring
 
+pytestmark = pytest.mark.slow
+
 NUMBERS = ["alignment", "reference", "shapes", "effect", "low", "high", "p_value"]
 EFFECTS_CELL = "alignment.is_misalignment"
 

@@ -113,6 +113,7 @@ def test_nothing_made_from_a_run_holds_its_secrets(name, tmp_path):
     assert not [text for text in texts if "MADEUP" in text or "USERNAME" in text]
 
 
+@pytest.mark.slow
 def test_nor_does_a_batch(tmp_path):
     runs = [PRIVATE / "first_line.log", PRIVATE / "token_in_error.log", "/home/USERNAME/x.log"]
     result = CliRunner().invoke(main, ["batch", *map(str, runs), "-o", str(tmp_path)])

@@ -30,6 +30,7 @@ def assert_holds(new, old):
         assert new == (pytest.approx(old, rel=1e-6) if isinstance(old, float) else old)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", TABLES, ids=lambda path: path.stem)
 def test_a_stored_table_opens_whole_and_gives_its_summary(path):
     run, old = au.load(path), json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))

@@ -160,3 +160,10 @@ def test_waits_that_were_saved_as_csv_are_not_taken_for_work(tmp_path):
     au.load("ring-waits").save(tmp_path / "waits.csv")
     with pytest.raises(au.InputError, match=r"save it as \.parquet"):
         au.load(tmp_path / "waits.csv")
+
+
+@pytest.mark.parametrize("name", ["gpt2-trace", "allreduce-hang"])
+def test_a_csv_that_lacks_its_context_is_refused(name, tmp_path):
+    au.load(name).save(path := tmp_path / "tidy.csv")
+    with pytest.raises(au.InputError, match=r"is the tidy table of .* save it as \.parquet"):
+        au.load(path)

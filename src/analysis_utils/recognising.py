@@ -1,5 +1,6 @@
 """Which kind some files hold, and what to say if they hold none."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +10,10 @@ from analysis_utils.files.sources import Source
 from analysis_utils.kinds import KINDS, reader
 from analysis_utils.options import OPTIONS
 
+_ONLY_IN_TIDY_TABLES = {
+    "a trace": {"in_attention", "result_leading", "neighbours"},
+    "a hung job": {"p2p_seq", "pending", "created_ns", "line"},
+}
 _NCCL_TESTS = (
     "It is the output of nccl-tests, which is not supported. To see where a job waits, save a "
     "profiler trace from each of its ranks instead."
@@ -27,6 +32,8 @@ def kind_of(
         asked.sort(key="ring".__ne__)
     found: dict[str, list[Source]] = {}
     for source in sources:
+        if not wanted:
+            _refuse_a_bare_table(source)
         if kind := next((kind for kind in asked if reader(kind).recognises(source, known)), None):
             found.setdefault(kind, []).append(source)
     hung = found.get("collectives", [])
@@ -43,6 +50,19 @@ def kind_of(
     if settled in (None, "collectives") and any(map(reader("collectives").may_be_a_log, logs)):
         return "collectives", sources
     raise _unrecognised(sources, run, known)
+
+
+def _refuse_a_bare_table(source: Source) -> None:
+    """A trace's own table of matmuls would pass for a sweep, with none of the trace's findings."""
+    if source.frame is not None:
+        return
+    header = set(re.findall(r"\w+", source.top.partition("\n")[0]))
+    for what, columns in _ONLY_IN_TIDY_TABLES.items():
+        if header >= columns:
+            raise source.error(
+                f"is the tidy table of {what}. As CSV it lacks what the analysis needs, so save "
+                "it as .parquet."
+            )
 
 
 def _unrecognised(sources: list[Source], run: object, options: dict[str, Any]) -> InputError:

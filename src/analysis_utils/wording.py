@@ -46,7 +46,8 @@ def duration(seconds: float) -> str:
     for unit, scale in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
         if abs(seconds) >= 0.9995 * scale:
             return f"{number(seconds / scale)} {unit}"
-    return f"{number(seconds * 1e9)} ns" if seconds else "0 s"
+    is_a_rounding_error = abs(seconds) < 1e-15
+    return "0 s" if is_a_rounding_error else f"{number(seconds * 1e9)} ns"
 
 
 def listing(items: Iterable[object], last: str = "and", limit: int = 8) -> str:

@@ -18,6 +18,7 @@ def advise(run, *question, **options):
     return au.advise(analysed(run).model, *question, **options).summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "shape", "name", "expected", "speedup"),
     [
@@ -46,6 +47,7 @@ def test_a_shape_unlike_the_run_gets_no_guess():
     assert [shape["n"] for shape in advice["to_measure"]] == [1001, 1008, 1024]
 
 
+@pytest.mark.slow
 def test_a_config_on_the_command_line(write):
     arguments = ["advise", "h200-vocabulary", "--config", str(write(json.dumps(GPT2))), "--json"]
     advice = json.loads(CliRunner().invoke(main, arguments, catch_exceptions=False).stdout)

@@ -35,6 +35,7 @@ def test_a_model_and_its_inputs_are_given_as_to_pad(torch):
     assert [size["size"] for size in advice.summary["sizes"]] == [50257]
 
 
+@pytest.mark.slow
 def test_a_config_that_wraps_its_language_model_is_built(torch):
     pytest.importorskip("transformers")
     advice = au.advise(gpu="h100", config=shared("corpus/configs/Qwen--Qwen3.5-27B.json"))

@@ -14,6 +14,8 @@ from analysis_utils.advice.configs.read import from_config, read_config
 from analysis_utils.advice.configs.transformer import Gemm
 from analysis_utils.cli import main
 
+pytestmark = pytest.mark.slow
+
 GPT2 = {"model_type": "gpt2"}
 
 

@@ -16,6 +16,8 @@ from analysis_utils.advice.configs.families import FAMILIES
 from analysis_utils.advice.configs.read import from_config
 from analysis_utils.gemm import settings
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch", reason="PyTorch is optional: pip install torch")
 transformers = pytest.importorskip("transformers")
 nn = torch.nn

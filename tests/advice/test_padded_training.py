@@ -15,6 +15,8 @@ torch = pytest.importorskip("torch", reason="PyTorch is optional: pip install to
 transformers = pytest.importorskip("transformers")
 from padding_helpers import FAMILIES, language_model, misaligned_matmuls, pad  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 IDS = torch.randint(1001, (8, 16), generator=torch.Generator().manual_seed(0))
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 each_family = pytest.mark.parametrize("family", FAMILIES)

@@ -19,6 +19,8 @@ from analysis_utils.advice import copies  # noqa: E402
 from analysis_utils.advice.pytorch import layer_timing, layers  # noqa: E402
 from analysis_utils.advice.pytorch.padded_linear import padded_linear  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 nn = torch.nn
 MANY_ROWS = (torch.empty(65536, 64, device="meta"),)
 

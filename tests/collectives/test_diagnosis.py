@@ -79,6 +79,7 @@ def test_the_seed(run):
     assert keys(analysis) == ["size_mismatch", "rows_are_not_ranks"]
 
 
+@pytest.mark.slow
 @given(
     st.tuples(st.integers(1, 3), st.integers(3, 4), st.integers(1, 3)),
     st.sampled_from([None, *FAULTS]),

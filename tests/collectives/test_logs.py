@@ -55,6 +55,7 @@ def verdict(run):
     return found["fault"], found["suspect_ranks"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "fault", "suspects", "numbers"),
     [
@@ -222,6 +223,7 @@ def test_a_call_whose_line_is_cut_off_lends_its_size_to_no_other_group(write, se
     assert "truncated or garbled" in summary["notes"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("left_as", list(pipeline.LEFT_AS)[1:])
 def test_what_a_terminal_does_to_a_log_changes_no_row(write, left_as):
     for seed, job in enumerate(filter(lambda job: job.fault, map(pipeline.simulate, range(12)))):

@@ -20,6 +20,7 @@ def suspects(run):
     return au.analyse(au.load(run)).summary["suspect_ranks"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", [s for s in tabulate_formats if s != "asciidoc"])
 def test_every_tabulate_style(write, style):
     header = ["rank", "name", "input_sizes", "seq_id"]

@@ -55,6 +55,7 @@ def test_small_jobs(case, fault, suspects, numbers):
     assert analysis.figures()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_simulated_pipelines(seed):
     job = pipeline.simulate(seed)

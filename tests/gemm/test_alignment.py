@@ -14,6 +14,7 @@ def estimate(table):
     return alignment.estimate(sweeps.distinct_shapes(sweeps.measurements(table)))
 
 
+@pytest.mark.slow
 def test_intervals_cover_planted_effects():
     rng = np.random.default_rng(0)
     covered = []

@@ -38,6 +38,7 @@ def test_attention_has_a_physical_form(gpu):
     assert steps[0] < steps[3] < steps[1] < steps[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", GPUS)
 def test_nothing_beats_the_data_sheet(gpu):
     profile, limits = gemm.profile(gpu), gemm.profile(gpu).limits
@@ -58,6 +59,7 @@ def test_nothing_beats_the_data_sheet(gpu):
     assert (work / profile.predict_experts(layers).low).max() <= limits.peak * 1.0001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", GPUS)
 def test_twice_the_work_is_never_much_faster(gpu):
     shapes = pd.concat(
@@ -109,6 +111,7 @@ def test_a_saved_model_has_no_fused_kernels():
         attention(FIXTURES / "released" / "profile.json")
 
 
+@pytest.mark.slow
 def test_published_training_steps():
     runs = pd.read_csv(shared("corpus/steps/mpt.csv")).query("sequence_length == 2048")
     assert len(runs) > 1

@@ -18,6 +18,8 @@ from analysis_utils.cli import main
 from analysis_utils.gemm.model.profiles import for_device
 from analysis_utils.gemm.sizing.words import measure_command
 
+pytestmark = pytest.mark.slow
+
 needs_torch = pytest.mark.skipif(
     not find_spec("torch"), reason="PyTorch is optional: pip install torch"
 )

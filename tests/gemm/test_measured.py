@@ -6,6 +6,8 @@ from samples import analysed, assert_finding, h200
 
 from analysis_utils import gemm
 
+pytestmark = pytest.mark.slow
+
 either_way = pytest.mark.parametrize("without", [(), ("kernel", "grid")], ids=["named", "bare"])
 
 

@@ -31,6 +31,7 @@ def fitted():
     return table, gemm.fit(table.sample(frac=0.6, random_state=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "gpu",
     [
@@ -141,6 +142,7 @@ def test_a_bad_pin_is_refused(pin):
         gemm.fit(fitted()[0], **pin)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.integers(1, 80), st.integers(0, 99), st.booleans())
 def test_any_subset_fits_and_its_losses_add_up(rows, seed, is_contiguous):

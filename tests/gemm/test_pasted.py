@@ -57,6 +57,7 @@ def test_what_the_tools_say_beside_their_rows():
     assert "lines 9-10" in au.load(PASTED / "stacked_tables.xlsx").notes[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [
@@ -198,6 +199,7 @@ def test_an_early_mamf_finder_reduces_over_its_n(write):
     assert table[[*SIZES, "tflops"]].values.tolist() == [[8, 32, 16, 300.5], [8, 12, 16, 100.5]]
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(*[st.integers(1, 40)] * 3, st.integers(1, 999)), min_size=1, max_size=6),
     st.sampled_from(["{}", "**{}**", "*{}*", "`{}`", "__{}__"]),

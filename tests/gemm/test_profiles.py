@@ -31,6 +31,7 @@ def test_the_bundled_gpus_are_small_and_credited():
     assert max(path.stat().st_size for path in profiles.FOLDER.iterdir()) < 200_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GPUS)
 def test_any_shape_gets_a_possible_time_and_an_interval(name):
     rng, profile = np.random.default_rng(0), gemm.profile(name)

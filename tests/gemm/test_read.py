@@ -116,6 +116,7 @@ def test_rows_take_the_latest_configuration_and_an_unfinished_one_is_noted():
     assert len(parse(log + "=====\n")[1]) == 1
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(*[st.integers(1, 10**6)] * 4, st.integers(1, 999)), min_size=1))
 def test_any_shape_survives_both_formats(rows):
     log = "".join(record(f"op ({b}x{m}x{k}x{n})", speed) for b, m, n, k, speed in rows)

@@ -46,6 +46,7 @@ def flattened(value):
     return [value]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it picks x86 kernels")
 def test_another_processor_gives_the_same_summary():
     oldest = {

@@ -9,6 +9,8 @@ from samples import assert_finding, keys
 import analysis_utils as au
 from analysis_utils.gemm import settings
 
+pytestmark = pytest.mark.slow
+
 NAMES = [name for name in vars(settings) if name.isupper()]
 
 

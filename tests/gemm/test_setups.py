@@ -12,6 +12,8 @@ import analysis_utils as au
 from analysis_utils import gemm
 from analysis_utils.comparing.findings import Comparison
 
+pytestmark = pytest.mark.slow
+
 ALIGNED = [*range(16, 129, 16), 160, 192, 224, *range(256, 2049, 256)]
 IN_PAIRS = sorted([*range(1, 16), *ALIGNED, *np.add(ALIGNED, 1)])
 WIDTHS = [512, 1024, 2048, 4096, 6144, 8192]

@@ -23,6 +23,7 @@ def assert_true(table, rows=None):
     assert table.seconds.tolist() == pytest.approx(truth.seconds.tolist(), rel=1e-5)
 
 
+@pytest.mark.slow
 @every_tool
 def test_sizes_units_and_lines(write, writer):
     run = au.load(write(text := writer(TRUTH)))
@@ -33,6 +34,7 @@ def test_sizes_units_and_lines(write, writer):
     assert_finding(au.analyse(run), "misalignment", at=0, dimensions=["k"])
 
 
+@pytest.mark.slow
 @every_tool
 @pytest.mark.parametrize(
     "prefix",
@@ -44,6 +46,7 @@ def test_prefixes_change_nothing(write, writer, prefix):
     pd.testing.assert_frame_equal(au.load(write(prefixed)).table, au.load(write(text)).table)
 
 
+@pytest.mark.slow
 @every_tool
 def test_a_file_cut_in_its_last_row_gives_no_wrong_row(write, writer):
     text = writer(TRUTH[:12])

@@ -15,6 +15,8 @@ from analysis_utils.gemm.model.proofs import Noise
 from analysis_utils.gemm.report import phrases
 from analysis_utils.gemm.shapes import CAUSES
 
+pytestmark = pytest.mark.slow
+
 
 def case(name):
     return analysed(next((FIXTURES / "causes").glob(f"{name}.*")))
@@ -287,3 +289,29 @@ def test_padding_within_a_slow_tile_is_not_promised_a_gain():
     table = pd.DataFrame({"m": microseconds.keys(), "n": 4096, "k": 4096})
     model = gemm.fit(table.assign(seconds=np.array([*microseconds.values()]) * 1e-6))
     assert all(c["m"] == 512 for c in au.advise(model, "257x4096x4096").candidates)
+
+
+def fine_grid(step, count, of_n, of_k):
+    steps = step * np.arange(count)
+    grid = pd.DataFrame({"n": 4096 + steps}).merge(pd.DataFrame({"k": 2048 + steps}), how="cross")
+    speed = 200 * (1 - of_n * (grid.n % 8 > 0)) * (1 - of_k * (grid.k % 8 > 0))
+    noise = np.random.default_rng(0).lognormal(0, 0.005, len(grid))
+    return au.analyse(au.load(grid.assign(m=4096, tflops=speed * noise))), (speed < 200).sum()
+
+
+@pytest.mark.parametrize("count", [16, 24])
+def test_a_loss_against_two_aligned_sizes_is_neither_certain_nor_denied(count):
+    analysis, _ = fine_grid(1, count, 0.4, 0.2)
+    assert_finding(analysis, "alignment_unconfirmed", effect=pytest.approx(-0.4, abs=0.02))
+    assert "no_alignment_loss" not in keys(analysis)
+
+
+@pytest.mark.parametrize(("step", "count"), [(4, 32), (2, 16), (1, 40)])
+@pytest.mark.parametrize(("of_n", "of_k"), [(0.4, 0.2), (0.4, 0), (0, 0.4)])
+def test_each_size_of_a_fine_grid_gets_its_own_loss(step, count, of_n, of_k):
+    analysis, slow_rows = fine_grid(step, count, of_n, of_k)
+    found = [f.numbers for f in analysis.conclusions if f.key == "misalignment"]
+    planted = {name: loss for name, loss in {"n": of_n, "k": of_k}.items() if loss}
+    assert {f["dimension"]: -f["effect"] for f in found} == pytest.approx(planted, abs=0.02)
+    assert len(analysis.dips) == pytest.approx(slow_rows, rel=0.02)
+    assert "multiple of 8" in analysis.change.html()

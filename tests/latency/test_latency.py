@@ -131,6 +131,7 @@ def test_gemm_timings_are_not_taken_for_requests(write):
         au.load(write("m,n,time_us\n8,8,1.5\n"))
 
 
+@pytest.mark.slow
 def test_identical_groups_seldom_differ_and_the_stated_difference_shows():
     rng, false, shown, covered = np.random.default_rng(0), [], [], []
     for _ in range(100):
@@ -153,6 +154,7 @@ def test_drift():
     assert drift.change[1] == pytest.approx(0.2, abs=0.02)
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(1e-6, 1e4), min_size=1, max_size=50))
 def test_any_sample_gives_only_what_it_bears(seconds):
     found = analysed({"a": seconds, "b": seconds[::2]}).summary

@@ -84,6 +84,7 @@ def test_genai_perfs_export(write):
     assert table[["seconds", "first_token_seconds"]].values.tolist() == [[1, 0.1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spread", [0, 40])
 @pytest.mark.parametrize(("per_token", "ratio"), [(0.01, 1), (0.008, 1.24)])
 def test_longer_answers_are_not_slower(write, spread, per_token, ratio):
@@ -190,6 +191,7 @@ def differ(a, b):
     return statistics.pairs(pd.DataFrame(rows).sort_values("median_seconds")).differs[0]
 
 
+@pytest.mark.slow
 def test_false_alarms_and_power():
     rng = np.random.default_rng(0)
     for load in (0.5, 0.8):

@@ -117,6 +117,7 @@ def test_a_notebook_that_would_ignore_the_run_or_fails_gets_one_line(mine, write
     assert "is an input" in cli("report", run, "--notebook", mine(), "-o", mine()).stderr
 
 
+@pytest.mark.slow
 def test_a_batch_gives_each_run_the_options_that_it_can_use(mine, write, tmp_path):
     runs = [write("m,n,k,time\n8,8,8,1.5\n", "bare.csv"), write(small_log(rows=4), "a.log")]
     runs.append(write(REQUESTS, "requests.csv"))
@@ -130,6 +131,7 @@ def test_a_batch_gives_each_run_the_options_that_it_can_use(mine, write, tmp_pat
     assert "<p>second</p>" in (tmp_path / "out" / "requests.csv.html").read_text()
 
 
+@pytest.mark.slow
 def test_one_list_of_prices_serves_runs_on_different_gpus(write, tmp_path):
     runs = [write("gpu,latency_ms\n" + f"{gpu},900\n" * 8, f"{gpu}.csv") for gpu in ("a100", "t4")]
     outcomes = au.batch(runs, tmp_path / "out", price="a100=4,h100=8")
@@ -199,6 +201,7 @@ def test_an_image_is_embedded_or_named(write, tmp_path):
     assert re.findall("The image (.*?) is not in", page) == ["gone.png", "my größe.png"]
 
 
+@pytest.mark.slow
 def test_a_batch_notices_a_changed_image_and_spares_a_strangers_page(mine, write, tmp_path):
     run, notebook = write(REQUESTS, "requests.csv"), mine(new_markdown_cell("![](my%20logo.png)"))
     for content in (b"old", b"newer"):
@@ -222,3 +225,26 @@ def test_a_few_shapes_get_no_all_clear():
     analysis = au.analyse(au.load(few))
     assert "cannot tell" in analysis.change.html()
     assert set(every_shape(analysis).cause) == {"too few shapes to tell"}
+
+
+@pytest.mark.parametrize(
+    ("counts", "is_stale"),
+    [((1, 2, 3, 4), False), ((1, 2, 9, 4), False), ((5, 6, 3, 4), True), ((5, 2, 3, 4), True)],
+)
+def test_a_page_that_may_mix_two_runs_says_so(counts, is_stale):
+    answer = new_output("display_data", {"text/plain": "title"}, metadata={"analysis_utils": {}})
+    cells = [ran(tags=["parameters"]), ran(answer), ran(result("1")), ran(result("2"))]
+    for cell, count in zip(cells, counts, strict=True):
+        cell.execution_count = count
+    assert ("mix" in text_of(*cells)) == is_stale
+
+
+@pytest.mark.slow
+def test_the_modules_beside_a_notebook_are_found_and_watched(mine, write, tmp_path):
+    write("from deeper import VALUE", "my_helper.py")
+    run = write(REQUESTS, "requests.csv")
+    notebook = mine(new_code_cell("import my_helper\nprint(my_helper.VALUE)"))
+    for value in ("first value", "the second value"):
+        write(f"VALUE = {value!r}", "deeper.py")
+        report = au.batch([run], tmp_path / "out", notebook=notebook).report[0]
+        assert value in report.read_text(encoding="utf-8")

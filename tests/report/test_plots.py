@@ -24,6 +24,7 @@ def legend_of(ax):
     return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("run", "plot"), [(run, p) for run in PLOTS for p in PLOTS[run]])
 def test_a_plot_takes_a_table_or_an_analysis(run, plot):
     for data in (analysed(run), analysed(run).run.table):

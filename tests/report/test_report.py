@@ -213,6 +213,8 @@ def test_an_export_that_is_killed_while_it_writes_leaves_the_earlier_report(writ
     code = """
 import resource, signal, sys
 from analysis_utils.cli import main
+
+pytestmark = pytest.mark.slow
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))

@@ -113,6 +113,7 @@ def test_one_step_cannot_tell():
     assert keys(analysis)[0] == "cannot_tell"
 
 
+@pytest.mark.slow
 @given(st.integers(0, 7), st.floats(1.2, 3), st.integers(0, 1000))
 def test_any_slow_rank_is_named_with_its_slowdown(slow, factor, seed):
     found = summary(timers(lambda rank, _: factor if rank == slow else 1, seed=seed))

@@ -105,6 +105,7 @@ def test_a_misaligned_view_gets_no_new_size(job):
     assert analysis.summary["job"]["shapes"][0]["instead"] is None
 
 
+@pytest.mark.slow
 @given(st.integers(9, 9000), st.integers(9, 9000), st.floats(1, 1e4), st.sampled_from(["kk", "mn"]))
 def test_a_saving_is_possible_and_its_fix_is_aligned(tmp_path_factory, n, k, us, layout):
     path = tmp_path_factory.mktemp("job") / "trace.json"
@@ -129,6 +130,7 @@ def test_times_from_the_meta_device_are_predicted_or_absent():
     assert {own["contiguous"] for own in found["shapes"] if own["cause"]} == {"kkn", "knn", "mnn"}
 
 
+@pytest.mark.slow
 def test_the_recipe_in_the_docs(tmp_path):
     pytest.importorskip("torch", reason="PyTorch is optional: pip install torch")
     path = tmp_path / "trace.json.gz"
@@ -188,6 +190,7 @@ def test_the_page_keeps_names_as_text(write, tmp_path, page):
     assert page.locator("img").count() == 2 and not page.errors
 
 
+@pytest.mark.slow
 def test_the_explorer_predicts_for_the_chosen_gpu():
     (view,) = Explorer("gpt2-trace")._views.values()
     before = view.image.value

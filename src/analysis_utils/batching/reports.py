@@ -232,8 +232,10 @@ def _to_do(
         if Path(job.run).is_dir() and folder.resolve().is_relative_to(Path(job.run).resolve()):
             raise InputError(f"{folder}: lies inside the run {job.run}. Write somewhere else.")
     every_input = {file.resolve() for files in inputs.values() for file in files}
-    for output in (folder / INDEX, *(job.report for job in planned)):
+    outputs = [folder / INDEX, *(job.report for job in planned)]
+    for output in outputs:
         check_output(output, every_input & {output.resolve()})
+    for output in outputs:
         # The user chose only the folder, and may not have thought of a file with this name.
         if output.is_file() and output.stat().st_size and not is_a_page_of_ours(output):
             raise InputError(f"{output}: is no report, and is never replaced. Use another folder.")

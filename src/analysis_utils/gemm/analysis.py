@@ -67,7 +67,7 @@ class GemmAnalysis(GemmResults, Analysis):
     def change(self) -> Change:
         from analysis_utils.gemm.report import changes
 
-        return changes.first_change(self)
+        return changes.first_change(self, self.conclusions)
 
     def _conclude(self) -> list[Finding]:
         return findings.in_order(

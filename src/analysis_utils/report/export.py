@@ -34,7 +34,7 @@ def export(notebook: Path, parameters: dict[str, Any], output: Path) -> list[str
 
 
 def execute(notebook: Path, parameters: dict[str, Any], progress: bool = True) -> NotebookNode:
-    with kernel.started() as manager:
+    with kernel.started(notebook.parent) as manager:
         return _execute(notebook, parameters, manager, progress)
 
 
@@ -111,9 +111,9 @@ def top_finding(notebook: NotebookNode) -> str:
 
 
 def files_named_in(path: Path) -> list[Path]:
-    """The files that a notebook names in quotes or links, and the modules that it imports."""
+    """The files that a notebook names in quotes or links, and the modules beside it."""
     text = "\n".join(cell.source for cell in read_notebook(path).cells)
     names = [unquote(name) for pattern in _NAMES for name in re.findall(pattern, text)]
-    names += [f"{name}.py" for name in re.findall(r"(?m)^\s*(?:from|import) (\w+)", text)]
     places = {folder / name for folder in (path.parent, Path.cwd()) for name in names}
+    places |= {*path.parent.glob("*.py"), *path.parent.glob("*/*.py")}
     return sorted(place for place in places if os.path.isfile(place))  # noqa: PTH113 (never raises)

@@ -21,6 +21,7 @@ from nbformat.v4 import new_code_cell, new_notebook, new_output
 from analysis_utils import markup
 from analysis_utils.files.paths import NOTEBOOKS
 from analysis_utils.report import outputs, prose
+from analysis_utils.report.common import ANSWER
 from analysis_utils.wording import shorten
 
 _FOLDER = Path(__file__).parent
@@ -106,7 +107,22 @@ def _warnings(notebook: NotebookNode) -> list[str]:
     if any(cell.source.strip() and cell.execution_count is None for cell in cells):
         how = "Some cells were not run. Run all cells, save the notebook, and export it again."
         return [markup.change("This report is incomplete.", how)]
+    if _has_stale_cells([cell for cell in cells if cell.execution_count]):
+        how = "Some cells are older than the analysis above them. Run all cells, and export again."
+        return [markup.change("This report may mix two runs.", how)]
     return []
+
+
+def _has_stale_cells(cells: list[NotebookNode]) -> bool:
+    """Whether a cell down to the answer ran later than one beneath it. Others may run again."""
+    starts = [
+        place
+        for place, cell in enumerate(cells)
+        if "parameters" in cell.metadata.get("tags", [])
+        or any(ANSWER in output.get("metadata", {}) for output in cell.outputs)
+    ]
+    counts = [cell.execution_count for cell in cells]
+    return any(counts[place] > min(counts[place:]) for place in range(max(starts, default=-1) + 1))
 
 
 def _shown(notebook: NotebookNode) -> list[NotebookNode]:

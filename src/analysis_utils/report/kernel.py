@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from jupyter_client.manager import KernelManager
 
@@ -18,7 +19,9 @@ _ARGUMENTS = [
 
 
 @contextmanager
-def started() -> Iterator[KernelManager]:
+def started(modules: Path) -> Iterator[KernelManager]:
+    """`modules` is a further folder to import from: JupyterLab finds those beside a notebook."""
+    path = f"--IPKernelApp.exec_lines=__import__('sys').path.append({str(modules.absolute())!a})"
     # Talk to the kernel through files: no open port, and none for two reports to race for.
     is_posix = os.name == "posix"
     with tempfile.TemporaryDirectory(dir="/tmp" if is_posix else None) as folder:  # a short path
@@ -26,7 +29,7 @@ def started() -> Iterator[KernelManager]:
         client = "jupyter_client.asynchronous.AsyncKernelClient"  # as papermill needs it
         manager = KernelManager(kernel_name=NAME, client_class=client, **sockets)
         try:
-            manager.start_kernel(extra_arguments=_ARGUMENTS)
+            manager.start_kernel(extra_arguments=[*_ARGUMENTS, path])
             yield manager
         finally:
             if manager.has_kernel:

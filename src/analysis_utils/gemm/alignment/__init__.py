@@ -131,7 +131,10 @@ def design(shapes: pd.DataFrame, dimension: str | None = None) -> pd.DataFrame:
 
 def _regressions(shapes: pd.DataFrame) -> list[_Regression]:
     """For one series: each dimension from the first design that can estimate it."""
-    fitted = [_fitted(data) for data in designs(shapes) if varying(data) and has_room(data)]
+    *cuts, along = designs(shapes)
+    fitted = [_of_its_own_size(_fitted(cut)) for cut in cuts if varying(cut) and has_room(cut)]
+    if varying(along) and has_room(along):
+        fitted.append(_fitted(along))
     fitted.sort(key=lambda regression: bool(regression.effects.effect.isna().all()))
     chosen, taken = [], set[str]()
     for regression in fitted:
@@ -141,6 +144,13 @@ def _regressions(shapes: pd.DataFrame) -> list[_Regression]:
         if len(table):
             chosen.append(_Regression(regression.data, regression.result, table))
     return chosen or fitted[:1]
+
+
+def _of_its_own_size(cut: _Regression) -> _Regression:
+    """A cut along k keeps only well-aligned n, so it cannot say what a misaligned n costs."""
+    own = cut.data.along.iloc[0]
+    is_own = cut.effects.dimensions.map(lambda sizes: own in sizes).astype(bool)
+    return _Regression(cut.data, cut.result, cut.effects[is_own])
 
 
 def _fitted(data: pd.DataFrame) -> _Regression:

@@ -32,6 +32,7 @@ from analysis_utils.runs import Finding
 from analysis_utils.wording import count, listing, percent, percent_interval, sentences
 
 _MOST_FINDINGS = 2
+_UNCONFIRMED = 0.1
 
 
 def costly(fit: Fit) -> list[pd.DataFrame]:
@@ -151,6 +152,26 @@ def _from_matched_pairs(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
     return [
         Finding("misaligned_pairs", title, sentences(detail, how_to_tell(open_rivals)), numbers)
     ]
+
+
+def unconfirmed(fit: Fit) -> list[Finding]:
+    """A clear loss that rests on one or two aligned sizes, which may have been flukes."""
+    effects = fit.alignment.effects
+    is_confirmed = effects.groupby(["series", "dimension"]).significant.transform("any")
+    is_clear = (effects.shapes >= 3) & (effects.alignment < 8) & (effects.high <= -_UNCONFIRMED)
+    if (open_ones := effects[is_clear & ~is_confirmed.astype(bool)]).empty:
+        return []
+    worst = open_ones.iloc[open_ones.effect.round(6).argmin()]
+    title = (
+        f"Misaligned {sizes_of(worst)} may cost {percent(-worst.effect)} of the "
+        f"throughput{within(fit, worst.series)}"
+    )
+    detail = (
+        "Too few well-aligned sizes were timed to be sure. Extend the sweep past three or more "
+        "further multiples of 8."
+    )
+    numbers = worst[["series", "dimension", "effect"]].to_dict()
+    return [Finding("alignment_unconfirmed", title, detail, numbers)]
 
 
 def no_loss(fit: Fit, dips: pd.DataFrame) -> Finding:

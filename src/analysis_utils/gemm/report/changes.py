@@ -12,6 +12,7 @@ from analysis_utils.gemm.report.phrases import main_part, regime_cause, rival_na
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import DIMENSIONS, RIVALS, SIZES, flops
 from analysis_utils.report.blocks import Change
+from analysis_utils.runs import Finding
 from analysis_utils.wording import listing, percent, sentences
 
 _MOST_CLASSES = 2
@@ -48,7 +49,7 @@ def going_down(shape: Any) -> str:
     )
 
 
-def first_change(results: GemmResults) -> Change:
+def first_change(results: GemmResults, conclusions: list[Finding]) -> Change:
     """The rule for the costliest cause, with a dip whose gain is typical of it."""
     fit, shapes = results.model.internals, results.by_shape
     for cause in [*findings.by_cost(fit, results.rows), "unexplained"]:
@@ -75,11 +76,20 @@ def first_change(results: GemmResults) -> Change:
         gain = sentences(*gains, "" if is_ruled else _in_which(fit, series))
         is_doubtful = cause == "unexplained" or alike[RIVALS].any(axis=None)
         return Change(sentences(*rule, gain, "Measure it again first." if is_doubtful else ""))
-    if results.dips.empty and findings.no_dip(fit).key == "no_dip":
-        return Change("Nothing, as far as these timings show.")
     if results.dips.empty:
-        return Change("These shapes cannot tell. Sweep one size in small steps.")
+        return _without_a_dip(results, conclusions)
     return Change("No larger size is clearly faster. Measure the slow shapes again first.")
+
+
+def _without_a_dip(results: GemmResults, conclusions: list[Finding]) -> Change:
+    """A loss over a whole class of sizes may show where no single row stands out."""
+    fit = results.model.internals
+    causes = findings.ACTIONABLE.values()
+    if rules := [rule for cause in causes for rule in cause.advice(fit, results.dips)]:
+        return Change(rules[0])
+    if any(finding.key == "no_dip" for finding in conclusions):
+        return Change("Nothing, as far as these timings show.")
+    return Change("These shapes cannot tell. Sweep one size in small steps.")
 
 
 def _typical_gain(alike: pd.DataFrame, which: str = "such shapes") -> str:

@@ -45,12 +45,13 @@ def in_order(fit: Fit, rows: pd.DataFrame, slow_regimes: pd.DataFrame) -> list[F
     dips = rows.dropna(subset="cause")
     by_cause = {name: ALL[name].findings(fit, dips) for name in by_cost(fit, rows)}
     findings = [finding for item in by_cause.values() for finding in item]
+    findings += (unconfirmed := alignment.unconfirmed(fit))
     findings += slowdowns.regime_findings(fit, slow_regimes, dips)
     findings += slowdowns.clock_findings(rows)
     calm = dips[dips.period_loss == 0]
     findings += [item for cause in UNKNOWN.values() for item in cause.findings(fit, calm)]
     findings = (findings or [no_dip(fit)]) + bound_findings(fit, rows)
-    if not by_cause["alignment"]:
+    if not (by_cause["alignment"] or unconfirmed):
         findings += tiles.steps_inside(fit) or [alignment.no_loss(fit, dips)]
     return [
         *_impossible(fit),
