@@ -23,6 +23,8 @@ from samples import every_format, record, small_log
 import analysis_utils as au
 from analysis_utils.files import limits
 
+pytestmark = pytest.mark.slow
+
 FORMATS = every_format()
 MEGABYTE = 2**20
 # Past its seconds of processor time, or 8 GB of address space, the process is ended.
@@ -31,8 +33,6 @@ import re, resource, sys
 resource.setrlimit(resource.RLIMIT_CPU, (int(sys.argv[1]),) * 2)
 resource.setrlimit(resource.RLIMIT_AS, (8 * 2**30,) * 2)
 import analysis_utils as au
-
-pytestmark = pytest.mark.slow
 for path in sys.argv[2:]:
     try:
         print(path, len(au.load(path).table), flush=True)

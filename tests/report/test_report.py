@@ -24,6 +24,8 @@ from analysis_utils.kinds import KINDS
 from analysis_utils.report.export import execute
 from analysis_utils.ring.simulate import simulate as simulate_ring
 
+pytestmark = pytest.mark.slow
+
 COMMAND = Path(sys.executable).with_name("analysis-utils")
 HOSTILE = '<img src=x onerror="alert(1)"> $\\frac{$ **b** {{7*7}}'
 
@@ -213,8 +215,6 @@ def test_an_export_that_is_killed_while_it_writes_leaves_the_earlier_report(writ
     code = """
 import resource, signal, sys
 from analysis_utils.cli import main
-
-pytestmark = pytest.mark.slow
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
