@@ -145,7 +145,11 @@ def shown_by(value):
 
 
 def test_a_name_stays_text_in_tables_that_escape_nothing():
-    names = ["gemm<half,128>", "y<style>h1{color:red}</style><!--", "<script>a&b</td>"]
+    names = [
+        "gemm<half,128>",
+        "y<style>h1{color:red}</style><!--",
+        "<script>a&b</td></th></tr><h1>",
+    ]
     rows = pd.DataFrame({"op": names * 4, "tflops": range(12)})
     fit = smf.ols("tflops ~ C(op) - 1", rows).fit()
     styled = rows.style, rows.style.format(escape="html"), rows.groupby("op").mean().style
@@ -248,3 +252,14 @@ def test_the_modules_beside_a_notebook_are_found_and_watched(mine, write, tmp_pa
         write(f"VALUE = {value!r}", "deeper.py")
         report = au.batch([run], tmp_path / "out", notebook=notebook).report[0]
         assert value in report.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("stray", ["<title>", "<style>", "vector<T>", "<textarea>", "<!-- a"])
+def test_a_stray_tag_in_prose_stays_text(stray):
+    for prose in (f"A {stray} b", f"{stray} b"):
+        assert html.escape(stray).partition("&gt;")[0] in " ".join(text_of(prose, "end"))
+    assert text_of('<b>a</b><br/><span style="color: red">b</span><!-- c -->') == ["a", "b"]
+
+
+def test_a_heading_with_prose_is_no_content_of_the_section_before():
+    assert text_of("### Empty", ran(), "### Mine\ntext", ran()) == ["Mine", "text"]

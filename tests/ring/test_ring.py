@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -135,3 +136,21 @@ def test_equal_waits(seconds):
     found = au.analyse(replace(run, table=run.table.assign(seconds=seconds))).summary
     assert (found["spikes"], found["origins"]) == ([], [])
     json.dumps(found, allow_nan=False)
+
+
+def test_longer_waits_at_each_nodes_first_rank_are_no_all_clear(write):
+    def waits(extra):
+        noise = np.random.default_rng(0)
+        cells = {
+            f"rank_{rank}_{phase}_wait_time_kv_step_{step:03}(second)": round(
+                usual + extra * (phase == "fwd" and rank % 4 == 0) + noise.normal(0, 2e-4), 6
+            )
+            for rank in range(16)
+            for phase, usual in (("fwd", 0.001), ("bwd", 0.006))
+            for step in range(15)
+        }
+        return au.analyse(au.load(write(json.dumps(cells, indent=0))), ranks_per_node=4)
+
+    slow = waits(0.002)
+    assert "no_straggler" not in keys(slow) and "node_boundary" not in keys(waits(0))
+    assert_finding(slow, "node_boundary", phase="fwd", seconds=pytest.approx(0.002, rel=0.1))

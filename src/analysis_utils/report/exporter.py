@@ -139,11 +139,11 @@ def _shown(notebook: NotebookNode) -> list[NotebookNode]:
         level = _TEXT
         if cell.cell_type == "markdown":
             text = cell.source.strip()
-            # Prose under a heading in the same cell is a section, and introduces nothing.
-            is_needed = has_output or not has_code or bool(_HEADING.match(text))
-            if heading := _HEADING.fullmatch(text):
+            is_needed = has_output or not has_code
+            if heading := _HEADING.match(text):
                 level = len(heading[1])
-                is_needed = next_level > level or level == 1
+                # Prose under a heading in the same cell is a section, and introduces nothing.
+                is_needed = next_level > level or level == 1 or heading[0] != text
             is_needed = is_needed or "keep" in cell.metadata.get("tags", [])
             has_code = has_output = False
         else:

@@ -19,7 +19,8 @@ _OF_A_PLOT = re.compile(r"<matplotlib\.|<Axes|Container object of|\bText\(")
 _SETS_UP_A_PLOT = re.compile(r"\.(?:set\w*|[xy]lim|[xy]ticks|axis|semilog[xy]|loglog)\(")
 _ESCAPES_NOTHING = ("<pandas.io.formats.style.Styler", "<class 'statsmodels.", "<statsmodels.")
 """How the plain text begins of the tables whose libraries paste a name into HTML as it is."""
-_TABLE_CELL = re.compile(r"(?s)(<(t[dh])\b[^<>]*>)(.*?)(</\2>)(?=\s*(?:<t[dh]\b|</tr>))")
+_TABLE_CELL = re.compile(r"(?s)(<(t[dh])\b[^<>]*>)(.*?)(</\2>)(?=\s*\n\s*<(?:t[dh]\b|/tr>)| +<td>)")
+"""A cell ends only where its library goes on to the next, since a name may hold an end tag."""
 
 
 def of_cell(cell: NotebookNode) -> Iterator[str]:
@@ -37,12 +38,11 @@ def of_cell(cell: NotebookNode) -> Iterator[str]:
 
 def _is_left_by_a_plot(output: NotebookNode, cell: NotebookNode) -> bool:
     """The value of a plot's last line, such as (0.0, 1.0) from set_ylim, is no result."""
-    if output.output_type != "execute_result":
+    text = output.get("data", {}).get("text/plain", "")
+    if output.output_type != "execute_result" or text.startswith(("'", '"')):
         return False
     last_line = cell.source.rstrip().rpartition("\n")[2]
-    return bool(
-        _OF_A_PLOT.search(output.data.get("text/plain", "")) or _SETS_UP_A_PLOT.search(last_line)
-    )
+    return bool(_OF_A_PLOT.search(text) or _SETS_UP_A_PLOT.search(last_line))
 
 
 def _rich(output: NotebookNode) -> str:

@@ -16,11 +16,26 @@ from analysis_utils.wording import shorten
 
 _IMAGE = re.compile(r"""(?i)(<img\b[^<>]*?\ssrc\s*=\s*)("[^"]*"|'[^']*'|[^\s<>]+)([^<>]*>)""")
 
+_FORMATTING = (
+    "a abbr b big blockquote br caption center cite code col colgroup dd del details div dl dt em "
+    "figcaption figure font h[1-6] hr i img input ins kbd li mark ol p pre q s small span strike "
+    "strong sub summary sup table tbody td tfoot th thead tr tt u ul"
+).replace(" ", "|")
+_MARKUP = re.compile(
+    rf"""(?isx)
+    <(style|svg)\b.*?</\1> | <!--.*?-->
+    | </?(?:{_FORMATTING})(?:\s(?:[^<>"]|"[^"]*")*)?/?>
+    | (?P<stray><)
+    """
+)
+"""Any other "<" is text: a <title> or a <style> that never ends would swallow the page."""
+
 
 def of_cell(cell: NotebookNode, folders: Sequence[Path]) -> str:
     """Its images are looked for in these folders."""
     attachments = {name: dict(kinds) for name, kinds in cell.get("attachments", {}).items()}
     html = _rendered(cell.source, is_trusted=True)
+    html = _MARKUP.sub(lambda found: "&lt;" if found["stray"] else found[0], html)
     return f'<div class="prose">{with_images(html, folders, attachments)}</div>'
 
 

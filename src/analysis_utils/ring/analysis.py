@@ -69,7 +69,9 @@ def _findings(results: RingResults) -> list[Finding]:
     if one_offs := [origin for origin in origins if origin.kind == "one_off"]:
         findings.append(_one_offs(one_offs))
     findings.append(_spikes(results))
-    if not slow and not links:
+    if not slow and not links and (at_node_ends := _node_ends(results)):
+        findings = at_node_ends + findings
+    elif not slow and not links:
         place = 0 if results.rings and not one_offs else len(findings)
         findings.insert(place, _no_straggler(results))
     return [*findings, _typical(results), *_missing(results)]
@@ -149,6 +151,24 @@ def _spikes(results: RingResults) -> Finding:
     )
 
 
+def _node_ends(results: RingResults) -> list[Finding]:
+    """A phase in which the ranks at one end of each node wait clearly longer than the rest."""
+    found = []
+    for phase, effects in results.effects.items():
+        longer = [end for end in effects["node_ends"] if end["low"] > 0]
+        if not longer or effects["variance_shares"]["node_boundary"] < 0.5:
+            continue
+        end = max(longer, key=lambda end: end["seconds"])
+        which = end["term"].removesuffix("_in_node")
+        title = f"In {phase}, each node's {which} rank waits {duration(end['seconds'])} longer"
+        detail = (
+            f"The 95% interval is {duration(end['low'])} to {duration(end['high'])}, at "
+            f"{results.ranks_per_node} ranks a node. The links between nodes may be slower."
+        )
+        found.append(Finding("node_boundary", title, detail, end | {"phase": phase}))
+    return found
+
+
 def _no_straggler(results: RingResults) -> Finding:
     if results.rings:
         detail = "No rank steadily waits longer than its predecessor did a step before."
@@ -215,6 +235,8 @@ def _advice(results: RingResults) -> list[str]:
             "Measure the bandwidth of the links named above, for instance with nccl-tests' "
             "sendrecv_perf."
         )
+    elif _node_ends(results):
+        advice.append("Measure the bandwidth between nodes, for instance with nccl-tests.")
     if not results.rings or results.missing["ranks"]:
         advice.append("Put the files of all ranks in one folder, and report on that folder.")
     if len(results.spikes) and not kinds - {"one_off"}:
