@@ -1,7 +1,7 @@
 """`pad`: which linear layers gain from being padded inside each call, and doing that."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -272,10 +272,7 @@ def _findings(
         "" if training else "The backward pass was not counted: for that, pass training=True.",
         *model.captured.notes,
     )
-    notes = [
-        Finding(found.key, found.title, sentences(found.detail, about), found.numbers)
-        for found in source
-    ]
+    notes = [replace(found, detail=sentences(found.detail, about)) for found in source]
     return [*padded, *kept, *_memory(plan), *notes]
 
 

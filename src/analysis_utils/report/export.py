@@ -48,9 +48,10 @@ def _execute(
     given = {name: value for name, value in parameters.items() if value is not None}
     # Passing the notebook itself keeps papermill from reading braces in its path as a template.
     content = read_notebook(notebook)
-    if "kind" not in parameters_of(content):  # then it is the notebook of one kind, and names that
+    settable = parameters_of(content)
+    if "kind" not in settable:  # then it is the notebook of one kind, and names that
         given.pop("kind", None)
-    if lacking := [name for name in given if name not in parameters_of(content)]:
+    if lacking := [name for name in given if name not in settable]:
         raise InputError(
             f"{notebook}: would ignore {listing(lacking)}, which its cell with the tag "
             '"parameters" does not set. Start from a copy that analysis-utils init writes.'

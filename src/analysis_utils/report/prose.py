@@ -33,7 +33,7 @@ _MARKUP = re.compile(
 
 def of_cell(cell: NotebookNode, folders: Sequence[Path]) -> str:
     """Its images are looked for in these folders."""
-    attachments = {name: dict(kinds) for name, kinds in cell.get("attachments", {}).items()}
+    attachments = cell.get("attachments")
     html = _rendered(cell.source, is_trusted=True)
     html = _MARKUP.sub(lambda found: "&lt;" if found["stray"] else found[0], html)
     return f'<div class="prose">{with_images(html, folders, attachments)}</div>'

@@ -9,7 +9,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -142,7 +142,7 @@ def _regressions(shapes: pd.DataFrame) -> list[_Regression]:
         table = table[table.dimension.map(taken.isdisjoint).astype(bool)]
         taken |= set("".join(table.dimension))
         if len(table):
-            chosen.append(_Regression(regression.data, regression.result, table))
+            chosen.append(replace(regression, effects=table))
     return chosen or fitted[:1]
 
 
@@ -150,7 +150,7 @@ def _of_its_own_size(cut: _Regression) -> _Regression:
     """A cut along k keeps only well-aligned n, so it cannot say what a misaligned n costs."""
     own = cut.data.along.iloc[0]
     is_own = cut.effects.dimensions.map(lambda sizes: own in sizes).astype(bool)
-    return _Regression(cut.data, cut.result, cut.effects[is_own])
+    return replace(cut, effects=cut.effects[is_own])
 
 
 def _fitted(data: pd.DataFrame) -> _Regression:

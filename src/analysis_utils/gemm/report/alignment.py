@@ -184,12 +184,13 @@ def no_loss(fit: Fit, dips: pd.DataFrame) -> Finding:
             why = "These sizes cannot separate it from size and tile padding."
         if any(NOT_MISALIGNMENT in text for text in caveats(fit)):
             why = f"Some less aligned sizes are slower on average, {NOT_MISALIGNMENT}."
-        detail = sentences(why, _below_a_vector(fit.shapes))
+        misaligned = _below_a_vector(fit.shapes)
+        detail = sentences(why, misaligned)
         return Finding(
             "alignment_unknown",
             "These data cannot tell what alignment costs",
             detail,
-            {"has_misaligned_shapes": bool(_below_a_vector(fit.shapes))},
+            {"has_misaligned_shapes": bool(misaligned)},
         )
     most = max(-effects.low.min(), 0)
     numbers = {"largest_possible_loss": most}
