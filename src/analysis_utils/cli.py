@@ -114,14 +114,22 @@ def report(run: str, output: Path, notebook: Path | None, **options: Any) -> Non
 @main.command()
 @click.argument("run")
 @click.option("--json", "as_json", is_flag=True, help="Print every number, as JSON.")
-@click.option("--check", is_flag=True, help="Exit with status 1 if the run shows a fault.")
+@click.option("--check", is_flag=True, help="Exit with 1 on a hang's fault, and 2 if unsure.")
 @_flags(*READING, *ANALYSING)
 def summary(run: str, as_json: bool, check: bool, **options: Any) -> None:
     """Print the findings on RUN, without starting a kernel."""
     analysis = analyse(load(run, **picked(options, READING)), **picked(options, ANALYSING))
     _print(analysis, as_json)
-    if check and analysis.has_fault:
+    if check:
+        _exit_as_checked(analysis)
+
+
+def _exit_as_checked(analysis: Analysis) -> None:
+    if analysis.has_fault:
         sys.exit(1)
+    if analysis.is_inconclusive:
+        _say(f"The check can neither pass nor fail. {analysis.change!r}")
+        sys.exit(2)
 
 
 def _print(analysis: Analysis, as_json: bool) -> None:
@@ -281,7 +289,7 @@ def _say(text: str) -> None:
 @click.argument("run")
 @click.option("-o", "--output", type=Path, help="Also write a report to this HTML file.")
 @click.option("--json", "as_json", is_flag=True, help="Print every number, as JSON.")
-@click.option("--check", is_flag=True, help="Exit with status 1 on a regression.")
+@click.option("--check", is_flag=True, help="Exit with 1 on a regression, and 2 if unsure.")
 @click.option("--threshold", default=THRESHOLD, show_default=True, help="The slowdown that counts.")
 @_flags(*READING)
 def compare_command(
@@ -299,8 +307,8 @@ def compare_command(
         parameters = {"baseline": baseline, "run": run, "threshold": threshold} | options
         _export(NOTEBOOKS / "compare.ipynb", parameters, [*comparison.run.files], output)
     _print(comparison, as_json)
-    if check and comparison.has_fault:
-        sys.exit(1)
+    if check:
+        _exit_as_checked(comparison)
 
 
 @main.command("batch")

@@ -40,8 +40,10 @@ def paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>"
 
 
-def change(lead: str, text: str) -> str:
-    return f'<p class="change"><strong>{escape(lead)}</strong> {escape(text)}</p>'
+def change(*lines: tuple[str, str]) -> str:
+    """The box at the top of a page. Each line has a lead in bold, and its text."""
+    marked = (f"<strong>{escape(lead)}</strong> {escape(text)}" for lead, text in lines)
+    return f'<p class="change">{"<br>".join(marked)}</p>'
 
 
 def bullets(items: Iterable[str]) -> str:

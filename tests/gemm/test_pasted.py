@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import FIXTURES, assert_finding, keys, shared
+from samples import FIXTURES, shared
 
 import analysis_utils as au
 
@@ -140,8 +140,10 @@ def test_dropped_data_is_a_finding(write):
     missed = au.load(write("run 1\n8x8x8: 5\n8x8x9: OOM\n8x8x10: 6\n"), pattern=pattern)
     blank = au.load(write("m,n,k,ms\n8,8,8,1\n8,8,9,?\n8,8,10,1\n", "blank.csv"))
     for run in (missed, blank):
-        assert "line 3" in assert_finding(au.analyse(run), "dropped_rows", at=0, rows=1).detail
-    assert keys(au.compare(missed, blank)).count("dropped_rows") == 2
+        analysis = au.analyse(run)
+        assert "line 3" in analysis.findings[0]
+        assert analysis.unjudged[-1].share == pytest.approx(1 / 3)
+    assert sum("line 3" in part.why for part in au.compare(missed, blank).unjudged) == 2
 
 
 def test_tables_with_titles_and_headers_of_their_own(write):

@@ -28,6 +28,8 @@ _LOGS = {
 
 
 class HangAnalysis(HangResults, Analysis):
+    _can_fail = True
+
     def _describe(self) -> str:
         job = self.job
         if job.is_pasted:
@@ -51,8 +53,7 @@ class HangAnalysis(HangResults, Analysis):
     def _conclude(self) -> list[Finding]:
         return findings.write(self)
 
-    @property
-    def next_steps(self) -> list[str]:
+    def _next_steps(self) -> list[str]:
         return _next_steps(self)
 
     def _figures(self) -> Iterator[ReportFigure | None]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from analysis_utils.all_clear import Unjudged
 from analysis_utils.comparing.runs import FALSE_DISCOVERIES, Differences, gpu_of, overall
-from analysis_utils.report.analysis import Analysis
+from analysis_utils.report.analysis import Analysis, dropped_rows
 from analysis_utils.runs import Finding
 from analysis_utils.wording import capital, count, listing, percent, percent_interval, sentences
 
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Comparison(Differences, Analysis):
+    _can_fail = True
+
     def __init__(self, baseline: Analysis, other: Analysis, threshold: float) -> None:
         super().__init__(baseline, other, threshold)
         self.sides = (baseline, other)
@@ -49,6 +53,13 @@ class Comparison(Differences, Analysis):
         return [
             Finding("faults_changed", title),
             *(item.conclusions[0].about(item.run.name) for item in self.sides),
+        ]
+
+    def _unjudged(self) -> list[Unjudged]:
+        return [
+            replace(part, what=f"{part.what} in {side.run.name}")
+            for side in self.sides
+            for part in dropped_rows(side.run)
         ]
 
     def _two_gpus(self, old: str, new: str) -> Finding:

@@ -106,6 +106,8 @@ def _gpu_seconds(run: Run) -> float:
 
 
 class TraceComparison(TraceDifferences, Analysis):
+    _can_fail = True
+
     def _describe(self) -> str:
         padded, (old, new) = self.rows.padded.sum(), self.devices
         return sentences(

@@ -57,14 +57,12 @@ class GemmAnalysis(GemmResults, Analysis):
         """That of the operation which loses most to alignment."""
         return self.regressions.get(self.shapes_of().series.iloc[0])
 
-    @property
-    def next_steps(self) -> list[str]:
+    def _next_steps(self) -> list[str]:
         from analysis_utils.gemm.report import changes
 
         return changes.next_steps(self)
 
-    @property
-    def change(self) -> Change:
+    def _change(self) -> Change:
         from analysis_utils.gemm.report import changes
 
         return changes.first_change(self, self.conclusions)

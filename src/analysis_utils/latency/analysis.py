@@ -27,18 +27,16 @@ class LatencyAnalysis(LatencyResults, Analysis):
 
     @property
     def cautions(self) -> list[Finding]:
-        return [*super().cautions, *filter(None, [findings.correlated(self)])]
+        return list(filter(None, [findings.correlated(self)]))
 
     def _conclude(self) -> list[Finding]:
         return findings.write(self)
 
-    @property
-    def next_steps(self) -> list[str]:
+    def _next_steps(self) -> list[str]:
         return findings.next_steps(self)
 
-    @property
-    def change(self) -> Change | None:
-        return super().change if len(self.groups) > 1 else None
+    def _change(self) -> Change | None:
+        return super()._change() if len(self.groups) > 1 else None
 
     def _figures(self) -> Iterator[ReportFigure | None]:
         from analysis_utils.latency import figures

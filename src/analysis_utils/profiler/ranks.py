@@ -73,29 +73,17 @@ def timings_of(timeline: Timeline) -> Timings:
         work[re.split("[<(]", event.name.removeprefix("void "))[0][:80]] += event.dur / 1e6
     events = [*working, *(call for call, _ in calls)]
     span = min((e.ts for e in events), default=0), max((e.end for e in events), default=0)
-    steps = {int(step.name.partition("#")[2]): step.dur / 1e6 for step in timeline.steps}
-    if on_gpu and steps:
-        steps = _on_the_gpu(timeline)
     longest = dict(sorted(work.items(), key=lambda item: -item[1])[:_MOST_NAMES])
     return Timings(
-        table.assign(blocked=blocked / 1e6), steps, (span[0] / 1e6, span[1] / 1e6), longest
+        table.assign(blocked=blocked / 1e6),
+        timeline.step_lengths,
+        (span[0] / 1e6, span[1] / 1e6),
+        longest,
     )
 
 
 def _start(event: Event) -> Event:
     return Event(pid=event.pid, tid=event.tid, ts=event.ts)
-
-
-def _on_the_gpu(timeline: Timeline) -> dict[int, float]:
-    """The host runs ahead, so a step lasts from the last kernel of one to the last of the next."""
-    ends: dict[int, float] = defaultdict(float)
-    first = math.inf
-    for kernel, launch in timeline.kernels:
-        if launch and (step := timeline.step_of(launch)) is not None:
-            ends[step], first = max(ends[step], kernel.end), min(first, kernel.ts)
-    steps = sorted(ends)
-    lengths = np.diff([first, *(ends[step] for step in steps)]) / 1e6
-    return dict(zip(steps, lengths.tolist(), strict=True))
 
 
 def _blocked(calls: list[Event], activity: list[Event], may_enclose: bool) -> np.ndarray:

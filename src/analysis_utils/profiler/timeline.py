@@ -89,6 +89,32 @@ class Timeline:
         """The profiler's step in which this event ran, if the profiler counted steps."""
         return next((int(step.name.partition("#")[2]) for step in self._steps.around(event)), None)
 
+    @cached_property
+    def step_lengths(self) -> dict[int, float]:
+        """The wall-clock seconds of each step that the profiler counted.
+
+        The host runs ahead of the GPU. So a step ends when both have finished it, and it begins
+        when both have finished what came before.
+        """
+        spans: dict[int, tuple[float, float]] = {}
+        for step in self.steps:
+            spans.setdefault(int(step.name.partition("#")[2]), (step.ts, step.end))
+        first_kernel, last_kernel, unowned = dict[int, float](), dict[int, float](), []
+        for kernel, launch in self.kernels:
+            if (number := self.step_of(launch) if launch else None) is None:
+                unowned.append(kernel.end)
+                continue
+            first_kernel[number] = min(first_kernel.get(number, math.inf), kernel.ts)
+            last_kernel[number] = max(last_kernel.get(number, -math.inf), kernel.end)
+        lengths, reached = dict[int, float](), -math.inf
+        for number, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
+            if not lengths:  # the GPU may still be busy with a step from before the recording
+                earlier = (at for at in unowned if at <= first_kernel.get(number, -math.inf))
+                reached = max(earlier, default=reached)
+            end = max(end, last_kernel.get(number, end))
+            lengths[number], reached = max(end - max(start, reached), 0) / 1e6, max(reached, end)
+        return lengths
+
     def module_of(self, event: Event) -> str:
         """The innermost module's path, with * for an index, if the trace was annotated with paths.
 

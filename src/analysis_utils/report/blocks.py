@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from analysis_utils import markup, wording
+from analysis_utils.all_clear import LEAD
 from analysis_utils.runs import Finding
 
 
@@ -54,12 +55,17 @@ class Change(Block):
 
     text: str
     lead: str = "What to change:"
+    unjudged: str = ""
+
+    @property
+    def _lines(self) -> list[tuple[str, str]]:
+        return [(self.lead, self.text), *([(LEAD, self.unjudged)] if self.unjudged else [])]
 
     def _markup(self) -> str:
-        return markup.change(self.lead, self.text)
+        return markup.change(*self._lines)
 
     def __repr__(self) -> str:
-        return f"{self.lead} {self.text}"
+        return "\n".join(f"{lead} {text}" for lead, text in self._lines)
 
 
 @dataclass(repr=False)

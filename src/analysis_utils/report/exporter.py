@@ -103,13 +103,13 @@ def _warnings(notebook: NotebookNode) -> list[str]:
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     for error in (o for cell in cells for o in cell.outputs if o.output_type == "error"):
         cause = shorten(f"{error.ename}: {error.evalue}", 1000)
-        return [markup.change("This report is incomplete.", f"A cell failed with {cause}")]
+        return [markup.change(("This report is incomplete.", f"A cell failed with {cause}"))]
     if any(cell.source.strip() and cell.execution_count is None for cell in cells):
         how = "Some cells were not run. Run all cells, save the notebook, and export it again."
-        return [markup.change("This report is incomplete.", how)]
+        return [markup.change(("This report is incomplete.", how))]
     if _has_stale_cells([cell for cell in cells if cell.execution_count]):
         how = "Some cells are older than the analysis above them. Run all cells, and export again."
-        return [markup.change("This report may mix two runs.", how)]
+        return [markup.change(("This report may mix two runs.", how))]
     return []
 
 

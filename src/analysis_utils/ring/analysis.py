@@ -37,8 +37,7 @@ class RingAnalysis(RingResults, Analysis):
     def _conclude(self) -> list[Finding]:
         return _findings(self)
 
-    @property
-    def next_steps(self) -> list[str]:
+    def _next_steps(self) -> list[str]:
         return _advice(self)
 
     def _figures(self) -> Iterator[ReportFigure | None]:

@@ -31,8 +31,7 @@ class WholeJobAnalysis(RingResults, Analysis):
     def regressions(self) -> dict[str, Any]:
         return self.ranks.regressions
 
-    @property
-    def next_steps(self) -> list[str]:
+    def _next_steps(self) -> list[str]:
         return self.ranks.next_steps() or ["Nothing in these waits needs attention."]
 
     def details(self) -> dict[str, Any]:

@@ -37,8 +37,7 @@ class TraceAnalysis(TraceResults, Analysis):
     def _conclude(self) -> list[Finding]:
         return findings.write(self)
 
-    @property
-    def next_steps(self) -> list[str]:
+    def _next_steps(self) -> list[str]:
         steps = self.ranks.next_steps() if self.ranks else []
         if self.useful_sizes.empty:
             return steps
@@ -51,10 +50,9 @@ class TraceAnalysis(TraceResults, Analysis):
             "To see what it really saved: analysis-utils compare TRACE NEW_TRACE",
         ]
 
-    @property
-    def change(self) -> Change | None:
+    def _change(self) -> Change | None:
         """For a size, the first finding says what to change."""
-        return super().change if self._is_about_ranks else None
+        return super()._change() if self._is_about_ranks else None
 
     @property
     def _is_about_ranks(self) -> bool:

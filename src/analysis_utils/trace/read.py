@@ -60,6 +60,7 @@ class Rank:
     unread: list[tuple[str, float]] = field(default_factory=list)
     """The name and the seconds of each call that multiplies matrices, but gave no row."""
     breakdown: dict[str, float] = field(default_factory=dict)
+    step_lengths: dict[int, float] = field(default_factory=dict)
     has_shapes: bool = False
     has_paths: bool = False
     timings: ranks.Timings | None = None
@@ -91,7 +92,7 @@ def read(sources: list[Source]) -> Reading:
 def read_rank(timeline: Timeline, number: int = 0) -> Rank:
     counts = len(timeline.operations), timeline.step_count
     rank = Rank(number, timeline.device, bool(timeline.kernels), *counts)
-    rank.has_paths = timeline.has_paths
+    rank.has_paths, rank.step_lengths = timeline.has_paths, timeline.step_lengths
     rank.has_shapes = any(args_of(event, Inputs).dims for event in timeline.operations[:200])
     products = operations.matmuls(timeline)
     purposes, in_attention = _add_attention(rank, timeline, products)
@@ -253,6 +254,11 @@ def _context(found: list[Rank]) -> dict[str, Any]:
         "ran_on_gpu": found[0].ran_on_gpu,
         "files": len(found),
         "steps": sum(rank.steps for rank in found),
+        "step_lengths": [
+            {"rank": rank.number, "step": step, "seconds": seconds}
+            for rank in found
+            for step, seconds in rank.step_lengths.items()
+        ],
         "replayed": sum(rank.replayed for rank in found),
         "attention": _totals([call for rank in found for call in rank.attention]),
         "unread": _totals([{"op": op, "seconds": t} for rank in found for op, t in rank.unread]),
