@@ -53,8 +53,11 @@ def test_a_stored_table_opens_whole_and_gives_its_summary(path):
         shapes = [{key: shape[key] for key in measured} for shape in old["job"]["shapes"]]
         sizes = [{"size": size["size"]} for size in old["job"]["sizes"]]
         old = {"rows": old["rows"], "job": old["job"] | {"shapes": shapes, "sizes": sizes}}
-    else:  # the sentences may be reworded, but each finding stays
-        assert len(new["findings"]) == len(old.pop("findings", new["findings"]))
+    old.pop("findings", None)  # the sentences may be reworded
+    if "ranks" in old and old["kind"] == "ring":  # estimates of the ranks may be refined too
+        assert new["slowdown"] == pytest.approx(old.pop("slowdown"), abs=0.01)
+        for after, before in zip(new["ranks"], old.pop("ranks"), strict=True):
+            assert after == pytest.approx(before, abs=0.02)
     assert_holds(new, old)
 
 

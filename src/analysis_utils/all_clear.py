@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from analysis_utils.runs import Finding
-from analysis_utils.wording import count, listing, percent, sentences
+from analysis_utils.wording import count, percent, sentences
 
 IMPORTANT_SHARE = 0.05
 _MOST_STATED = 3
@@ -49,6 +49,8 @@ class AllClear(Finding):
 
     question: str = field(kw_only=True)
     """What the claim answers. It completes "These data cannot tell": "whether a rank is slow"."""
+    in_part: str = field(default="Nothing stands out in the part that was judged.", kw_only=True)
+    """What can still be said if the claim is withheld."""
 
 
 def important(parts: Sequence[Unjudged]) -> list[Unjudged]:
@@ -59,26 +61,31 @@ def settled(findings: Sequence[Finding], parts: Sequence[Unjudged]) -> list[Find
     """The findings that stand, given what was not judged.
 
     With an important gap, each all-clear becomes "cannot tell", and the first finding names the
-    gap. Smaller gaps get a finding at the end.
+    gap. What that leaves unsaid gets a finding at the end.
     """
     gaps = important(parts)
+    first, *others = (_withheld(finding, gaps) for finding in findings)
     stated = gaps[:_MOST_STATED]
-    found = [_withheld(finding, gaps) for finding in findings]
-    if stated:
-        first, details = found[0], [_in_full(gap) for gap in stated]
-        # Where the claim fell, the gap is the news. Beside a cause, it comes after the evidence.
-        is_withheld = isinstance(findings[0], AllClear)
-        details = [*details, first.detail] if is_withheld else [first.detail, *details]
-        found[0] = replace(first, detail=sentences(*details))
-    if rest := [*gaps[_MOST_STATED:], *(part for part in parts if not part.is_important)]:
-        found.append(_the_rest(rest))
-    return found
+    if isinstance(findings[0], AllClear):  # where the claim fell, the gaps are the news
+        first = replace(first, detail=sentences(*map(_in_full, stated), first.detail))
+    elif len(gaps) == 1:
+        first = replace(first, detail=sentences(first.detail, _in_full(gaps[0])))
+    elif gaps:  # so many reasons would bury the cause
+        first, stated = replace(first, detail=sentences(first.detail, LEAD, _names(gaps))), []
+    rest = [*gaps[len(stated) :], *(part for part in parts if not part.is_important)]
+    return [first, *others, *([_the_rest(rest)] if rest else [])]
+
+
+def _names(gaps: Sequence[Unjudged]) -> str:
+    names = [gap.what for gap in gaps[:_MOST_STATED]]
+    if more := len(gaps[_MOST_STATED:]):
+        names.append(count(more, "more part"))
+    return "; ".join(names) + "."
 
 
 def in_brief(gaps: Sequence[Unjudged]) -> str:
     """For the box at the top of a page, after `LEAD`: what, and how to supply it."""
-    names = listing((gap.what for gap in gaps), limit=_MOST_STATED + 1)
-    return sentences(f"{names}.", *remedies(gaps[:_MOST_STATED]))
+    return sentences(_names(gaps), *remedies(gaps[:_MOST_STATED]))
 
 
 def remedies(parts: Sequence[Unjudged]) -> list[str]:
@@ -93,7 +100,7 @@ def _withheld(finding: Finding, gaps: Sequence[Unjudged]) -> Finding:
     return Finding(
         CANNOT_TELL,
         f"These data cannot tell {finding.question}",
-        "Nothing stands out in the part that was judged." if has_a_rest else "",
+        finding.in_part if has_a_rest else "",
         {"withheld": finding.key},
     )
 

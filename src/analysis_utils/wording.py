@@ -21,7 +21,7 @@ def percent(fraction: float, signed: bool = False) -> str:
 
 
 def _decimals(fraction: float) -> int:
-    return 0 if 9.95 <= abs(100 * fraction) < 99 or abs(fraction) >= 1 else 1
+    return 0 if 9.95 <= abs(100 * fraction) < 99 or abs(fraction) >= 0.9995 else 1
 
 
 def _percent_number(fraction: float, decimals: int, signed: bool) -> str:

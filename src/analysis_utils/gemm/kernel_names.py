@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.gemm.shapes import ROW_MAJOR
+from analysis_utils.profiler import communication
 
 # An instruction's size (s64x128x16gemm, MI16x16x1) or a slicing (sliced1x4) follows a letter.
 _TILE = re.compile(r"(?:^|[_ ]|tilesize|MT)([1-9]\d{1,2})x(8|[1-9]\d{1,2})(?!\d)")
@@ -19,7 +20,6 @@ _TENSOR_CORES = re.compile(r"tensorop|s1688|s16816|tf32|xf32|nvjet", re.IGNORECA
 LIBRARY_GEMM = "library GEMM"
 # The first that fits. Attention and convolution kernels often have "gemm" in their names too.
 _PURPOSES = {
-    "communication": r"nccl|rccl|all_?reduce|all_?gather|reduce_?scatter|cross_device_reduce",
     "attention": r"flash_?(?:fwd|bwd|attn)|fmha|attention|attn|sdpa",
     "convolution": r"conv(?!ert)|fprop|dgrad|wgrad|igemm_(?:fwd|bwd|wrw)|winograd|scudnn",
     "custom matmul": r"^_?matmul|^bmm_|^triton_tem|fused_moe_kernel|marlin|deep_gemm",
@@ -29,6 +29,8 @@ _PURPOSES = {
 
 def purpose(kernel: str) -> str:
     """What a kernel is for, as far as its name says; otherwise "other"."""
+    if communication.is_a_kernel(kernel):
+        return "communication"
     named = (name for name, words in _PURPOSES.items() if re.search(words, kernel, re.IGNORECASE))
     return next(named, "other")
 

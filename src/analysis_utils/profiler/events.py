@@ -84,6 +84,8 @@ class Device(msgspec.Struct, rename="camel"):
 class Process(msgspec.Struct):
     rank: int | None = None
     world_size: int | None = None
+    pg_config: Any = None
+    """A list of the process groups. PyTorch and Kineto write their `ranks` differently."""
 
 
 class Trace(msgspec.Struct, rename="camel"):

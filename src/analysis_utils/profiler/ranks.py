@@ -1,9 +1,8 @@
-"""A job's ranks: how long each one worked, and how long it stood in each call to the others.
+"""From each rank's trace: how long it worked, and how long it stood in each call to the others.
 
 Only durations are compared between ranks, never timestamps, since their clocks differ.
 """
 
-import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -13,73 +12,107 @@ import msgspec
 import numpy as np
 import pandas as pd
 
+from analysis_utils.profiler import communication, job, matching
 from analysis_utils.profiler.events import Event, Inputs, args_of
 from analysis_utils.profiler.timeline import Spans, Timeline
 
-CALL_COLUMNS = ["rank", "step", "op", "group", "peer", "blocked", "line"]
-"""`blocked` is the time in which the rank did nothing else. `peer` is -1 unless it is known."""
-UNRECORDED = "time outside any recorded operation"
 _CALL = re.compile(r"(?:nccl|rccl|gloo|xccl):(\S+)")
-_KERNEL = re.compile(r"[nr]ccl(?:Dev)?Kernel_?([A-Za-z]*)")
+NAME_THEM = "Put each trace's rank into its name, as in rank3.json."
 _MOST_NAMES = 40
-_MOST_PARTS = 10
+_SENT_AND_RECEIVED = re.compile("to_?all|gather|scatter")
+"""NCCL runs these collectives with its kernel for sends and receives."""
 
 
-class _Group(msgspec.Struct):
-    name: str = msgspec.field(default="", name="Process Group Name")
-    ranks: str = msgspec.field(default="", name="Process Group Ranks")
+class _Call(msgspec.Struct):
+    """The `args` of `record_param_comms`, which Kineto copies to the call's kernel."""
+
+    group: str = msgspec.field(default="", name="Process Group Name")
+    members: str = msgspec.field(default="", name="Process Group Ranks")
+    op: str = msgspec.field(default="", name="Collective name")
+    seq: int = msgspec.field(default=-1, name="Seq")
+    size: int = msgspec.field(default=0, name="In msg nelems")
+    source: int = msgspec.field(default=-1, name="Src Rank")
+    target: int = msgspec.field(default=-1, name="Dst Rank")
 
 
 @dataclass
 class Timings:
-    """What one rank did, without its events. Times are in seconds."""
+    """What one trace holds, without its events. Times are in seconds."""
 
+    rank: int | None
+    world_size: int
+    groups: list[list[int]]
+    """The members of each process group that it belongs to."""
     calls: pd.DataFrame
-    """The `CALL_COLUMNS` but the rank, with the `end` of each call on the rank's own clock."""
+    """`matching.CALL_COLUMNS` but the rank, and the `local_peer`: a place in the call's group."""
     steps: dict[int, float]
     """The length of each step; empty if the profiler counted none."""
-    span: tuple[float, float]
-    work: dict[str, float]
-    """The time of its longest operations."""
+    span: float
+    work: pd.DataFrame
+    """The `seconds` of its longest operations, by `step` and `op`."""
 
 
 def timings_of(timeline: Timeline) -> Timings:
-    on_gpu = [each for each in timeline.kernels if _KERNEL.search(each.kernel.name)]
-    marks = [event for event in timeline.annotations if _CALL.match(event.name)]
-    if on_gpu:
-        calls = [(kernel, launch or kernel) for kernel, launch in on_gpu]
-        working = [kernel for kernel, _ in timeline.kernels if not _KERNEL.search(kernel.name)]
-        activity = working
-    else:
-        calls = [(mark, mark) for mark in marks if mark.name.startswith("gloo")]
-        named = {*map(id, marks), *map(id, timeline.steps)}
-        activity = [e for e in timeline.annotations + timeline.operations if id(e) not in named]
-        around = Spans(activity)
-        holding = {id(outer) for mark, _ in calls for outer in around.around(mark)}
-        working = Spans(e for e in activity if id(e) not in holding).outermost()
+    calls, working, activity = _calls_and_work(timeline)
     calls.sort(key=lambda call: call[0].ts)
-    blocked = _blocked([call for call, _ in calls], activity, may_enclose=bool(on_gpu))
+    on_gpu = not any(call.name.startswith("gloo") for call, _ in calls[:1])
+    blocked = _blocked([call for call, _ in calls], activity, may_enclose=on_gpu)
     hosts = Spans(
         e for e in timeline.operations if e.name.startswith(("c10d::", "record_param_comms"))
     )
-    marked = Spans(marks)
+    marked = Spans(event for event in timeline.annotations if _CALL.match(event.name))
     rows = [
         _described(call, asked, hosts, marked) | {"step": timeline.step_of(_start(asked))}
         for call, asked in calls
     ]
-    table = pd.DataFrame(rows, columns=["step", "op", "group", "peer", "line", "end"])
-    work: dict[str, float] = defaultdict(float)
-    for event in working:
-        work[re.split("[<(]", event.name.removeprefix("void "))[0][:80]] += event.dur / 1e6
-    events = [*working, *(call for call, _ in calls)]
-    span = min((e.ts for e in events), default=0), max((e.end for e in events), default=0)
-    longest = dict(sorted(work.items(), key=lambda item: -item[1])[:_MOST_NAMES])
+    columns = ["step", "op", "group", "stream", "seq", "size", "peer", "local_peer", "line"]
+    events = [event for event, _ in working + calls]
+    span = max((e.end for e in events), default=0) - min((e.ts for e in events), default=0)
+    listed = timeline.groups if isinstance(timeline.groups, list) else []
+    groups = [_members(group.get("ranks")) for group in listed if isinstance(group, dict)]
     return Timings(
-        table.assign(blocked=blocked / 1e6),
+        timeline.rank,
+        timeline.world_size or 0,
+        [members for members in groups if timeline.rank in members],
+        pd.DataFrame(rows, columns=columns).assign(blocked=blocked / 1e6),
         timeline.step_lengths,
-        (span[0] / 1e6, span[1] / 1e6),
-        longest,
+        span / 1e6,
+        _work(working, timeline),
     )
+
+
+Asked = list[tuple[Event, Event]]
+"""Events, each with the one on the host that started it."""
+
+
+def _calls_and_work(timeline: Timeline) -> tuple[Asked, Asked, list[Event]]:
+    """Also returns every event which shows that the rank was not blocked."""
+    calls: Asked = []
+    working: Asked = []
+    for kernel, launch in timeline.kernels:
+        is_call = communication.is_a_kernel(kernel.name)
+        (calls if is_call else working).append((kernel, launch or kernel))
+    marks = [event for event in timeline.annotations if _CALL.match(event.name)]
+    on_host = [(mark, mark) for mark in marks if mark.name.startswith("gloo")]
+    if calls or (working and not on_host):
+        return calls, working, [kernel for kernel, _ in working]
+    named = {*map(id, marks), *map(id, timeline.steps)}
+    activity = [e for e in timeline.annotations + timeline.operations if id(e) not in named]
+    around = Spans(activity)
+    holding = {id(outer) for mark, _ in on_host for outer in around.around(mark)}
+    outermost = Spans(e for e in activity if id(e) not in holding).outermost()
+    return on_host, [(event, event) for event in outermost], activity
+
+
+def _work(working: Asked, timeline: Timeline) -> pd.DataFrame:
+    seconds: dict[tuple[int | None, str], float] = defaultdict(float)
+    for event, asked in working:
+        name = event.name.replace("(anonymous namespace)::", "").removeprefix("void ")
+        seconds[timeline.step_of(_start(asked)), re.split("[<(]", name)[0][:80]] += event.dur / 1e6
+    rows = [(step, op, total) for (step, op), total in seconds.items()]
+    work = pd.DataFrame(rows, columns=["step", "op", "seconds"]).astype({"seconds": float})
+    longest = work.groupby("op").seconds.sum().nlargest(_MOST_NAMES).index
+    return work.assign(op=work.op.where(work.op.isin(longest), job.OTHER))
 
 
 def _start(event: Event) -> Event:
@@ -105,116 +138,90 @@ def _blocked(calls: list[Event], activity: list[Event], may_enclose: bool) -> np
 def _described(call: Event, asked: Event, hosts: Spans, marked: Spans) -> dict[str, Any]:
     """`asked` is the event on the host: a kernel's launch, or gloo's own annotation."""
     around = hosts.around(_start(asked))
+    described = (args_of(event, _Call) for event in [call, *around])
+    stated = next((each for each in described if each.group or each.op), _Call())
     mark = asked if _CALL.match(asked.name) else next(iter(marked.around(asked)), call)
-    named = _CALL.match(mark.name) or _KERNEL.search(call.name)
-    groups = (args_of(event, _Group) for event in [call, *around])
-    group = next((found.ranks or found.name for found in groups if found.name), "")
+    named = _CALL.match(mark.name)
+    op = named[1] if named else stated.op or communication.operation_of(call.name)
+    if "SendRecv" in call.name and not (
+        communication.direction(op) or _SENT_AND_RECEIVED.search(op)
+    ):
+        op = "send_recv"  # a batch of them, which PyTorch calls "coalesced"
     transfers = (
         args_of(e, Inputs).values for e in around if e.name in ("c10d::send", "c10d::recv_")
     )
-    peer = "".join(map(str, next(transfers, [])[2:3]))
+    local = "".join(map(str, next(transfers, [])[2:3]))
     return {
-        "op": (named[1] if named else "") or "communication",
-        "group": group,
-        "peer": int(peer) if peer.isdecimal() and len(peer) < 9 else -1,
+        "op": op,
+        "group": stated.members if stated.members.strip("[] ") else stated.group,
+        "stream": stated.group,
+        "seq": stated.seq if abs(stated.seq) < 2**62 else -1,
+        "size": float(stated.size),
+        "peer": min(max(stated.source, stated.target, -1), matching.MOST_RANKS),
+        "local_peer": int(local) if local.isdecimal() and len(local) < 9 else -1,
         "line": call.number,
-        "end": call.end / 1e6,
     }
 
 
-def job_of(ranks: dict[int, Timings]) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """The matched calls of all ranks, and `as_context` of them."""
-    has_steps = all(timings.steps for timings in ranks.values())
-    shared = math.gcd(*(len(timings.calls) for timings in ranks.values()))
-    parts = max(n for n in range(1, _MOST_PARTS + 1) if shared % n == 0)
+def _members(ranks: object) -> list[int]:
+    """From a list, or from its text. PyTorch cuts a long one short with "...": that gives none."""
+    text = str(ranks)
+    is_whole = re.fullmatch(r"\[[\d, ]+\]", text)
+    return [int(rank) for rank in re.findall(r"\d{1,6}", text)] if is_whole else []
+
+
+def job_of(traces: list[Timings]) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The matched calls of all ranks, and the job's context. Every trace must know its rank."""
+    has_steps = 2 * sum(bool(timings.steps) for timings in traces) >= len(traces)
     calls, steps, work = [], [], []
-    for rank, timings in sorted(ranks.items()):
-        made, lengths = (timings.calls, timings.steps) if has_steps else _in_parts(timings, parts)
-        made = made[made.step.isin(list(lengths))].astype({"step": int})
-        blocked = made.groupby("step").blocked.sum()
+    for timings in sorted(traces, key=lambda timings: timings.rank or 0):
+        made, done, lengths = timings.calls, timings.work, timings.steps
+        if not has_steps:  # the whole recording is all that there is to compare
+            made, done, lengths = made.assign(step=0), done.assign(step=0), {0: timings.span}
+        made = made[made.step.isin(list(lengths))]
         # A step with no call does not count: it was begun as the profiler stopped.
-        worked = {step: lengths[step] - seconds for step, seconds in blocked.items()}
-        steps += [(rank, step, lengths[step], seconds) for step, seconds in worked.items()]
-        recorded = timings.work | {
-            UNRECORDED: max(sum(worked.values()) - sum(timings.work.values()), 0)
-        }
-        work += [(rank, op, seconds / max(len(worked), 1)) for op, seconds in recorded.items()]
-        calls.append(made.assign(rank=rank)[CALL_COLUMNS])
-    every = matched(pd.concat(calls, ignore_index=True))
-    by_step = pd.DataFrame(steps, columns=["rank", "step", "length", "work"])
-    by_op = pd.DataFrame(work, columns=["rank", "op", "seconds"])
-    return every, as_context(every, by_step, by_op, _stages(every)) | {"has_steps": has_steps}
-
-
-def _in_parts(timings: Timings, parts: int) -> tuple[pd.DataFrame, dict[int, float]]:
-    """With no steps in the trace, equal numbers of calls stand for them."""
-    calls = timings.calls.assign(
-        step=np.arange(len(timings.calls)) * parts // max(len(timings.calls), 1)
+        blocked = made.groupby("step").blocked.sum()
+        own = pd.DataFrame({"length": pd.Series(lengths, blocked.index, float)})
+        steps.append(own.assign(rank=timings.rank, work=own.length - blocked).reset_index())
+        calls.append(made.assign(rank=timings.rank))
+        work.append(done[done.step.isin(blocked.index)].assign(rank=timings.rank))
+    every, by_step, by_op = (
+        pd.concat(part, ignore_index=True).astype({"step": int, "rank": int})
+        for part in (calls, steps, work)
     )
-    ends = calls.groupby("step").end.max()
-    return calls, dict(enumerate(np.diff([timings.span[0], *ends]).tolist()))
+    members = {group: _members(group) for group in every.group.unique()}
+    groups = {timings.rank: timings.groups for timings in traces}
+    every["peer"] = matching.best_peers(every, _readings_of_peers(every, members, groups))
+    listed = [*members.values(), *(group for own in groups.values() for group in own)]
+    stated = max(timings.world_size for timings in traces)
+    roster = job.Roster(
+        present=sorted(rank for rank in groups if rank is not None),
+        size=max(stated, *(max(group, default=-1) + 1 for group in listed), 0),
+        is_stated=bool(stated),
+        members=members,
+    )
+    matched, context = job.assembled(every, by_step, by_op, roster)
+    return matched, context | {"has_steps": has_steps, "from_traces": True}
 
 
-def _stages(calls: pd.DataFrame) -> dict[int, int]:
-    """Where sends and receives link the ranks into several equal pipelines: each one's place."""
-    linked = {rank: {rank} for rank in calls["rank"].unique().tolist()}
-    for rank, peer in calls[["rank", "peer"]].drop_duplicates().to_numpy().tolist():
-        if peer in linked:
-            linked |= dict.fromkeys(both := linked[rank] | linked[peer], both)
-    pipelines = {tuple(sorted(members)) for members in linked.values()}
-    if len(pipelines) < 2 or len(lengths := set(map(len, pipelines))) > 1 or lengths == {1}:
-        return {}
-    return {rank: place for members in pipelines for place, rank in enumerate(members)}
+def _readings_of_peers(
+    calls: pd.DataFrame, members: dict[str, list[int]], groups: dict[Any, list[list[int]]]
+) -> list[pd.Series]:
+    """A peer is a place in the call's group, and gloo's trace does not say which group that is.
 
-
-def matched(calls: pd.DataFrame) -> pd.DataFrame:
-    """The calls with their `transfer` and `wait`, and the rank that each `waited_for`, or -1.
-
-    The n-th call of an operation in a step is the same call on every rank of its group. Whoever
-    came last did not wait, so the shortest time is the transfer, and the rest is waiting.
+    So each reading takes another one: the whole job, each rank's first group, its second, ...
     """
-    is_send, is_receive = (calls.op.str.contains(word, case=False) for word in ("send", "rec[ve]"))
-    is_paired = (is_send ^ is_receive) & (calls.peer >= 0)
-    sender, receiver = (
-        calls["rank"].where(is_send, calls.peer),
-        calls.peer.where(is_send, calls["rank"]),
-    )
-    link = (sender.astype(str) + " → " + receiver.astype(str)).where(is_paired, calls.group)
-    keys = [calls.op.mask(is_paired, "send"), link, calls.step]
-    same = calls.groupby([*keys, calls.groupby([*keys, calls["rank"]]).cumcount()]).blocked
-    is_matched = (same.transform("size") > 1) & (is_paired | ~(is_send | is_receive))
-    # With no partner, the quickest calls of that operation show what a transfer takes.
-    usual = calls.groupby("op").blocked.transform("quantile", 0.1).clip(upper=calls.blocked)
-    transfer = same.transform("min").where(is_matched, usual)
-    last = calls["rank"].to_numpy()[same.transform("idxmin").to_numpy(int)]
-    return calls.assign(
-        link=link.where(is_matched, ""),
-        transfer=transfer,
-        wait=calls.blocked - transfer,
-        waited_for=np.where(is_matched & (last != calls["rank"]), last, -1),
-    )
-
-
-def as_context(
-    calls: pd.DataFrame, steps: pd.DataFrame, work: pd.DataFrame, stages: dict[int, int]
-) -> dict[str, Any]:
-    """All that `stragglers` needs, as plain data that is saved with a run.
-
-    `steps` has the `length` and the `work` of each rank and step, and `work` the `seconds` that a
-    rank spends on each `op` in a step.
-    """
-    waits = calls.groupby(["rank", "waited_for"], as_index=False)[["wait", "transfer"]].sum()
-    linked = calls[calls.link != ""]
-    kind = linked.op.mask(linked.link.str.contains("→"), "send")
-    links = linked.groupby([kind, "link"]).agg(
-        transfer=("transfer", "median"), calls=("rank", "size"), ranks=("rank", "nunique")
-    )
-    tables = {"steps": steps, "work": work, "waits": waits, "links": links.reset_index()}
-    return {name: table.to_dict("list") for name, table in tables.items()} | {
-        "stages": [list(pair) for pair in stages.items()]
-    }
-
-
-def missing_ranks(ranks: list[int], world_size: int | None) -> list[int]:
-    size = min(max(world_size or 0, max(ranks) + 1), 100_000)
-    return sorted(set(range(size)) - set(ranks))
+    open_calls = calls[(calls.peer < 0) & (calls.local_peer >= 0)]
+    distinct = open_calls[["rank", "group", "local_peer"]].drop_duplicates()
+    readings = []
+    for choice in range(-1, max(map(len, groups.values())) if len(distinct) else 0):
+        peers = []
+        for rank, group, place in distinct.itertuples(index=False):
+            own = members[group] or (groups[rank][choice:] or [[]])[0]
+            if choice < 0 and not members[group]:
+                peers.append(place)
+            else:
+                peers.append(own[place] if place < len(own) else -1)
+        mapped = open_calls[distinct.columns].merge(distinct.assign(peer=peers), "left").peer
+        readings.append(mapped.set_axis(open_calls.index).reindex(calls.index).fillna(calls.peer))
+    return readings

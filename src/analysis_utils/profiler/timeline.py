@@ -11,6 +11,7 @@ from typing import NamedTuple
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.profiler.events import Autograd, Device, Event, Launch, Trace, args_of, decode
+from analysis_utils.profiler.numbering import ranks_in_names
 from analysis_utils.wording import folded
 
 _OPERATIONS = ("cpu_op", "operator")
@@ -69,6 +70,7 @@ class Timeline:
         rank = process.rank if process else None
         self.rank = rank if rank is not None and 0 <= rank < 2**31 else None
         self.world_size = process.world_size if process else None
+        self.groups = process.pg_config if process else None
         self.steps = steps
         self.has_paths = any(module.cat == "user_annotation" for module in modules)
         self.step_count = len({step.name for step in steps})
@@ -189,7 +191,12 @@ class Timeline:
 
 
 def each_timeline(sources: list[Source], notes: list[str]) -> Iterator[tuple[int, Timeline]]:
-    """One at a time, each with its rank. A copy or an unreadable trace adds to `notes`."""
+    """One at a time, each with its rank. A copy or an unreadable trace adds to `notes`.
+
+    A trace that states no rank takes it from its name. Failing that, `timeline.rank` is None, and
+    the number only tells the file from the others.
+    """
+    in_names = dict(zip(sources, ranks_in_names([s.path for s in sources]) or [], strict=False))
     seen: dict[tuple[object, ...], Source] = {}
     refusals = []
     for source in sources:
@@ -201,6 +208,8 @@ def each_timeline(sources: list[Source], notes: list[str]) -> Iterator[tuple[int
         if (first := seen.setdefault(timeline.identity, source)) is not source:
             notes.append(f"{source.name} is a copy of {first.name}, and counts once.")
             continue
+        if timeline.rank is None and sources[1:]:
+            timeline.rank = in_names.get(source)
         number = len(seen) - 1 if timeline.rank is None else timeline.rank
         notes += [f"{source.name}: {note}" if sources[1:] else note for note in timeline.notes]
         yield number, timeline

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from analysis_utils.all_clear import AllClear, Unjudged
 from analysis_utils.errors import InputError
 from analysis_utils.report.analysis import Analysis
-from analysis_utils.ring.delays import FEWEST_RANKS, Origin
+from analysis_utils.ring import gaps
+from analysis_utils.ring.delays import Origin
 from analysis_utils.ring.results import RingResults, kind_name
 from analysis_utils.ring.whole_job import WholeJobAnalysis
 from analysis_utils.runs import Finding, Run
@@ -18,8 +20,13 @@ if TYPE_CHECKING:
     from analysis_utils.report.style import ReportFigure
 
 
-_COST_OF_A_CALL = 5e-5
-_NEARLY_ALL = 0.9
+_LONG_WAIT = 6 * gaps.COST_OF_A_CALL
+_NO_STRAGGLER = AllClear(
+    "no_straggler",
+    "No straggler or slow link was found",
+    "No rank steadily waits longer than its predecessor did a step before.",
+    question="whether a rank or a link is slow",
+)
 
 
 class RingAnalysis(RingResults, Analysis):
@@ -40,6 +47,9 @@ class RingAnalysis(RingResults, Analysis):
     def _next_steps(self) -> list[str]:
         return _advice(self)
 
+    def _unjudged(self) -> list[Unjudged]:
+        return gaps.unjudged(self)
+
     def _figures(self) -> Iterator[ReportFigure | None]:
         from analysis_utils.ring import figures
 
@@ -56,7 +66,7 @@ def analyse_waits(run: Run, options: dict[str, Any]) -> Analysis:
 
 
 def _findings(results: RingResults) -> list[Finding]:
-    origins = results.origins
+    origins = [origin for origin in results.origins if origin not in results.from_beyond]
     senders = {o.sender: o for o in reversed(origins) if o.kind.startswith("straggler")}
     slow = sorted(senders.values(), key=lambda origin: -origin.seconds)
     findings = [_straggler(origin) for origin in slow[:3]]
@@ -67,13 +77,33 @@ def _findings(results: RingResults) -> list[Finding]:
         findings.append(_links(links, results.ranks_per_node))
     if one_offs := [origin for origin in origins if origin.kind == "one_off"]:
         findings.append(_one_offs(one_offs))
+    findings += map(_from_beyond, results.from_beyond[:1])
     findings.append(_spikes(results))
-    if not slow and not links and (at_node_ends := _node_ends(results)):
-        findings = at_node_ends + findings
-    elif not slow and not links:
-        place = 0 if results.rings and not one_offs else len(findings)
-        findings.insert(place, _no_straggler(results))
-    return [*findings, _typical(results), *_missing(results)]
+    if not (slow or links or results.from_beyond):
+        if shared := _node_ends(results) or _all_wait(results):
+            findings = shared + findings
+        else:
+            findings.insert(0 if results.rings and not one_offs else len(findings), _NO_STRAGGLER)
+    return [*findings, _typical(results)]
+
+
+def _from_beyond(origin: Origin) -> Finding:
+    detail = (
+        f"It waits an extra {duration(origin.seconds)} a step. The delay comes from rank "
+        f"{origin.sender}, from the link between them, or from a rank that was not recorded."
+    )
+    title = f"Delay enters the ring at rank {origin.receiver}"
+    return Finding("delay_enters", title, detail, asdict(origin))
+
+
+def _all_wait(results: RingResults) -> list[Finding]:
+    """Long waits are a finding, even if no rank or link stands out."""
+    typical = results.run.table.seconds.mean()
+    if not results.rings or results.run.table.seconds.quantile(0.75) < _LONG_WAIT:
+        return []
+    title = f"The ranks wait {duration(typical)} a step, and no rank or link stands out"
+    detail = "All transfers may take longer than the computation that should hide them."
+    return [Finding("unexplained_waiting", title, detail, {"wait": typical})]
 
 
 def _straggler(origin: Origin) -> Finding:
@@ -168,22 +198,6 @@ def _node_ends(results: RingResults) -> list[Finding]:
     return found
 
 
-def _no_straggler(results: RingResults) -> Finding:
-    if results.rings:
-        detail = "No rank steadily waits longer than its predecessor did a step before."
-        if results.missing["ranks"]:
-            detail += " A fault beside a missing rank would not show."
-        return Finding("no_straggler", "No straggler or slow link was found", detail)
-    is_one_rank = results.run.table["rank"].nunique() == 1
-    profile = "One rank's fragment" if is_one_rank else "So small a profile"
-    return Finding(
-        "cannot_tell",
-        f"{profile} cannot name a straggler",
-        "A slow rank hardly waits itself, so its delay has to be followed over several steps and "
-        f"at least {FEWEST_RANKS} ranks in a row.",
-    )
-
-
 def _typical(results: RingResults) -> Finding:
     seconds, resolution = results.run.table.seconds, results.resolution
     typical = seconds.median()
@@ -193,33 +207,10 @@ def _typical(results: RingResults) -> Finding:
         if (equal := (seconds == typical).mean()) >= 0.5:
             timer += f", and {percent(equal)} of the waits have exactly the typical value"
     numbers = {"typical_seconds": typical, "resolution_seconds": resolution}
-    if typical <= _COST_OF_A_CALL and (seconds <= 1.5 * typical).mean() >= _NEARLY_ALL:
-        floor = (
-            "That may be only the cost of calling wait(), which does not block under NCCL. "
-            "A profiler trace from each rank would show the waits on the GPU."
-        )
+    if gaps.is_on_the_floor(results):
         title = f"Nearly all waits sit on a floor of {duration(typical)}"
-        return Finding("wait_floor", title, f"{floor} {timer}.", numbers)
+        return Finding("wait_floor", title, f"{timer}.", numbers)
     return Finding("typical_wait", f"The typical wait is {duration(typical)}", f"{timer}.", numbers)
-
-
-def _missing(results: RingResults) -> list[Finding]:
-    ranks = results.missing["ranks"]
-    gaps = [f"ranks {ranges(ranks)}"] if ranks else []
-    for gap in results.missing["steps"]:
-        name = f"{gap['phase']} {gap['buffer']}".strip()
-        if gap["steps"]:
-            gaps.append(f"{name} steps {ranges(gap['steps'], 4)}")
-        if gap["steps_of_some_ranks"]:
-            gaps.append(f"{name} steps {ranges(gap['steps_of_some_ranks'], 4)} of some ranks")
-    if results.run.table["rank"].nunique() == 1 and not ranks:
-        gaps.append("all other ranks")
-    detail = f"It lacks {listing(gaps, limit=6)}."
-    return (
-        [Finding("incomplete", "The profile is incomplete", detail, results.missing)]
-        if gaps
-        else []
-    )
 
 
 def _advice(results: RingResults) -> list[str]:
@@ -234,13 +225,11 @@ def _advice(results: RingResults) -> list[str]:
             "Measure the bandwidth of the links named above, for instance with nccl-tests' "
             "sendrecv_perf."
         )
-    elif _node_ends(results):
+    elif _node_ends(results) or (_all_wait(results) and not results.origins):
         advice.append("Measure the bandwidth between nodes, for instance with nccl-tests.")
-    if not results.rings or results.missing["ranks"]:
-        advice.append("Put the files of all ranks in one folder, and report on that folder.")
     if len(results.spikes) and not kinds - {"one_off"}:
         advice.append(
             "Profile another iteration. A spike that returns at the same step belongs to the "
             "schedule; one that moves is a disturbance."
         )
-    return advice or ["Nothing in these waits needs attention."]
+    return advice

@@ -7,55 +7,82 @@ from typing import Any
 
 import numpy as np
 
-from analysis_utils.profiler.stragglers import SLOWER
+from analysis_utils.profiler.pace import SLOWER
+from analysis_utils.profiler.stragglers import NOTABLE
 from analysis_utils.report import style
 from analysis_utils.report.style import ReportFigure
 from analysis_utils.ring import delays, plots
 from analysis_utils.ring.results import RingResults
-from analysis_utils.wording import count, duration, ranges
+from analysis_utils.wording import count, duration, percent, ranges
+
+_MOST_RANKS = 64
 
 
 def step_of_each(analysis: Any) -> ReportFigure | None:
-    """The ranks side by side: the work of each, and the rest of its step."""
-    if not (job := analysis.ranks) or not job.work.size:
+    """The ranks side by side: the measured work, waiting and transfer of each."""
+    if not (job := analysis.ranks) or job.by_rank.empty:
         return None
-    title = job.findings()[0].title
     unit, factor = ("s", 1.0) if job.lengths.mean() > 2 else ("ms", 1e3)
-    work, places = job.work.mean(axis=1) * factor, np.arange(len(job.work))
-    rest = (job.lengths.mean() * factor - work).clip(lower=0)
-    is_slow = work.index.isin(
-        [*job.stragglers, *(r for ranks, _ in job.heavy_stages for r in ranks)]
+    each = job.by_rank.loc[_shown(job)] * factor
+    places, is_slow = np.arange(len(each)), each.index.isin(job.named)
+    title = f"The ranks wait for {percent(job.waiting_share)} of the time"
+    if len(top := job.waited_for.head(1).query("share > 0.5")) and job.waiting_share >= NOTABLE:
+        title += f", mostly for rank {top['rank'].iloc[0]}"
+    if not each.wait.any():
+        title = "No waiting was recorded apart from the ranks' work"
+    parts = (
+        (each.work.mask(is_slow, 0), style.BLUE, "work"),
+        (each.work.where(is_slow, 0), style.RED, "longer work"),
+        (each.wait, style.ORANGE, "waiting"),
+        (each.transfer, style.GREY, "transfer"),
     )
 
     def draw(canvas: Any) -> None:
-        ax = canvas.subplots()
-        for shown, colour, name in (
-            (~is_slow, style.BLUE, "work"),
-            (is_slow, style.RED, "longer work"),
-        ):
-            if shown.any():
-                ax.bar(places[shown], work[shown], color=colour, label=name, linewidth=0)
-        ax.bar(
-            places, rest, bottom=work, color=style.GREY, label="waiting and transfer", linewidth=0
-        )
+        ax, bottom = canvas.subplots(), np.zeros(len(each))
+        for heights, colour, name in parts:
+            if heights.any():
+                ax.bar(places, heights, bottom=bottom, color=colour, label=name, linewidth=0)
+                bottom = bottom + heights.to_numpy()
         every = -(-len(places) // 16)
-        ax.set_xticks(places[::every], work.index[::every])
-        ax.set(xlabel="rank", ylabel=f"mean step ({unit})")
+        ticks = {*places[::every]} if every == 1 or not is_slow.any() else _around(is_slow, every)
+        ax.set_xticks(sorted(ticks), each.index[sorted(ticks)])
+        of_all = f" ({len(each)} of {len(job.by_rank):,})" if len(each) < len(job.by_rank) else ""
+        span = "mean step" if job.has_steps else "whole recording"
+        ax.set(
+            xlabel=f"rank{of_all}", ylabel=f"{span} ({unit})", ylim=(0, 1.05 * bottom.max() or 1)
+        )
         ax.grid(False, axis="x")
         style.legend(ax)
 
     return style.figure("ranks", title, draw, 3.2)
 
 
+def _around(is_slow: np.ndarray, every: int) -> set[int]:
+    """Evenly spaced places, of which the first slow rank's is one."""
+    return set(range(int(is_slow.argmax()) % every, len(is_slow), every))
+
+
+def _shown(job: Any) -> list[int]:
+    """Of many ranks: those that matter, and evenly spaced others."""
+    every = job.by_rank.index
+    if len(every) <= _MOST_RANKS:
+        return every.tolist()
+    first = every.intersection([*job.named[:16], *job.waited_for["rank"][:4]])
+    places = np.linspace(0, len(every) - 1, _MOST_RANKS - len(first)).astype(int)
+    return first.union(every[places]).tolist()
+
+
 def work_map(analysis: Any) -> ReportFigure | None:
     """Each rank's work in each step, against the usual."""
     if not (job := analysis.ranks) or not job.can_judge:
         return None
-    extra = job.work / job.work.median() - 1
+    work = job.work.reindex(_shown(job))
+    extra = work / job.work.drop(job.stragglers).median() - 1
 
     def draw(canvas: Any) -> None:
         ax = canvas.subplots()
-        most = max(extra.max(axis=None), SLOWER - 1)
+        # One long pause must not wash out a slow rank.
+        most = np.clip(extra.max(axis=None), SLOWER - 1, max(1, 2 * extra.median(axis=1).max()))
         image = ax.imshow(extra, cmap="rocket_r", aspect="auto", vmin=0, vmax=most)
         style.format_axis(
             canvas.colorbar(image, label="more work than usual").ax.yaxis, style.percents

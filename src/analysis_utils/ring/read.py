@@ -15,7 +15,7 @@ from analysis_utils.files import json_text, limits
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import SECONDS_PER, join_files
 from analysis_utils.profiler.events import is_trace
-from analysis_utils.ring import timers
+from analysis_utils.ring import timer_columns, timers
 from analysis_utils.runs import Reading, dropped
 
 KEY = ["rank", "phase", "buffer", "step"]
@@ -32,11 +32,13 @@ _MOST_OTHER_KEYS = 10_000
 def recognises(source: Source, options: Mapping[str, Any]) -> bool:
     if is_trace(source):
         return options["kind"] == "ring"
-    return timers.is_a_table(source) or bool(_A_WAIT.search(source.text))
+    return (options["kind"] != "latency" and timer_columns.is_a_table(source)) or bool(
+        _A_WAIT.search(source.text)
+    )
 
 
 def read(sources: list[Source], unit: str | None = None) -> Reading:
-    if not any(map(is_trace, sources)) and all(map(timers.is_a_table, sources)):
+    if not any(map(is_trace, sources)) and all(map(timer_columns.is_a_table, sources)):
         return timers.of_tables(sources, unit)
     if unit:
         raise sources[0].error("states its own units, so `unit` does not apply.")

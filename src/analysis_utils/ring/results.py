@@ -61,9 +61,38 @@ class RingResults(Results):
         return table[table.seconds > limit].sort_values("seconds", ascending=False, kind="stable")
 
     @property
+    def from_beyond(self) -> list[delays.Origin]:
+        """Delay that crosses from the highest rank to 0, in a ring that may have more ranks.
+
+        A ring makes as many steps as it has ranks. If there are more steps, and the sender does
+        not absorb the delay when it comes back, then ranks that were not recorded may lie between.
+        """
+
+        def is_open(origin: delays.Origin) -> bool:
+            grid = self.rings[origin.phase]
+            is_across = {origin.sender, origin.receiver} == {0, grid.index.max()}
+            return is_across and origin.kind != "straggler" and grid.shape[1] > grid.index.max() + 2
+
+        return list(filter(is_open, self.origins))
+
+    @property
     def stragglers(self) -> list[int]:
-        slow = (origin.sender for origin in self.origins if origin.kind.startswith("straggler"))
+        sure = (origin for origin in self.origins if origin not in self.from_beyond)
+        slow = (origin.sender for origin in sure if origin.kind.startswith("straggler"))
         return sorted({rank for rank in slow if rank is not None})
+
+    @property
+    def waited_for(self) -> pd.DataFrame:
+        """In a ring, each rank waits for the one before it. That need not be the slow one."""
+        parts = [pd.Series(dtype=float)]
+        for grid in self.rings.values():
+            senders = (grid.index - delays.ring_direction(grid)) % (grid.index.max() + 1)
+            parts.append(grid.sum(axis=1).set_axis(senders))
+        seconds = (
+            pd.concat(parts).groupby(level=0).sum().sort_values(ascending=False, kind="stable")
+        )
+        found = seconds.rename_axis("rank").reset_index(name="seconds")
+        return found.assign(share=found.seconds / seconds.sum())
 
     @cached_property
     def _splits(self) -> dict[str, regression.Split]:
@@ -115,6 +144,7 @@ class RingResults(Results):
     def details(self) -> dict[str, Any]:
         total = self.run.table.seconds.sum()
         return {
+            "waited_for": self.waited_for,
             "stragglers": self.stragglers,
             "slowdown": None,  # which takes the ranks' working times
             "spikes": self.spikes[["rank", "phase", "buffer", "step", "seconds"]].head(

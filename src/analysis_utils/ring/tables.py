@@ -1,15 +1,31 @@
 """The tables of a report on waiting ranks. Each takes an analysis, and may give None.
 
-`factors` and `extra_work` also take that of a trace from several ranks.
+`waited_for`, `factors` and `extra_work` also take that of a trace from several ranks.
 """
 
 from typing import Any
 
 from analysis_utils.report.tables import Table, table
 from analysis_utils.ring.results import RingResults
-from analysis_utils.wording import duration, percent, shorten
+from analysis_utils.wording import duration, percent, ranges, shorten
 
 _MOST_RANKS, _MOST_OPERATIONS = 3, 6
+
+
+def waited_for(analysis: Any) -> Table | None:
+    """The ranks that the others waited for, the longest first."""
+    if not (job := analysis.ranks):
+        return None
+    rows = [
+        {
+            "waited for": job.who([row.rank]),
+            "by all others": duration(row.seconds),
+            "share of all waiting": percent(row.share),
+        }
+        | ({"longest wait in steps": ranges(row.steps, 6)} if job.has_steps else {})
+        for row in job.waited_for.itertuples()
+    ]
+    return table(rows, 8)
 
 
 def factors(analysis: Any) -> Table | None:
@@ -39,7 +55,7 @@ def extra_work(analysis: Any) -> Table | None:
             "its peers": duration(op.peers),
             "extra": duration(op.extra),
         }
-        for rank in job.stragglers[:_MOST_RANKS]
+        for rank in [own[0] for own, found in job.patterns if found.kind == "steady"][:_MOST_RANKS]
         for op in job.extra_work(rank).head(_MOST_OPERATIONS).itertuples()
     ]
     return table(rows)

@@ -1,56 +1,41 @@
 """The waits of a whole job, from a profiler trace of each rank or from a table of timers."""
 
 import re
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
-from analysis_utils.files import limits, records, scanner
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import SECONDS_PER, Table, join_files, key, labels, numbers, words
-from analysis_utils.profiler import ranks
+from analysis_utils.files.tables import SECONDS_PER, join_files
+from analysis_utils.profiler import communication, job, matching, ranks
 from analysis_utils.profiler.timeline import each_timeline
-from analysis_utils.runs import Reading, dropped, premise
+from analysis_utils.ring import timer_columns, timer_rows
+from analysis_utils.runs import Reading
 
-_NAMES = {
-    "rank": "rank globalrank worldrank rankid worker",
-    "step": "step iteration iter globalstep stepid",
-    "op": "op optype operation opname name event timer phase",
-    "duration": "duration dur elapsed elapsedtime time seconds latency",
-    "start": "start startts starttime ts begin",
-    "stage": "stage pprank ppstage pipelinestage pipelinerank",
-    "group": "group processgroup",
-    "peer": "peer",
-}
-_NEEDED = ["rank", "step", "op", "duration"]
-# Clipping the gradients takes an all-reduce of their norm.
-_COMMUNICATES = (
-    r"send|rec[ve]|reduce|gather|scatter|broadcast|barrier|all.?(?:to|2).?all|comm|wait|sync|nccl"
-    r"|p2p|clip"
+_WHOLE_STEP = re.compile(
+    r"(?:(?:train(?:ing)?|total|full|whole|time)[-_ /]?)?"
+    r"(?:step|iter|iteration|total|wall(?:[-_ ]?clock)?|batch|loop|e2e|time|duration|elapsed)"
+    r"(?:[-_ ]?(?:time|total|duration))?",
+    re.IGNORECASE,
 )
-_WHOLE_STEP = r"(?:train(?:ing)?[-_ ]?)?(?:step|iter|iteration|total)(?:[-_ ]?time)?"
+_CELL = ["rank", "step"]
 
 
 def of_traces(sources: list[Source]) -> Reading:
-    found, notes, world_size = {}, list[str](), None
-    for number, timeline in each_timeline(sources, notes):
-        if number in found:
-            notes.append(f"Left out {timeline.source.name}: rank {number} has an earlier trace.")
-            continue
-        found[number], world_size = ranks.timings_of(timeline), timeline.world_size
-    if not any(len(timings.calls) for timings in found.values()):
-        raise InputError(f"{sources[0].path}: no trace holds a call of NCCL, RCCL or gloo.")
+    found, notes = [], list[str]()
+    for _, timeline in each_timeline(sources, notes):
+        if timeline.rank is None and sources[1:]:
+            raise timeline.source.error(f"states no rank. {ranks.NAME_THEM}")
+        timeline.rank = timeline.rank or 0
+        found.append(ranks.timings_of(timeline))
+    if not any(len(timings.calls) for timings in found):
+        raise InputError(f"{sources[0].path}: no trace holds a call to other ranks that we know.")
     calls, context = ranks.job_of(found)
-    if absent := ranks.missing_ranks(list(found), world_size):
-        notes.append(
-            f"There is no trace of rank {wording.ranges(absent)}, which may be the slow one."
-        )
-    if not context["has_steps"]:
-        notes.append("The profiler counted no steps, so equal numbers of calls stand for them.")
-    return _as_waits(calls), notes, {"job": context | {"missing": absent}}
+    if absent := context["missing"]:
+        notes.append(f"There is no trace of rank {wording.ranges(absent)}.")
+    return _as_waits(calls), notes, {"job": context}
 
 
 def _as_waits(calls: pd.DataFrame) -> pd.DataFrame:
@@ -60,117 +45,99 @@ def _as_waits(calls: pd.DataFrame) -> pd.DataFrame:
     return table[columns].astype({"phase": "category", "buffer": "category"})
 
 
-def _roles(names: list[str]) -> dict[str, str]:
-    """For each of `_NAMES`, the column that has it. A time's name may end in its unit."""
-    bare = {key(name): name for name in names}
-    bare = {"".join(words(name)[:-1]): name for name in names if _unit(name)} | bare
-    known = {
-        role: [bare[a] for a in aliases.split() if a in bare] for role, aliases in _NAMES.items()
-    }
-    return {role: columns[0] for role, columns in known.items() if columns}
-
-
-def _unit(name: str) -> str | None:
-    return next((word for word in words(name)[-1:] if word in SECONDS_PER), None)
-
-
-def _is_header(names: list[str]) -> bool:
-    return _roles(names).keys() >= set(_NEEDED)
-
-
-def is_a_table(source: Source) -> bool:
-    if source.frame is not None:
-        return _is_header(list(source.frame))
-    if not re.search("rank|worker", source.top, re.IGNORECASE):
-        return False
-    return _is_header(records.json_keys(source)) or bool(scanner.find_header(source, _is_header))
-
-
-def _cells(source: Source) -> Table:
-    if source.frame is not None:
-        return Table(source.frame)
-    if _is_header(records.json_keys(source)) or not (
-        header := scanner.find_header(source, _is_header)
-    ):
-        return records.read_json(source, _is_header)
-    return scanner.tables(source, header)[0]
-
-
-def _read_one(source: Source, unit: str | None) -> tuple[pd.DataFrame, list[str]]:
-    found = _cells(source)
-    cells, roles, notes = found.cells, _roles(list(found.cells)), found.notes
-    if cells.empty or not _is_header(list(cells)):
-        raise source.error("holds no timer.")
-    if {"phase", "buffer", "line"} <= set(cells):
-        raise source.error(
-            "is a tidy table of waits, and no table of timers. As CSV it lacks what the analysis "
-            "needs, so save it as .parquet."
-        )
-    stated = _unit(roles["duration"])
-    if unit and stated and SECONDS_PER[unit] != SECONDS_PER[stated]:
-        raise source.error(
-            f"the column {roles['duration']} states its unit, and that is not {unit}."
-        )
-    if not (unit or stated):
-        notes.append(
-            premise(f"The column {roles['duration']} states no unit, and is read as seconds.")
-        )
-    table = pd.DataFrame({"op": labels(cells[roles["op"]]).astype(str), "line": cells.index})
-    for role in roles.keys() & {"rank", "step", "stage", "peer"}:
-        table[role] = numbers(cells[roles[role]], source, whole=True)
-    for role in roles.keys() & {"duration", "start"}:
-        per_unit = SECONDS_PER[_unit(roles[role]) or unit or stated or "s"]
-        table[role] = numbers(cells[roles[role]], source) * per_unit
-    if "group" in roles:
-        table["group"] = labels(cells[roles["group"]]).astype(str)
-    counts = table[["rank", "step"]]
-    is_valid = ((counts >= 0) & (counts < 2**31) & (counts % 1 == 0)).all(axis=1)
-    is_valid &= table.duration.between(0, limits.SECONDS)
-    notes += dropped(table.line[~is_valid], "no whole rank and step, or no time of zero or more")
-    if not is_valid.any():
-        raise source.error(" ".join(["holds no usable timer.", *notes]))
-    return table[is_valid].astype({"rank": int, "step": int}), notes
-
-
 def of_tables(sources: list[Source], unit: str | None) -> Reading:
     if unit is not None and unit not in SECONDS_PER:
         raise sources[0].error(f"the unit is s, ms, us or ns, not {unit!r}.")
-    table, notes = join_files(sources, lambda source: _read_one(source, unit))
+    table, notes = join_files(sources, lambda source: timer_columns.read_one(source, unit))
+    table, roster = timer_rows.numbered(table.reset_index(drop=True), notes)
+    table = timer_rows.without_copies(table, notes)
+    timer_rows.check_one_run(table, sources[0].path.parent)
     table = table.sort_values("start", kind="stable") if "start" in table else table
-    is_whole = table.op.str.fullmatch(_WHOLE_STEP, case=False)
-    is_call = table.op.str.contains(_COMMUNICATES, case=False)
-    stage = table.get("stage", pd.Series(0, table.index)).fillna(0)
-    peer = table.get("peer", pd.Series(-1, table.index)).fillna(-1).clip(-1, 2**31).astype(int)
-    # In a pipeline only the table can say who shares a call. If it does not, none is matched.
-    assumed = table["rank"].astype(str) if stage.nunique() > 1 else pd.Series("", table.index)
-    group = table.get("group", assumed).fillna("")
-    calls = table.assign(blocked=table.duration, peer=peer, group=group)[is_call]
-    calls = ranks.matched(calls[ranks.CALL_COLUMNS].reset_index(drop=True))
-    work = table[~is_call & ~is_whole]
-    by_op = work.groupby(["rank", "op"]).duration.sum() / work.groupby("rank").step.nunique()
-    stages = stage.groupby(table["rank"]).first().to_dict() if "stage" in table else {}
-    steps = _steps(table, is_call, is_whole)
-    context: dict[str, Any] = ranks.as_context(
-        calls, steps, by_op.reset_index(name="seconds"), stages
-    )
-    for names, role in ((calls.op, "calls to other ranks"), (work.op, "work")):
-        if len(names):
-            listed = wording.listing(map(wording.shorten, names.unique()), limit=12)
+    is_call = table.op.isin(list(filter(communication.is_a_call, table.op.unique())))
+    is_whole = table.op.isin(_whole_steps(table))
+    work = table[~is_call & ~is_whole].rename(columns={"duration": "seconds"})
+    steps = _steps(table, is_call, is_whole, roster.stages)
+    calls = _calls(table[is_call], roster)
+    calls, context = job.assembled(calls, steps, work, roster, timer_rows.cut_short(table))
+    kinds = ("calls to other ranks", is_call), ("the whole step", is_whole)
+    for role, rows in (*kinds, ("work", ~is_call & ~is_whole)):
+        if rows.any():
+            listed = wording.listing(map(wording.shorten, table.op[rows].unique()), limit=12)
             notes.append(f"Took {listed} for {role}.")
-    return _as_waits(calls), notes, {"job": context | {"missing": []}}
+    return _as_waits(calls), notes, {"job": context | {"has_steps": True, "from_traces": False}}
 
 
-def _steps(table: pd.DataFrame, is_call: pd.Series, is_whole: pd.Series) -> pd.DataFrame:
+def _calls(rows: pd.DataFrame, roster: job.Roster) -> pd.DataFrame:
+    # In a pipeline only the table can say who shares a call. If it does not, none is matched.
+    alone = "rank " + rows["rank"].astype(str) if roster.stages else pd.Series("", rows.index)
+    calls = rows.assign(
+        blocked=rows.duration,
+        group=rows.get("group", alone).fillna(""),
+        stream="",
+        seq=-1,
+        size=rows.get("size", pd.Series(0, rows.index)).fillna(0),
+    )
+    given = rows.get("peer", pd.Series(-1, rows.index)).fillna(-1).clip(-1, matching.MOST_RANKS)
+    members = calls.groupby("group")["rank"].unique().map(sorted)
+    places = {(group, i): rank for group, own in members.items() for i, rank in enumerate(own)}
+    readings = [given]
+    if (given >= 0).any():  # a peer may be a place in its group
+        pairs = zip(calls.group, given, strict=True)
+        readings.append(pd.Series([places.get(pair, -1) for pair in pairs], rows.index))
+    return calls.assign(peer=matching.best_peers(calls, readings))
+
+
+def _whole_steps(table: pd.DataFrame) -> list[str]:
+    """The timers that are named like a whole step, and last as long as any other one.
+
+    So a short timer called "step" is the optimizer's.
+    """
+    totals = table.groupby([*_CELL, "op"]).duration.sum().groupby("op")
+    usual = totals.median()[totals.size() >= totals.size().max() / 2]
+    named = [op for op in usual.index if _WHOLE_STEP.fullmatch(op)]
+    longest_part = usual.drop(named).max()
+    return [op for op in named if not usual[op] < max(longest_part, usual[named].max() / 2)]
+
+
+def _steps(
+    table: pd.DataFrame, is_call: pd.Series, is_whole: pd.Series, stages: dict[int, int]
+) -> pd.DataFrame:
     """The `length` and the `work` of each rank's steps, from whichever timers there are."""
     keys = [table["rank"], table.step]
-    length = table.duration.mask(is_whole, 0).groupby(keys).sum()
-    is_timed = is_whole.any() or "start" in table
-    if is_whole.any():
-        length = table.duration.where(is_whole).groupby(keys).max()
-    elif is_timed:
-        ends = table.start + table.duration
-        length = ends.groupby(keys).max() - table.start.groupby(keys).min()
+    blocked = table.duration.where(is_call, 0).groupby(keys).sum()
     work = table.duration.mask(is_call | is_whole, 0).groupby(keys).sum()
-    if not work.any() and is_whole.any():
-        work = length - table.duration.where(is_call, 0).groupby(keys).sum()
-    return pd.DataFrame({"length": np.fmax(length, work), "work": work}).reset_index()
+    length = work + blocked
+    if is_whole.any():
+        length = table.duration.where(is_whole).groupby(keys).max().fillna(length)
+        work = np.maximum(work, length - blocked)
+    else:
+        if "start" in table:
+            ends = table.start + table.duration
+            length = np.fmax(ends.groupby(keys).max() - table.start.groupby(keys).min(), work)
+            blocked = np.minimum(blocked, length - work)  # a send and a receive may overlap
+        untimed = _untimed(work, blocked, stages)
+        work, length = (
+            work + untimed,
+            np.maximum(length, (work + blocked + untimed) * (untimed > 0)),
+        )
+    return pd.DataFrame({"length": length, "work": work}).reset_index()
+
+
+def _untimed(work: pd.Series, blocked: pd.Series, stages: dict[int, int]) -> pd.Series:
+    """For each rank's step, the time that it spent on something which no timer covers.
+
+    Ranks keep step with each other. So that time shows as less waiting than its peers have, with
+    timers that add up to less than theirs.
+    """
+    rank, step = (work.index.get_level_values(level) for level in (0, 1))
+    peers = [rank.map(lambda rank: stages.get(rank, 0)), step]
+
+    def below_peers(seconds: pd.Series) -> pd.Series:
+        return seconds.groupby(peers).transform("quantile", 0.5, interpolation="higher") - seconds
+
+    total = work + blocked
+    # What a rank does after a step's last call, such as logging, the others wait for in the next.
+    surplus = total - total.groupby(peers).transform("quantile", 0.5, interpolation="lower")
+    carried = surplus.clip(lower=0).groupby(level=0).shift(fill_value=0)
+    untimed = np.minimum(below_peers(total) - carried, below_peers(blocked))
+    return untimed.where((untimed > 0.02 * total) & (work > 0), 0)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from analysis_utils.all_clear import Unjudged
+from analysis_utils.profiler import findings, gaps
 from analysis_utils.profiler.stragglers import Stragglers
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.ring.results import RingResults
 from analysis_utils.runs import Finding, Run
-from analysis_utils.wording import count, duration, ranges
+from analysis_utils.wording import count, duration
 
 if TYPE_CHECKING:
     from analysis_utils.report.style import ReportFigure
@@ -32,27 +32,27 @@ class WholeJobAnalysis(RingResults, Analysis):
         return self.ranks.regressions
 
     def _next_steps(self) -> list[str]:
-        return self.ranks.next_steps() or ["Nothing in these waits needs attention."]
+        return [cause.advice for cause in findings.causes(self.ranks)]
+
+    def _unjudged(self) -> list[Unjudged]:
+        return gaps.unjudged(self.ranks)
 
     def details(self) -> dict[str, Any]:
         return super().details() | self.ranks.details()
 
     def _describe(self) -> str:
-        steps = self.run.context["job"]["steps"]
-        ranks, length = set(steps["rank"]), np.median(steps["length"] or [np.nan])
-        return (
-            f"{count(len(self.run.table), 'call')} between {count(len(ranks), 'rank')}, over "
-            f"{count(len(set(steps['step'])), 'step')} of typically {duration(length)}."
-        )
+        job = self.ranks
+        ranks = count(len(job.context["present"]), "rank")
+        what = f"{count(len(self.run.table), 'call')} between {ranks}"
+        if job.cells.empty:
+            return f"{what}."
+        length = duration(job.lengths.median())
+        if not job.has_steps:
+            return f"{what}, in a recording of {length} with no steps."
+        return f"{what}, over {count(job.step_count, 'step')} of typically {length}."
 
     def _conclude(self) -> list[Finding]:
-        absent = self.missing["ranks"]
-        gap = Finding(
-            "missing_ranks",
-            f"Rank {ranges(absent)} could not be judged",
-            "Its trace is absent or unreadable.",
-        )
-        return self.ranks.findings() + ([gap] if absent else [])
+        return findings.write(self.ranks)
 
     def _figures(self) -> Iterator[ReportFigure | None]:
         from analysis_utils.ring import figures

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
+from analysis_utils.all_clear import Unjudged
 from analysis_utils.gemm.sizing.words import cut_the_logits
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.report.blocks import Change
 from analysis_utils.runs import Finding
-from analysis_utils.trace import findings
+from analysis_utils.trace import findings, gaps
 from analysis_utils.trace.results import TraceResults
 from analysis_utils.wording import count, duration, sentences
 
 if TYPE_CHECKING:
+    from analysis_utils.profiler.findings import Cause
     from analysis_utils.report.style import ReportFigure
 
 
@@ -38,7 +41,7 @@ class TraceAnalysis(TraceResults, Analysis):
         return findings.write(self)
 
     def _next_steps(self) -> list[str]:
-        steps = self.ranks.next_steps() if self.ranks else []
+        steps = [cause.advice for cause in self._rank_causes]
         if self.useful_sizes.empty:
             return steps
         return [
@@ -54,9 +57,20 @@ class TraceAnalysis(TraceResults, Analysis):
         """For a size, the first finding says what to change."""
         return super()._change() if self._is_about_ranks else None
 
+    def _unjudged(self) -> list[Unjudged]:
+        return gaps.unjudged(self)
+
+    @cached_property
+    def _rank_causes(self) -> list[Cause]:
+        if not self.ranks:
+            return []
+        from analysis_utils.profiler.findings import causes  # which needs scipy
+
+        return causes(self.ranks)
+
     @property
     def _is_about_ranks(self) -> bool:
-        return self.conclusions[0].key in ("straggler", "heavy_stage", "moving_delay", "slow_link")
+        return self.conclusions[0].key in {cause.finding.key for cause in self._rank_causes}
 
     def _figures(self) -> Iterator[ReportFigure | None]:
         from analysis_utils.ring import figures as of_ranks

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from analysis_utils.all_clear import AllClear
 from analysis_utils.gemm import kernel_names, settings
 from analysis_utils.gemm.shapes import shape_text, vector_length
 from analysis_utils.gemm.sizing import words as sizes
@@ -13,7 +14,8 @@ from analysis_utils.wording import count, duration, listing, percent, sentences,
 
 RECORDING = (
     "torch.profiler.profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], "
-    "record_shapes=True, with_stack=True)"
+    "schedule=torch.profiler.schedule(wait=1, warmup=2, active=5), record_shapes=True, "
+    "with_stack=True), and call its step() after each step"
 )
 PURPOSES = {
     kernel_names.LIBRARY_GEMM: "GEMM kernels without shapes",
@@ -53,10 +55,10 @@ def write(job: TraceResults) -> list[Finding]:
         changes, further = [(stake, finding) for finding in further or [_fine(job)]], []
     at_stake = [*changes, *_fusing(job), *_where_the_time_went(job), *_waiting(job)]
     ordered = [finding for _, finding in sorted(at_stake, key=lambda pair: -pair[0])]
-    if job.shapes.empty or job.shapeless_seconds > job.matmul_seconds:
-        after_waits = len(_waiting(job)) if job.ranks and job.ranks.stragglers else 0
+    if job.lacks_shapes:
+        after_waits = len(_waiting(job)) if job.ranks and job.ranks.named else 0
         ordered.insert(after_waits, _no_shapes(job))
-    return ordered + _basis(job) + further + _unread(job) + _no_modules(job, named)
+    return ordered + _basis(job) + further + _no_modules(job, named)
 
 
 def whole_of(job: TraceResults) -> sizes.Whole:
@@ -140,38 +142,15 @@ def _views(job: TraceResults) -> list[Finding]:
     return [Finding("misaligned_views", title, detail, numbers)]
 
 
-def _fine(job: TraceResults) -> Finding:
-    unread, judged = job.unread, job.shapes.calls.sum()
-    share = judged / (judged + unread.calls.sum())
-    scope = f"{percent(share)} of the matmul calls were judged."
-    if job.is_measured:
-        share = job.matmul_seconds / (job.matmul_seconds + unread.seconds.sum())
-        scope = (
-            f"That judges {percent(share)} of the time in matmuls, and "
-            f"{percent(job.matmul_seconds / job.gpu_seconds)} of all GPU time."
-        )
-    key, title = "matmuls_fine", "Your matmuls are fine"
-    if share < 1 - settings.MATERIAL:
-        key, title = "judged_matmuls_fine", "The matmuls that could be judged are fine"
-    detail = "No shape was found that padding would speed up"
-    return Finding(
-        key,
-        title,
-        f"{detail}. {scope}",
-        {"shapes": len(job.shapes), "share": share},
+def _fine(job: TraceResults) -> AllClear:
+    return AllClear(
+        "matmuls_fine",
+        "Your matmuls are fine",
+        "No shape was found that padding would speed up.",
+        {"shapes": len(job.shapes)},
+        question="whether the step could be faster",
+        in_part="The shapes that were judged are fine: none would gain from padding.",
     )
-
-
-def _unread(job: TraceResults) -> list[Finding]:
-    unread, seconds = job.unread, job.unread.seconds.sum()
-    if unread.empty or (job.is_measured and seconds < settings.NOTABLE_TIME * job.matmul_seconds):
-        return []
-    title = f"{count(unread.calls.sum(), 'call')} with a matrix product could not be judged"
-    names = listing(map(shorten, unread.op), limit=4)
-    takes = f" That is {whole_of(job).share(seconds)}." if seconds else ""
-    return [
-        Finding("unread_calls", title, f"The trace names {names}.{takes}", {"seconds": seconds})
-    ]
 
 
 def _no_shapes(job: TraceResults) -> Finding:
@@ -227,16 +206,18 @@ def _where_the_time_went(job: TraceResults) -> list[AtStake]:
 
 
 def _waiting(job: TraceResults) -> list[AtStake]:
-    """A slow rank or stage ranks by what it costs, and other waiting by the communication."""
+    """A cause of waiting ranks by what it costs, and other waiting by the communication."""
     if not (ranks := job.ranks):
         return []
-    if ranks.slowdown and (ranks.stragglers or ranks.heavy_stages):
-        lost = (1 - 1 / ranks.slowdown[0]) * ranks.lengths.sum() * len(ranks.work)
-        stake = lost if job.is_measured else np.inf
+    from analysis_utils.profiler import findings as rank_findings  # which needs scipy
+
+    if rank_findings.causes(ranks):
+        share = 1 - 1 / ranks.slowdown[0] if ranks.named and ranks.slowdown else ranks.waiting_share
+        stake = share * ranks.seconds * len(ranks.work) if job.is_measured else np.inf
     else:
         kernels = job.other_kernels
         stake = settings.USUALLY_GAINED * kernels.seconds[kernels.purpose == "communication"].sum()
-    return [(stake, finding) for finding in ranks.findings()]
+    return [(stake, finding) for finding in rank_findings.write(ranks)]
 
 
 def _timeline(breakdown: dict[str, float] | None) -> str:

@@ -61,6 +61,7 @@ class Rank:
     """The name and the seconds of each call that multiplies matrices, but gave no row."""
     breakdown: dict[str, float] = field(default_factory=dict)
     step_lengths: dict[int, float] = field(default_factory=dict)
+    world_size: int = 0
     has_shapes: bool = False
     has_paths: bool = False
     timings: ranks.Timings | None = None
@@ -94,6 +95,7 @@ def read_rank(timeline: Timeline, number: int = 0) -> Rank:
     rank = Rank(number, timeline.device, bool(timeline.kernels), *counts)
     rank.has_paths, rank.step_lengths = timeline.has_paths, timeline.step_lengths
     rank.has_shapes = any(args_of(event, Inputs).dims for event in timeline.operations[:200])
+    rank.world_size = timeline.world_size or 0
     products = operations.matmuls(timeline)
     purposes, in_attention = _add_attention(rank, timeline, products)
     judged = _add_rows(rank, timeline, products, in_attention, purposes)
@@ -245,10 +247,13 @@ def _context(found: list[Rank]) -> dict[str, Any]:
         for (purpose, name), seconds in rank.other_kernels.items()
     ]
     others = pd.DataFrame(listed, columns=["purpose", "kernel", "launches", "seconds"])
-    timings = {rank.number: rank.timings for rank in found if rank.timings}
-    communicate = len(timings) > 1 and all(len(each.calls) for each in timings.values())
+    timings = [rank.timings for rank in found if rank.timings]
+    communicate = len(timings) > 1 and any(len(each.calls) for each in timings)
+    are_numbered = all(each.rank is not None for each in timings)
     return {
-        "ranks": ranks.job_of(timings)[1] if communicate else None,
+        "ranks": ranks.job_of(timings)[1] if communicate and are_numbered else None,
+        "are_numbered": are_numbered,
+        "world_size": max(rank.world_size for rank in found),
         "device": found[0].device.name,
         "sms": found[0].device.num_sms or None,
         "ran_on_gpu": found[0].ran_on_gpu,

@@ -206,6 +206,11 @@ class TraceResults(Results):
         return others.seconds[others.purpose == kernel_names.LIBRARY_GEMM].sum()
 
     @property
+    def lacks_shapes(self) -> bool:
+        """Whether most GEMM time, or all of it, has no shapes."""
+        return bool(self.shapes.empty or self.shapeless_seconds > self.matmul_seconds)
+
+    @property
     def gpu_seconds(self) -> float:
         """Of all kernels, whether or not they overlap; NaN if no GPU ran."""
         total = self.matmul_seconds + self.other_kernels.seconds.sum()
