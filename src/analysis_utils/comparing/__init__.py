@@ -29,8 +29,9 @@ def compare(baseline: Run, run: Run, *, threshold: float = THRESHOLD) -> Analysi
     Returns
     -------
     Analysis
-        With ``findings``, ``summary``, ``figures()``, and ``has_fault`` for a regression. Changes
-        are in speed: -0.05 is 5% slower.
+        With ``findings``, ``summary``, ``figures()``, and ``has_fault`` for a regression.
+        ``is_inconclusive`` is true if something important could not be judged. Changes are in
+        speed: -0.05 is 5% slower. For timers and traces, that is the speed of a whole step.
 
     Examples
     --------
@@ -49,14 +50,27 @@ def compare(baseline: Run, run: Run, *, threshold: float = THRESHOLD) -> Analysi
     if baseline.name == run.name and baseline is not run:
         old, new = _told_apart(baseline, run)
         baseline, run = replace(baseline, name=old), replace(run, name=new)
+    return _of_their_kind(baseline, run, threshold)
+
+
+def _of_their_kind(baseline: Run, run: Run, threshold: float) -> Analysis:
+    from analysis_utils.comparing import findings, hangs, jobs, requests, traces
+
     if run.kind == "trace":
-        from analysis_utils.comparing.traces import TraceComparison
-
-        return TraceComparison(baseline, run, threshold)
-
-    from analysis_utils.comparing.findings import Comparison
-
-    return Comparison(analyse(baseline), analyse(run), threshold)
+        return traces.TraceComparison(baseline, run, threshold)
+    has_timers = [side.kind == "ring" and "job" in side.context for side in (baseline, run)]
+    if all(has_timers):
+        return jobs.JobComparison(baseline, run, threshold)
+    if any(has_timers):
+        raise InputError(
+            f"{baseline.name} and {run.name}: one has a job's steps and the other only a ring's "
+            "waits, so there is nothing to compare."
+        )
+    if run.kind == "collectives":
+        return hangs.HangComparison(analyse(baseline), analyse(run), threshold)
+    if run.kind == "latency":
+        return requests.RequestComparison(analyse(baseline), analyse(run), threshold)
+    return findings.Comparison(analyse(baseline), analyse(run), threshold)
 
 
 def _told_apart(baseline: Run, run: Run) -> tuple[str, str]:

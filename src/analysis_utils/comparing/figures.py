@@ -7,9 +7,13 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
+from analysis_utils.comparing import step_times
+from analysis_utils.comparing.findings import Comparison
+from analysis_utils.comparing.steps import StepComparison
 from analysis_utils.gemm import plots
-from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import SIZES
 from analysis_utils.report import style
 from analysis_utils.report.style import ReportFigure
@@ -26,8 +30,8 @@ _MOST_SHAPES = 8
 
 
 def changes(comparison: Any) -> ReportFigure | None:
-    """Each matched row's change in speed, by group. Two traces or two hangs have no such rows."""
-    if comparison.run.kind in ("trace", "collectives"):
+    """Each matched row's change in speed, by group. Steps and hangs have no such rows."""
+    if not isinstance(comparison, Comparison):
         return None
     rows, groups = comparison.rows, comparison.groups
     title = "Each shape's change in speed, and the typical one"
@@ -77,8 +81,9 @@ def _plot_changes(rows: pd.DataFrame, groups: pd.DataFrame, ax: Axes | None = No
 
 def curves(comparison: Any) -> ReportFigure | None:
     """For two sweeps: both runs along a sweep of each operation that changed most."""
-    if not isinstance(run := comparison.sides[1], GemmResults):
+    if comparison.run.kind != "gemm":
         return None
+    run = comparison.sides[1]
     old, new = comparison.gpus or [side.run.name for side in comparison.sides]
     names, title = [f"baseline: {old}", f"run: {new}"], comparison.conclusions[0].title
     matched = comparison.rows[["group", *SIZES, "change"]].rename(columns={"group": "series"})
@@ -120,18 +125,67 @@ def _overlay(shapes: pd.DataFrame, names: list[str], ax: Axes) -> None:
     ax.set(ylabel="throughput (TFLOP/s)", ylim=(0, None))
 
 
-def before_and_after(comparison: Any) -> ReportFigure:
+def step_and_parts(comparison: Any) -> ReportFigure | None:
+    """For timers and traces: the step's time before and after, and that of its parts."""
+    if not isinstance(comparison, StepComparison) or not comparison.is_timed:
+        return None
+    speed, parts = comparison.speed, comparison.parts
+    names = ["the whole step" if comparison.has_steps else "in all", *parts.name]
+    before, after = [speed["before"], *parts.seconds_before], [speed["after"], *parts.seconds]
+    return _bars("step", comparison.conclusions[0].title, names, before, after, "time")
+
+
+def before_and_after(comparison: Any) -> ReportFigure | None:
     """For two traces: the shapes whose time changed most."""
-    rows, title = comparison.rows.head(_MOST_SHAPES), comparison.conclusions[0].title
-    unit, factor = ("ms", 1e3) if rows.seconds_before.max() > 2e-3 else ("µs", 1e6)
+    if comparison.run.kind != "trace" or comparison.rows.empty:
+        return None
+    rows, title = comparison.rows.head(_MOST_SHAPES), "The matmuls whose time changed most"
+    names = list(map(label, rows.itertuples()))
+    return _bars("changes", title, names, rows.seconds_before, rows.seconds, "GPU time")
+
+
+def _bars(
+    name: str, title: str, labels: list[str], before: ArrayLike, after: ArrayLike, axis: str
+) -> ReportFigure:
+    seconds = np.array([before, after])
+    unit, factor = _unit(seconds.max())
 
     def draw(canvas: Canvas) -> None:
-        ax, places = canvas.subplots(), np.arange(len(rows))
-        ax.barh(places - 0.19, rows.seconds_before * factor, 0.38, color=style.GREY, label="before")
-        ax.barh(places + 0.19, rows.seconds * factor, 0.38, color=style.BLUE, label="after")
-        ax.set_yticks(places, list(map(label, rows.itertuples())))
-        ax.set(xlabel=f"GPU time ({unit})", ylim=(len(rows) - 0.4, -0.6))
+        ax, places = canvas.subplots(), np.arange(len(labels))
+        ax.barh(places - 0.19, seconds[0] * factor, 0.38, color=style.GREY, label="before")
+        ax.barh(places + 0.19, seconds[1] * factor, 0.38, color=style.BLUE, label="after")
+        ax.set_yticks(places, labels)
+        ax.set(xlabel=f"{axis} ({unit})", ylim=(len(labels) - 0.4, -0.6))
         ax.grid(False, axis="y")
         style.legend(ax)
 
-    return style.figure("changes", title, draw, 1.2 + 0.36 * len(rows))
+    return style.figure(name, title, draw, 1.2 + 0.36 * len(labels))
+
+
+def each_step(comparison: Any) -> ReportFigure | None:
+    """For timers and traces: the time of every step that counts."""
+    if not (isinstance(comparison, StepComparison) and comparison.is_timed):
+        return None
+    sides = [steps.seconds[step_times.counted(steps)] for steps in comparison.steps]
+    if max(map(len, sides)) < 2:
+        return None
+    unit, factor = _unit(max(seconds.max() for seconds in sides))
+    looks = [("before", style.ORANGE, "s"), ("after", style.BLUE, "o")]
+
+    def draw(canvas: Canvas) -> None:
+        ax = canvas.subplots()
+        for seconds, (name, colour, marker) in zip(sides, looks, strict=True):
+            places = 1 + np.arange(len(seconds))
+            ax.plot(places, seconds * factor, marker, color=colour, markersize=4, label=name)
+        ax.set(xlabel="steps, in their order", ylabel=f"wall-clock time ({unit})")
+        ax.set_ylim(0, 1.1 * factor * max(seconds.max() for seconds in sides))
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+        style.legend(ax)
+
+    return style.figure("each step", "The time of each step that was compared", draw, 2.8)
+
+
+def _unit(longest: float) -> tuple[str, float]:
+    if longest > 2:
+        return "s", 1.0
+    return ("ms", 1e3) if longest > 2e-3 else ("µs", 1e6)

@@ -1,34 +1,75 @@
-"""The comparison of two runs in words, as `compare` returns it."""
+"""The comparison of two runs whose rows are paired: sweeps, a ring's waits, and requests."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from analysis_utils.all_clear import Unjudged
-from analysis_utils.comparing.runs import FALSE_DISCOVERIES, Differences, gpu_of, overall
-from analysis_utils.report.analysis import Analysis, dropped_rows
+from analysis_utils.comparing import base, runs
+from analysis_utils.comparing.base import BaseComparison
+from analysis_utils.comparing.runs import FALSE_DISCOVERIES, gpu_of, overall
+from analysis_utils.report.analysis import Analysis
 from analysis_utils.runs import Finding
-from analysis_utils.wording import capital, count, listing, percent, percent_interval, sentences
+from analysis_utils.wording import capital, count, listing, percent
 
 if TYPE_CHECKING:
     from analysis_utils.report.style import ReportFigure
 
+_MOST_LISTED = 10_000
+_NO_STRAY = -0.5  # in real repeats of a sweep, single shapes lost up to 40%
+_MORE = {
+    "gemm": "Time about ten shapes of each operation, or each shape five times.",
+    "ring": "Profile more steps or more ranks.",
+    "latency": "Send more requests.",
+}
 
-class Comparison(Differences, Analysis):
-    _can_fail = True
 
+class Comparison(BaseComparison):
     def __init__(self, baseline: Analysis, other: Analysis, threshold: float) -> None:
-        super().__init__(baseline, other, threshold)
-        self.sides = (baseline, other)
+        self.sides: tuple[Any, Any] = (baseline, other)
+        self.keys, rows, self._alone = runs.matched(baseline, other)
+        self.rows = rows
+        """The matched rows, each with its `change` and `verdict`."""
+        self.unmatched = self._alone[[*self.keys, "only_in"]]
+        """The rows that have no partner."""
+        self.gpus = runs.different_gpus(baseline, other)
+        self.groups = runs.judge_groups(rows, threshold)
+        if self.gpus:
+            self.groups["regressed"] = False
+        had, has = rows.problem_before.notna(), rows.problem.notna()
+        self.came, self.went = rows[has & ~had], rows[had & ~has]
+        super().__init__(baseline.run, other.run, rows, threshold)
+
+    @property
+    def has_fault(self) -> bool:
+        return bool(self.groups.regressed.any())
+
+    def changed(self, verdict: str) -> pd.DataFrame:
+        """The rows that got "slower" or "faster" beyond noise, the largest change first."""
+        alike = self.rows[self.rows.verdict == verdict].sort_values(
+            "gain", key=abs, ascending=False, kind="stable"
+        )
+        return alike[[*self.keys, "seconds_before", "seconds", "change"]]
+
+    def details(self) -> dict[str, Any]:
+        lists = {
+            "regressions": self.changed("slower"),
+            "improvements": self.changed("faster"),
+            "groups": self.groups,
+            "came": self.came[[*self.keys, "problem"]],
+            "went": self.went[self.keys].assign(problem=self.went.problem_before),
+            "unmatched": self.unmatched,
+        }
+        listed = {name: rows.head(_MOST_LISTED) for name, rows in lists.items()}
+        return super().details() | overall(self.rows) | listed
 
     def _describe(self) -> str:
         alone = self.unmatched.only_in.value_counts()
-        if not self.is_timed:
-            return "Dumps hold no timings to compare, so these are the verdicts on the two jobs."
         return (
             f"Matched {count(len(self.rows), 'row')} on {listing(self.keys)}. Without a partner: "
             f"{alone.get('baseline', 0):,} of the baseline and {alone.get('run', 0):,} of the run. "
@@ -36,31 +77,74 @@ class Comparison(Differences, Analysis):
         )
 
     def _conclude(self) -> list[Finding]:
-        if self.is_timed:
-            cautions = [item.about(side.run.name) for side in self.sides for item in side.cautions]
-            changed = [self._overall(), self._single_rows(), *self._dips()]
-            if self.gpus:
-                return [
-                    self._two_gpus(*self.gpus),
-                    *cautions,
-                    self._by_group(),
-                    self._single_rows(),
-                ]
-            return [self._regression(), *cautions, *changed]
-        title = "No fault came or went"
-        if len(self.came) or len(self.went):
-            title = "A fault appeared" if len(self.came) else "The fault is gone"
-        return [
-            Finding("faults_changed", title),
-            *(item.conclusions[0].about(item.run.name) for item in self.sides),
-        ]
+        cautions = [item.about(side.run.name) for side in self.sides for item in side.cautions]
+        if self.gpus:
+            return [self._two_gpus(*self.gpus), *cautions, self._by_group(), *self._single_rows()]
+        return [*self._verdicts(), *cautions, self._overall(), *self._single_rows(), *self._dips()]
+
+    def _verdicts(self) -> list[Finding]:
+        if self.groups.regressed.any():
+            return [self._regression()]
+        return [*self._gain(), self._no_regression(self._ruled_out())]
+
+    @cached_property
+    def unjudged_groups(self) -> pd.DataFrame:
+        """Those that did not regress, and yet have no interval or too wide a one to pass."""
+        groups = self.groups[~self.groups.regressed]
+        is_vague = [np.isnan(g.low) or self._is_too_vague(g) for g in groups.itertuples()]
+        return groups[np.array(is_vague, bool)]
+
+    def _is_too_vague(self, group: Any) -> bool:
+        # Where waits last a few ticks of the timer, one tick more is a large loss of no weight.
+        tick = 2 * self._ticks[group.name]
+        return bool(group.low < -base.clear_loss(self.threshold) - tick)
+
+    @cached_property
+    def _ticks(self) -> pd.Series:
+        return self.rows.groupby("group").tick.median()
 
     def _unjudged(self) -> list[Unjudged]:
-        return [
-            replace(part, what=f"{part.what} in {side.run.name}")
-            for side in self.sides
-            for part in dropped_rows(side.run)
+        own = [] if self.gpus else [*self._vague_groups(), *self._lone_losses()]
+        return [*super()._unjudged(), *own, *self._without_a_partner()]
+
+    def _vague_groups(self) -> Iterator[Unjudged]:
+        groups = self.unjudged_groups
+        few, wide = groups[groups.low.isna()], groups[groups.low.notna()]
+        reasons = [
+            (few, "There are too few timings for an interval."),
+            (wide, f"The timings scatter too much to rule out a loss of {_loss(wide)}."),
         ]
+        for alike, why in reasons:
+            if len(alike):
+                names, share = listing(alike.name, limit=4), alike.rows.sum() / len(self.rows)
+                remedy = _MORE[self.run.kind]
+                yield Unjudged(f"the speed of {names}", why, remedy, share, is_decisive=True)
+
+    def _lone_losses(self) -> Iterator[Unjudged]:
+        """A few shapes that lost far more than shapes stray. They are too few to fail a group."""
+        rows = self.rows[self.rows.group.isin(self.groups.name[~self.groups.regressed])]
+        lost = rows[(rows.verdict == "slower") & (rows.change <= _NO_STRAY)]
+        if self.run.kind == "gemm" and len(lost):
+            yield Unjudged(
+                f"{count(len(lost), 'shape')} at half the speed or less",
+                "So few timings cannot tell a regression from a disturbance.",
+                "Time the shapes that got slower again, five times each and on their own.",
+                len(lost) / len(self.rows),
+                is_decisive=True,
+            )
+
+    def _without_a_partner(self) -> Iterator[Unjudged]:
+        remedy = "Measure the same in both runs."
+        for side, alone in self._alone.groupby("only_in"):
+            why = f"The {'run' if side == 'baseline' else 'baseline'} has no such timings."
+            share = len(alone) / (len(alone) + len(self.rows))
+            is_whole = ~alone.group.isin(self.groups.name)
+            if is_whole.any():
+                names = listing(alone.group[is_whole].unique(), limit=4)
+                yield Unjudged(f"{names} of the {side}", why, remedy, share, is_decisive=True)
+            # A few rows that are new had no speed to lose.
+            elif side == "baseline" or share > 0.5:
+                yield Unjudged(f"{count(len(alone), 'row')} of the {side}", why, remedy, share)
 
     def _two_gpus(self, old: str, new: str) -> Finding:
         total = overall(self.rows)
@@ -68,10 +152,7 @@ class Comparison(Differences, Analysis):
         return Finding(
             "two_gpus",
             capital(f"{new} typically has {1 + total['change']:.2f} times the speed of {old}"),
-            sentences(
-                "" if np.isnan(total["low"]) else interval,
-                "These are different GPUs, so --check does not fail on that.",
-            ),
+            "" if np.isnan(total["low"]) else interval,
             total,
         )
 
@@ -85,66 +166,44 @@ class Comparison(Differences, Analysis):
         return Finding("by_group", f"By operation, that is {listing(each, limit=6)}")
 
     def _regression(self) -> Finding:
-        bad, unjudged = self.groups[self.groups.regressed], self.groups.name[self.groups.low.isna()]
-        if len(bad):
-            details = (
-                f"{g.name} by {percent(g.change, signed=True)} typically"
-                + (
-                    f", with {g.slower:,} of {count(g.rows, 'row')} clearly slower"
-                    if g.slower
-                    else ""
-                )
-                for g in bad.head(3).itertuples()
-            )
-            names, doubt = listing(bad.name, limit=4), ""
-            title = f"{names} regressed"
-            if self.run.kind == "gemm" and not all(map(gpu_of, self.sides)):
-                old, new = (side.run.name for side in self.sides)
-                title = f"{new} ran slower than {old}" + (
-                    f" in {names}" if len(self.groups) > 1 else ""
-                )
-                doubt = "The files do not both name a GPU. If it is the same, this is a regression."
-            return Finding(
-                "regression",
-                title,
-                sentences(f"Speed changed for {'; for '.join(details)}.", doubt),
-                {"change": bad.set_index("name").change.to_dict()},
-            )
-        if len(unjudged) == len(self.groups):
-            return Finding(
-                "cannot_tell",
-                "These runs cannot show a regression",
-                "Each group needs about ten matched rows, or shapes that were timed five times.",
-            )
+        bad = self.groups[self.groups.regressed]
+        names = listing(bad.name, limit=4)
+        title, detail = f"{names} regressed", _changes(bad, "slower")
+        if self.run.kind == "gemm" and not all(map(gpu_of, self.sides)):
+            old, new = (run.name for run in self.runs)
+            title = f"{new} ran slower than {old}"
+            title += f" in {names}" if len(self.groups) > 1 else ""
+            detail += " The files do not both name a GPU. If it is the same, this is a regression."
+        numbers = {"change": bad.set_index("name").change.to_dict()}
+        return Finding("regression", title, detail, numbers)
+
+    def _gain(self) -> list[Finding]:
+        if (good := self.groups[self.groups.improved][::-1]).empty:
+            return []
+        title = f"{listing(good.name, limit=4)} got faster"
+        numbers = {"change": good.set_index("name").change.to_dict()}
+        return [Finding("improvement", title, _changes(good, "faster"), numbers)]
+
+    def _ruled_out(self) -> str:
         detail = "That is judged by whole groups, since single rows stray in any repeat."
-        if len(unjudged):
-            detail += f" There are too few rows to judge {listing(unjudged, limit=4)}."
-        threshold = self.options["threshold"]
-        title = f"No regression of {percent(threshold)} or more was found"
-        return Finding("no_regression", title, detail, {"threshold": threshold})
+        if self.groups.low.min() < -self.threshold:
+            detail += f" The noise could hide a loss of up to {_loss(self.groups)}."
+        return detail
 
     def _overall(self) -> Finding:
         total = overall(self.rows)
-        change = percent(total["change"], signed=True)
-        detail = "There are too few rows for an interval."
-        if not np.isnan(total["low"]):
-            change = percent_interval(total["change"], total["low"], total["high"], signed=True)
-            detail = "That is the typical row's change, with its 95% interval."
-        return Finding("overall", f"Overall, speed changed by {change}", detail, total)
+        detail = "That is the typical row's change, with its 95% interval."
+        if np.isnan(total["low"]):
+            detail = "That is the typical row's change. It has no interval."
+        return Finding("overall", f"Overall, speed changed by {base.signed(total)}", detail, total)
 
-    def _single_rows(self) -> Finding:
+    def _single_rows(self) -> list[Finding]:
         slower, faster = ((self.rows.verdict == name).sum() for name in ("slower", "faster"))
         if not slower and not faster:
-            return Finding(
-                "no_single_row",
-                "No single row's change stands out from the scatter within its group",
-            )
-        return Finding(
-            "single_rows",
-            f"Beyond noise, {count(slower, 'row')} got slower and {faster:,} faster",
-            f"About {FALSE_DISCOVERIES:.0%} of those may be false discoveries.",
-            {"slower": slower, "faster": faster},
-        )
+            return []
+        title = f"Beyond noise, {count(slower, 'row')} got slower and {faster:,} faster"
+        detail = f"About {FALSE_DISCOVERIES:.0%} of those may be false discoveries."
+        return [Finding("single_rows", title, detail, {"slower": slower, "faster": faster})]
 
     def _dips(self) -> list[Finding]:
         came, went = len(self.came), len(self.went)
@@ -162,3 +221,18 @@ class Comparison(Differences, Analysis):
 
         yield figures.curves(self)
         yield figures.changes(self)
+
+
+def _loss(groups: pd.DataFrame) -> str:
+    """The largest that their intervals allow."""
+    return percent(-min(groups.low, default=0))
+
+
+def _changes(groups: pd.DataFrame, verdict: str) -> str:
+    details = []
+    for group in groups.head(3).to_dict("records"):
+        detail = f"{group['name']} by {base.signed(group)} typically"
+        if group[verdict] and group["rows"] > 1:
+            detail += f", with {group[verdict]:,} of {group['rows']:,} rows clearly {verdict}"
+        details.append(detail)
+    return f"Speed changed for {'; for '.join(details)}."

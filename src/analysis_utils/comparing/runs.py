@@ -1,107 +1,50 @@
 """Two analysed runs, matched row by row. Changes are in speed: -0.05 is 5% slower."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
+from analysis_utils.comparing.base import is_a_gain, is_a_loss, names_differ
 from analysis_utils.errors import InputError
-from analysis_utils.files.tables import words
 from analysis_utils.gemm.results import GemmResults
-from analysis_utils.runs import Results, Run
+from analysis_utils.runs import Results
 from analysis_utils.stats import median_interval
 from analysis_utils.wording import listing
 
 _MEASURES = ["group", "seconds", "error", "tick", "problem"]
-_MOST_LISTED = 10_000
 FALSE_DISCOVERIES = 0.05
 _FEWEST = 6
 _LEAST_NOISE = 0.002
 _TAILS = 4  # Student's degrees of freedom: timing noise has far heavier tails than a normal
 
 
-class Differences(Results):
-    def __init__(self, baseline: Results, other: Results, threshold: float) -> None:
-        old, new = baseline.measures_beside(other), other.measures_beside(baseline)
-        self.keys = [name for name in old if name not in _MEASURES and name in new]
-        if old.duplicated(self.keys).any() or new.duplicated(self.keys).any():
-            raise InputError(
-                f"{baseline.run.name} and {other.run.name}: only one has several data types, "
-                "layouts or devices, so their rows cannot be paired."
-            )
-        old, new = (measures.reindex(columns=[*self.keys, *_MEASURES]) for measures in (old, new))
-        both = old.merge(new, "outer", self.keys, suffixes=("_before", ""), indicator="side")
-        self.unmatched = both[both.side != "both"].assign(
-            only_in=lambda measures: np.where(measures.side == "left_only", "baseline", "run")
-        )[[*self.keys, "only_in"]]
-        """The rows that have no partner."""
-        both = both[both.side == "both"].reset_index(drop=True)
-        before, after = baseline.run, other.run
-        if both.empty:
-            raise InputError(
-                f"{before.name} and {after.name}: no {listing(self.keys)} is in both, so there "
-                "is nothing to compare."
-            )
-
-        self.rows = judge_rows(
-            both.assign(
-                gain=np.log(both.seconds_before / both.seconds).fillna(0),
-                error=np.hypot(both.error_before, both.error),
-                tick=np.fmax(both.tick_before, both.tick).fillna(0),
-            )
+def matched(baseline: Results, other: Results) -> tuple[list[str], pd.DataFrame, pd.DataFrame]:
+    """The columns that pair rows, the rows that are in both runs, and those `only_in` one."""
+    old, new = baseline.measures_beside(other), other.measures_beside(baseline)
+    names = f"{baseline.run.name} and {other.run.name}"
+    keys = [name for name in old if name not in _MEASURES and name in new]
+    if old.duplicated(keys).any() or new.duplicated(keys).any():
+        raise InputError(
+            f"{names}: only one has several data types, layouts or devices, so their rows cannot "
+            "be paired."
         )
-        """The matched rows, each with its `change` and `verdict`."""
-        self.is_timed = bool(both.seconds.notna().all())
-        self.gpus = different_gpus(baseline, other)
-        """The baseline's and the run's, if they are different ones."""
-        self.groups = judge_groups(self.rows, threshold)
-        if self.gpus:
-            self.groups["regressed"] = False
-        had, has = both.problem_before.notna(), both.problem.notna()
-        self.came, self.went = self.rows[has & ~had], self.rows[had & ~has]
-        super().__init__(joined(before, after, self.rows), {"threshold": threshold})
-
-    @property
-    def has_fault(self) -> bool:
-        return bool(self.groups.regressed.any() if self.is_timed else len(self.came))
-
-    def changed(self, verdict: str) -> pd.DataFrame:
-        """The rows that got "slower" or "faster" beyond noise, the largest change first."""
-        alike = self.rows[self.rows.verdict == verdict].sort_values(
-            "gain", key=abs, ascending=False, kind="stable"
-        )
-        return alike[[*self.keys, "seconds_before", "seconds", "change"]]
-
-    def details(self) -> dict[str, Any]:
-        total = (
-            overall(self.rows)
-            if self.is_timed
-            else dict.fromkeys(["change", "low", "high"], np.nan)
-        )
-        lists = {
-            "regressions": self.changed("slower"),
-            "improvements": self.changed("faster"),
-            "groups": self.groups if self.is_timed else self.groups[:0],
-            "came": self.came[[*self.keys, "problem"]],
-            "went": self.went[self.keys].assign(problem=self.went.problem_before),
-            "unmatched": self.unmatched,
-        }
-        return {**total, "regressed": self.has_fault, "gpus": self.gpus} | {
-            name: rows.head(_MOST_LISTED) for name, rows in lists.items()
-        }
-
-
-def joined(before: Run, after: Run, rows: pd.DataFrame) -> Run:
-    """The run that a comparison reports on."""
-    notes = [
-        f"{role}: {note}"
-        for role, run in (("Baseline", before), ("Run", after))
-        for note in run.notes
-    ]
-    name = f"{after.name} against {before.name}"
-    return Run(after.kind, rows, notes, name, before.files | after.files, after.options)
+    old, new = (measures.reindex(columns=[*keys, *_MEASURES]) for measures in (old, new))
+    every = old.merge(new, "outer", keys, suffixes=("_before", ""), indicator="side")
+    both, alone = every[every.side == "both"].reset_index(drop=True), every[every.side != "both"]
+    if both.empty:
+        raise InputError(f"{names}: no {listing(keys)} is in both, so there is nothing to compare.")
+    both = both.assign(
+        gain=np.log(both.seconds_before / both.seconds),
+        error=np.hypot(both.error_before, both.error),
+        tick=np.fmax(both.tick_before, both.tick).fillna(0),
+    )
+    is_old = alone.side == "left_only"
+    alone = alone[keys].assign(
+        group=alone.group_before.where(is_old, alone.group),
+        only_in=np.where(is_old, "baseline", "run"),
+    )
+    return keys, judge_rows(both), alone
 
 
 def judge_rows(rows: pd.DataFrame) -> pd.DataFrame:
@@ -138,18 +81,14 @@ def overall(rows: pd.DataFrame, alpha: float = 0.05) -> dict[str, float]:
 
 
 def judge_groups(rows: pd.DataFrame, threshold: float) -> pd.DataFrame:
-    """Each group's change, and whether it regressed: as a whole, or in a lopsided share of rows."""
+    """Each group's change, and whether it regressed or improved: as a whole, or in many rows."""
     found, alpha = [], 0.05 / rows.group.nunique()
     for name, group in rows.groupby("group"):
         beyond = group.verdict[group.change.abs() >= threshold]
         slower, faster = (beyond == "slower").sum(), (beyond == "faster").sum()
-        # Real repeats have a few outliers too, but about as many each way.
-        is_lopsided = (
-            slower >= 0.05 * len(group)
-            and stats.binom.cdf(faster, slower + faster, 0.5) < alpha / 10
-        )
         change = overall(group, alpha)
-        regressed = (change["change"] <= -threshold and change["high"] < 0) or is_lopsided
+        regressed = is_a_loss(change, threshold) or _is_lopsided(slower, faster, len(group), alpha)
+        improved = is_a_gain(change, threshold) or _is_lopsided(faster, slower, len(group), alpha)
         found.append(
             {
                 "name": name,
@@ -157,10 +96,17 @@ def judge_groups(rows: pd.DataFrame, threshold: float) -> pd.DataFrame:
                 **change,
                 "slower": (group.verdict == "slower").sum(),
                 "faster": (group.verdict == "faster").sum(),
-                "regressed": bool(regressed),
+                "regressed": regressed,
+                "improved": improved and not regressed,
             }
         )
     return pd.DataFrame(found).sort_values("change", kind="stable")
+
+
+def _is_lopsided(one_way: int, other_way: int, rows: int, alpha: float) -> bool:
+    """Real repeats have a few outliers too, but about as many each way."""
+    chance = stats.binom.cdf(other_way, one_way + other_way, 0.5)
+    return bool(one_way >= 0.05 * rows and chance < alpha / 10)
 
 
 def gpu_of(results: Results) -> str:
@@ -185,9 +131,3 @@ def different_gpus(baseline: Results, other: Results) -> tuple[str, str] | None:
     if max(first.sms, second.sms) % min(first.sms, second.sms) == 0:
         return None
     return old or f"a GPU with {first.sms} SMs", new or f"a GPU with {second.sms} SMs"
-
-
-def names_differ(old: str, new: str) -> bool:
-    """False for H100 and NVIDIA H100 80GB HBM3, and where either is unnamed."""
-    first, second = set(words(old)), set(words(new))
-    return not (first <= second or second <= first)

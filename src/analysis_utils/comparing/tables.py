@@ -5,32 +5,55 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis_utils.comparing.traces import changed_sizes
+from analysis_utils.comparing.base import signed
+from analysis_utils.comparing.findings import Comparison
+from analysis_utils.comparing.shapes import changed_sizes
+from analysis_utils.comparing.steps import StepComparison
 from analysis_utils.gemm.shapes import SIZES
 from analysis_utils.report.tables import Table, table
 from analysis_utils.trace.tables import label
-from analysis_utils.wording import duration, listing, percent, percent_interval
+from analysis_utils.wording import duration, listing, percent, shorten
 
 _MOST_ROWS = 8
 
 
 def groups(comparison: Any) -> Table | None:
-    """Each group's typical change, and whether --check fails for it."""
+    """Each group's typical change, and the verdict on it."""
     if not _has_groups(comparison):
         return None
     found = comparison.groups
-    change = [
-        percent(group.change, signed=True)
-        if np.isnan(group.low)
-        else percent_interval(group.change, group.low, group.high, signed=True)
-        for group in found.itertuples()
-    ]
+    change = list(map(signed, found.to_dict("records")))
     if comparison.gpus:
         return table(found[["name", "rows"]].assign(change=change))
-    check = np.where(found.regressed, "fails", "passes")
-    return table(
-        found.drop(columns=["low", "high", "regressed"]).assign(change=change, check=check)
+    is_unjudged = found.name.isin(comparison.unjudged_groups.name)
+    # A group's speed is not all that the check looks at, so no group is said to pass it.
+    verdict = np.select(
+        [found.regressed, is_unjudged, found.improved],
+        ["regressed", "not judged", "faster"],
+        "no clear change",
     )
+    shown = found[["name", "rows", "change", "slower", "faster"]]
+    return table(shown.assign(change=change, verdict=verdict))
+
+
+def parts(comparison: Any) -> Table | None:
+    """For timers and traces: what a step is made of, before and after."""
+    if not isinstance(comparison, StepComparison):
+        return None
+    return table(_before_and_after(comparison.parts, "part"))
+
+
+def operations(comparison: Any) -> Table | None:
+    """For timers, the work by operation; for traces, the kernels. The largest change is first."""
+    if not isinstance(comparison, StepComparison):
+        return None
+    name = "kernel" if comparison.run.kind == "trace" else "operation"
+    return table(_before_and_after(comparison.operations, name), _MOST_ROWS)
+
+
+def _before_and_after(rows: pd.DataFrame, name: str) -> dict[str, Any]:
+    times = {"before": rows.seconds_before, "after": rows.seconds, "added": rows.added}
+    return {name: rows.name.map(shorten)} | {key: t.map(duration) for key, t in times.items()}
 
 
 def changed(comparison: Any, verdict: str) -> Table | None:
@@ -54,7 +77,7 @@ def dips(comparison: Any) -> Table | None:
 
 def paired_shapes(comparison: Any) -> Table | None:
     """For two traces: each shape's time before and after."""
-    if comparison.run.kind != "trace":
+    if comparison.run.kind != "trace" or comparison.rows.empty:
         return None
     paired = pd.DataFrame(
         {
@@ -72,8 +95,8 @@ def paired_shapes(comparison: Any) -> Table | None:
 
 def unmatched(comparison: Any) -> Table | None:
     """The rows that only one of the runs has."""
-    alone = comparison.unmatched
     if comparison.run.kind == "trace":
+        alone = comparison.unmatched
         shapes = list(map(label, alone.itertuples()))
         listed = {
             "shape": shapes,
@@ -81,12 +104,13 @@ def unmatched(comparison: Any) -> Table | None:
             "time": list(map(duration, alone.seconds)),
         }
         return table(listed, _MOST_ROWS)
-    is_timed = _has_groups(comparison)
-    return table(alone.rename(columns={"only_in": "only in"}), _MOST_ROWS) if is_timed else None
+    if not _has_groups(comparison):
+        return None
+    return table(comparison.unmatched.rename(columns={"only_in": "only in"}), _MOST_ROWS)
 
 
 def _has_groups(comparison: Any) -> bool:
-    return comparison.run.kind not in ("trace", "collectives")
+    return isinstance(comparison, Comparison)
 
 
 def _readable(rows: pd.DataFrame) -> pd.DataFrame:

@@ -1,238 +1,217 @@
-"""What a change to a job really saved, from its traces before and after."""
+"""What a change to a job really saved, from its traces: the step, its kernels and its matmuls."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
-from scipy.optimize import linear_sum_assignment
 
-from analysis_utils.comparing.runs import joined, names_differ
-from analysis_utils.errors import InputError
-from analysis_utils.gemm import settings
-from analysis_utils.gemm.shapes import DIMENSIONS, SIZES
-from analysis_utils.report.analysis import Analysis
+from analysis_utils.all_clear import Unjudged
+from analysis_utils.comparing import step_times
+from analysis_utils.comparing.base import Speed, names_differ
+from analysis_utils.comparing.shapes import PairedShapes, calls_ratio
+from analysis_utils.comparing.step_times import Estimate
+from analysis_utils.comparing.steps import StepComparison, changed_parts, stragglers_changed
+from analysis_utils.gemm import kernel_names
+from analysis_utils.kinds import analyse
 from analysis_utils.report.style import ReportFigure
-from analysis_utils.runs import Finding, Results, Run
-from analysis_utils.wording import count, duration, listing, number, percent, sentences
+from analysis_utils.runs import Finding, Run
+from analysis_utils.wording import count, number, sentences
 
-KEYS = [*SIZES, "contiguous"]
-_ALWAYS_PADDING = 15  # to the next multiple of 16, however small the size
-_NO_PARTNER = 1e6
+_PARTS = {"matmul": "matmuls", "other": "other kernels", "idle": "idling"}
+_FEWEST_KERNELS = 10
+_NO_GPU = "no GPU"
 
 
-class TraceDifferences(Results):
-    """All times are scaled to the baseline's length. Changes are in speed."""
-
+class TraceComparison(StepComparison):
     def __init__(self, baseline: Run, other: Run, threshold: float) -> None:
-        before, after = _shapes_of(baseline), _shapes_of(other)
-        pairs = _paired(before, after)
-        if pairs.empty:
-            raise InputError(
-                f"{baseline.name} and {other.name}: no shape of one is near a shape of the other, "
-                "so they are not one job."
-            )
-        old = before.loc[pairs.before].reset_index(drop=True)
-        new = after.loc[pairs.after].reset_index(drop=True)
-        self.length_ratio = _length_ratio(old, new)
-        self.rows = _judged(old, new)
-        """The paired shapes, the largest saving or loss first."""
-        after[["seconds", "spread"]] /= self.length_ratio
-        alone = {"baseline": before.drop(pairs.before), "run": after.drop(pairs.after)}
-        self.unmatched = pd.concat(
-            half[[*KEYS, "seconds"]].assign(only_in=side) for side, half in alone.items()
-        ).sort_values("seconds", ascending=False, kind="stable")
-        self.total = _total(before, after)
-        self.gpu_seconds = (_gpu_seconds(baseline), _gpu_seconds(other) / self.length_ratio)
-        self.devices = [half.context["trace"]["device"] for half in (baseline, other)]
-        super().__init__(joined(baseline, other, self.rows), {"threshold": threshold})
+        runs = (baseline, other)
+        self._traces = [run.context["trace"] for run in runs]
+        self.rank_counts = [trace["files"] for trace in self._traces]
+        self.devices = [_device(trace) for trace in self._traces]
+        if names_differ(*self.devices) or self.devices.count(_NO_GPU) == 1:
+            self.gpus = (self.devices[0] or "a GPU", self.devices[1] or "a GPU")
+        self._kernels = [_kernels(run) for run in runs]
+        self.has_steps = all(trace.get("step_lengths") for trace in self._traces)
+        ratio: float | None
+        if self.has_steps:
+            ratio = self._count_steps()
+        else:
+            # The shapes tell best how long each recording is. Any kernel will do without them.
+            ratio = PairedShapes(baseline, other, None).length_ratio or self._launches_ratio()
+            self._take_each_for_one_step(ratio or 1)
+        self.length_ratio = ratio or 1.0
+        """How many times as many steps the run holds, over all its ranks."""
+        self.shapes = PairedShapes(baseline, other, self.length_ratio)
+        self.rows, self.unmatched = self.shapes.rows, self.shapes.unmatched
+        self.is_one_job = bool(ratio) and not (self.shapes.are_timed and self.rows.empty)
+        self.unsteady_shares = (self._unsteady_share(0), self._unsteady_share(1))
+        super().__init__(baseline, other, self.rows, threshold)
+
+    def _count_steps(self) -> float:
+        columns = {"seconds": "length"}
+        tables = [pd.DataFrame(t["step_lengths"]).rename(columns=columns) for t in self._traces]
+        self.steps = step_times.with_roles(step_times.of_the_jobs(tables, waits_are_timed=True))
+        self._divisors = []
+        """What turns each trace's totals into the time of one step on one rank."""
+        for table, steps in zip(tables, self.steps, strict=True):
+            ran = table.step.isin(steps.index[steps.role != step_times.CUT_OFF])
+            self._divisors.append(max(float(ran.sum()), 1))
+        return self._divisors[1] / self._divisors[0]
+
+    def _take_each_for_one_step(self, ratio: float) -> None:
+        self._divisors = [self.rank_counts[0], self.rank_counts[0] * ratio]
+        spans = [pd.Series([self._breakdown(side).sum()], dtype=float) for side in (0, 1)]
+        self.steps = step_times.with_roles([span[span > 0] for span in spans])
+
+    def _launches_ratio(self) -> float | None:
+        old, new = (
+            kernels.groupby("kernel")[["launches", "seconds"]].sum() for kernels in self._kernels
+        )
+        both = old.add_suffix("_before").join(new, how="inner")
+        return calls_ratio(both.launches_before, both.launches, both.seconds_before)
+
+    def _breakdown(self, side: int) -> pd.Series:
+        totals = self._traces[side].get("breakdown", {})
+        if not self._knows_idling:
+            totals = {"all kernels": self._kernels[side].seconds.sum()}
+        return pd.Series(totals, dtype=float) / self._divisors[side]
 
     @property
-    def has_fault(self) -> bool:
-        if names_differ(*self.devices):
-            return False
-        return bool(self.total["change"] <= -self.options["threshold"] and self.total["high"] < 0)
+    def _knows_idling(self) -> bool:
+        """Tables that early releases saved have no breakdown."""
+        return all("breakdown" in trace for trace in self._traces)
+
+    def _parts_of(self, side: int) -> pd.Series:
+        """The GPU is idle for the rest of the step, also before its first kernel."""
+        parts, steps = self._breakdown(side), self.steps[side]
+        if self.has_steps and len(parts):
+            step = steps.seconds[step_times.counted(steps)].mean()
+            parts["idle"] = max(step - parts.drop("idle", errors="ignore").sum(), 0)
+        return parts
+
+    def _unsteady_share(self, side: int) -> float:
+        """Kernels take much the same time in each step. Waits for the host or for ranks do not."""
+        parts = self._parts_of(side)
+        if self._kernels[side].launches.sum() < _FEWEST_KERNELS or not parts.sum() > 0:
+            return 1.0
+        return parts.reindex(["idle", "communication"]).sum() / parts.sum()
+
+    @cached_property
+    def parts(self) -> pd.DataFrame:
+        old, new = (self._parts_of(side).rename(_PARTS) for side in (0, 1))
+        parts = changed_parts(old, new)
+        return parts if len(old) and len(new) else parts[:0]
+
+    @cached_property
+    def operations(self) -> pd.DataFrame:
+        """The kernels by name. The matmuls are left to `shapes`, if both traces have shapes."""
+        times = []
+        for kernels, divisor in zip(self._kernels, self._divisors, strict=True):
+            listed = kernels[kernels.purpose != "matmul"] if self.shapes.are_timed else kernels
+            times.append(listed.groupby("kernel").seconds.sum() / divisor)
+        kernels = changed_parts(*times)
+        return kernels[:0] if _NO_GPU in self.devices else kernels
+
+    @cached_property
+    def _speeds(self) -> dict[str, Speed]:
+        """Outside steps, idle time may be only the profiler's start, and must not hide a loss."""
+        speeds = super()._speeds
+        computing = [
+            kernels.seconds[kernels.purpose != "communication"].sum() / divisor
+            for kernels, divisor in zip(self._kernels, self._divisors, strict=True)
+        ]
+        launches = min(kernels.launches.sum() for kernels in self._kernels)
+        if self.has_steps or launches < _FEWEST_KERNELS or min(computing) <= 0:
+            return speeds
+        old, new = (Estimate(seconds, []) for seconds in computing)
+        return speeds | {"the kernels' total": step_times.speed_change(old, new)}
 
     def details(self) -> dict[str, Any]:
-        return {name: self.total[name] for name in ("change", "low", "high")} | {
-            "regressed": self.has_fault,
+        total = self.shapes.total
+        old, new = (kernels.seconds.sum(min_count=1) for kernels in self._kernels)
+        return super().details() | {
             "regressions": self.rows[self.rows.verdict == "slower"],
             "improvements": self.rows[self.rows.verdict == "faster"],
             "unmatched": self.unmatched,
+            "kernels": self.operations,
             "job": {
-                "saving": self.total["saving"],
-                "matmul_seconds_before": self.total["before"],
-                "matmul_seconds": self.total["after"],
-                "gpu_seconds_before": self.gpu_seconds[0],
-                "gpu_seconds": self.gpu_seconds[1],
+                "saving": total["saving"],
+                "matmul_seconds_before": total["before"],
+                "matmul_seconds": total["after"],
+                "gpu_seconds_before": old,
+                "gpu_seconds": new / self.length_ratio,
                 "length_ratio": self.length_ratio,
                 "shapes": self.rows,
             },
-            **{key: [] for key in ("groups", "came", "went")},
         }
-
-
-def _judged(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
-    seconds = new.seconds / new.calls * old.calls
-    gain = np.log(old.seconds / seconds)
-    scatter = sum(_variance(side) / side.seconds**2 for side in (old, new))
-    is_real = gain.abs() > _margin(scatter, tests=len(old))
-    rows = old[[*KEYS, "calls"]].assign(
-        **{f"new_{name}": new[name] for name in SIZES},
-        padded=(old[DIMENSIONS] != new[DIMENSIONS]).any(axis=1),
-        seconds_before=old.seconds,
-        seconds=seconds,
-        saving=old.seconds - seconds,
-        change=np.expm1(gain),
-        verdict=np.where(is_real, np.where(gain < 0, "slower", "faster"), "within noise"),
-    )
-    return rows.sort_values("saving", key=abs, ascending=False, kind="stable", ignore_index=True)
-
-
-def _total(before: pd.DataFrame, after: pd.DataFrame) -> dict[str, float]:
-    """Of all matmuls, paired or not."""
-    old, new = before.seconds.sum(), after.seconds.sum()
-    scatter = _variance(before).sum() / old**2 + _variance(after).sum() / new**2
-    gains = np.log(old / new) + np.array([0, -1, 1]) * _margin(scatter)
-    changes = dict(zip(["change", "low", "high"], np.expm1(gains), strict=True))
-    return changes | {"before": old, "after": new, "saving": old - new}
-
-
-def _gpu_seconds(run: Run) -> float:
-    return run.table.seconds.sum() + sum(
-        kernel["seconds"] for kernel in run.context["trace"]["others"]
-    )
-
-
-class TraceComparison(TraceDifferences, Analysis):
-    _can_fail = True
 
     def _describe(self) -> str:
-        padded, (old, new) = self.rows.padded.sum(), self.devices
-        return sentences(
-            f"Paired {count(len(self.rows), 'shape')} of the two traces"
-            + (f", {padded:,} of them with other sizes" if padded else "")
-            + ".",
-            f"The run is {number(self.length_ratio)} times as long as the baseline, so its times "
-            "are scaled to match."
-            if self.length_ratio != 1
-            else "",
-            f"The GPUs differ: {old or 'unnamed'}, then {new or 'unnamed'}." if old != new else "",
-        )
+        said = [super()._describe()]
+        if self.length_ratio != 1 and not self.has_steps:
+            said.append(
+                f"The run makes {number(self.length_ratio)} times as many calls as the baseline, "
+                "so its times are scaled to match."
+            )
+        if len(self.rows):
+            padded = self.rows.padded.sum()
+            others = f", {padded:,} of them with other sizes" if padded else ""
+            said.append(f"Paired {count(len(self.rows), 'matmul shape')}{others}.")
+        elif not self.shapes.are_timed:
+            said.append("Matmuls are paired only if both traces have shapes, and times from a GPU.")
+        return sentences(*said)
 
     def _conclude(self) -> list[Finding]:
-        return [self._matmuls(), *self._changed_sizes(), self._whole_job(), *self._alone()]
-
-    def _matmuls(self) -> Finding:
-        total = self.total
-        key, title = "matmuls_unchanged", "The matmuls take the same time, within noise"
-        if total["low"] > 0 or total["high"] < 0:
-            key = "matmuls_changed"
-            title = f"The matmuls take {_difference(total['before'], total['after'])}"
-        low, high = (1 + total[end] for end in ("low", "high"))
-        detail = (
-            f"They went from {duration(total['before'])} to {duration(total['after'])}: "
-            f"{1 + total['change']:.2f} times the speed (95% interval {low:.2f} to {high:.2f})."
-        )
-        return Finding(key, title, detail, total)
-
-    def _changed_sizes(self) -> list[Finding]:
-        if (padded := self.rows[self.rows.padded]).empty:
-            return []
-        sizes = dict.fromkeys(
-            change for shape in padded.itertuples() for change in changed_sizes(shape)
-        )
-        before, after = padded.seconds_before.sum(), padded.seconds.sum()
-        verb = "saved" if after <= before else "cost"
-        title = f"Changing {listing(sizes, limit=4)} {verb} {duration(abs(before - after))}"
-        detail = (
-            f"That is in {count(len(padded), 'shape')} and {count(padded.calls.sum(), 'call')}, "
-            f"which went from {duration(before)} to {duration(after)}."
-        )
-        numbers = {
-            "saving": before - after,
-            "sizes": {
-                old: new
-                for name in SIZES
-                for old, new in zip(padded[name], padded[f"new_{name}"], strict=True)
-                if old != new
-            },
-        }
-        return [Finding("changed_sizes", title, detail, numbers)]
-
-    def _whole_job(self) -> Finding:
-        before, after = self.gpu_seconds
-        rest = before - self.total["before"], after - self.total["after"]
-        return Finding(
-            "all_kernels",
-            f"All kernels went from {duration(before)} to {duration(after)}",
-            f"Those that are no matmuls went from {duration(rest[0])} to {duration(rest[1])}.",
-            {"before": before, "after": after},
-        )
-
-    def _alone(self) -> list[Finding]:
-        if (alone := self.unmatched).empty:
-            return []
-        times = alone.groupby("only_in").seconds.sum()
-        where = listing(f"{duration(seconds)} in the {side}" for side, seconds in times.items())
-        title = f"{count(len(alone), 'shape')} had no partner"
         return [
-            Finding("unmatched", title, f"They count in the totals, with {where}.", times.to_dict())
+            *self._of_the_step(),
+            *filter(None, [self._moved("kernels_changed", self.operations, "Among the kernels")]),
+            *self._stragglers(),
+            *self.shapes.findings(),
+            *self._left_out(),
         ]
+
+    def _stragglers(self) -> list[Finding]:
+        if min(self.rank_counts) < 2:
+            return []
+        return stragglers_changed(*(analyse(run).summary["job"]["stragglers"] for run in self.runs))
+
+    def _unjudged(self) -> list[Unjudged]:
+        parts = super()._unjudged()
+        if self.is_timed and not self._knows_idling:
+            why = "A saved table has only its kernels' times."
+            parts.append(Unjudged("the idle time", why, "Compare the traces themselves."))
+        what, remedy = (
+            "whether the two traces do the same work",
+            "Trace the same job on both sides.",
+        )
+        if self.is_timed and not self.is_one_job:
+            called = "matmul shape" if self.shapes.are_timed else "kernel"
+            why = f"No {called} of one is like one of the other, so they may not be one job."
+            return [Unjudged(what, why, remedy, share=1), *parts]
+        if self.shapes.unmatched_share > 0.5:
+            why = "Most of the matmuls' time is in shapes that have no partner."
+            return [*parts, Unjudged(what, why, remedy)]
+        return parts
 
     def _figures(self) -> Iterator[ReportFigure | None]:
         from analysis_utils.comparing import figures
 
+        yield figures.step_and_parts(self)
+        yield figures.each_step(self)
         yield figures.before_and_after(self)
 
 
-def _difference(before: float, after: float) -> str:
-    share = percent(abs(after / before - 1))
-    return f"{duration(abs(before - after))} {'less' if after < before else 'more'} ({share})"
+def _device(trace: dict[str, Any]) -> str:
+    """Empty for a GPU with no name."""
+    return trace["device"] if trace["ran_on_gpu"] else _NO_GPU
 
 
-def changed_sizes(shape: Any) -> list[str]:
-    pairs = ((getattr(shape, name), getattr(shape, f"new_{name}")) for name in SIZES)
-    return list(dict.fromkeys(f"{old:,} to {new:,}" for old, new in pairs if old != new))
-
-
-def _shapes_of(run: Run) -> pd.DataFrame:
-    """The type and the kernel are left out, since a change may well alter them."""
-    if run.table.empty or run.table.seconds.isna().any():
-        lack = "shapes" if run.table.empty else "times from a GPU"
-        raise InputError(f"{run.name}: has no {lack}, so it cannot be compared.")
-    shapes = run.table.groupby(KEYS).seconds.agg(calls="size", seconds="sum", spread="std")
-    return shapes.fillna({"spread": settings.ASSUMED_NOISE * shapes.seconds}).reset_index()
-
-
-def _paired(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
-    """The positions, `before` and `after`, of equal shapes, and then of the nearest of the rest."""
-    both = before.reset_index(names="before").merge(after.reset_index(names="after"), on=KEYS)
-    old, new = before.drop(both.before), after.drop(both.after)
-    first, second = old[SIZES].to_numpy(float)[:, None], new[SIZES].to_numpy(float)[None]
-    reach = np.maximum(settings.MOST_PADDED * np.minimum(first, second), _ALWAYS_PADDING)
-    layouts = old.contiguous.to_numpy(object)[:, None], new.contiguous.to_numpy(object)[None]
-    is_alike = (layouts[0] == layouts[1]) | (layouts[0] == "") | (layouts[1] == "")
-    is_near = (np.abs(first - second) <= reach).all(axis=2) & is_alike
-    distance = np.abs(np.log(first / second)).sum(axis=2)
-    rows, columns = linear_sum_assignment(np.where(is_near, distance, _NO_PARTNER))
-    padded = pd.DataFrame({"before": old.index[rows], "after": new.index[columns]})
-    return pd.concat([both[["before", "after"]], padded[is_near[rows, columns]]], ignore_index=True)
-
-
-def _length_ratio(old: pd.DataFrame, new: pd.DataFrame) -> float:
-    """For paired shapes: how many times as many steps the new trace holds."""
-    ratios = new.calls.to_numpy() / old.calls.to_numpy()
-    return float(np.quantile(ratios, 0.5, weights=old.seconds, method="inverted_cdf"))
-
-
-def _variance(shapes: pd.DataFrame) -> pd.Series:
-    """Of each shape's total time, from the scatter among its calls."""
-    return shapes.calls * shapes.spread**2
-
-
-def _margin(relative_variance: float | np.ndarray, tests: int = 1) -> float | np.ndarray:
-    """Half a 95% interval of a log ratio. Calls in one trace share its clocks and heat."""
-    error = np.sqrt(relative_variance + 2 * settings.BETWEEN_RUNS**2)
-    return stats.norm.isf(0.025 / tests) * error
+def _kernels(run: Run) -> pd.DataFrame:
+    """Every kernel's `purpose`, its name as `kernel`, its `launches` and its `seconds`."""
+    timed = run.table.dropna(subset="seconds")
+    matmuls = timed.groupby("kernel").seconds.agg(launches="size", seconds="sum").reset_index()
+    matmuls = matmuls.assign(purpose="matmul", kernel=matmuls.kernel.map(kernel_names.short))
+    records = [*matmuls.to_dict("records"), *run.context["trace"]["others"]]
+    kernels = pd.DataFrame(records, columns=["purpose", "kernel", "launches", "seconds"])
+    return kernels.astype({"launches": np.int64, "seconds": float})

@@ -41,7 +41,7 @@ def test_the_two_repeats_of_a_real_sweep_pass(name):
         replace(run, table=rows) for _, rows in run.table.groupby(pd.read_csv(path).repeat)
     )
     comparison = au.compare(first, second)
-    assert not comparison.has_fault
+    assert not comparison.has_fault and not comparison.is_inconclusive
     ratios = (
         second.table.set_index(["m", "n", "k"]).tflops
         / first.table.set_index(["m", "n", "k"]).tflops
@@ -94,5 +94,7 @@ def test_the_other_kinds():
 def test_runs_with_nothing_in_common():
     with pytest.raises(au.InputError, match="is a ring run"):
         au.compare(au.load("h200-vocabulary"), au.load("ring-waits"))
+    with pytest.raises(au.InputError, match="only a ring's waits"):
+        au.compare(au.load("slow-rank", kind="ring"), au.load("ring-waits"))
     with pytest.raises(au.InputError, match="nothing to compare"):
         au.compare(simulate(4, 8), au.load("ring-waits"))

@@ -1,0 +1,113 @@
+"""Two jobs of several ranks, from their timers: the step, and its work, waiting and transfers."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from analysis_utils.comparing import step_times
+from analysis_utils.comparing.steps import (
+    NOTABLE,
+    StepComparison,
+    changed_parts,
+    stragglers_changed,
+)
+from analysis_utils.kinds import analyse
+from analysis_utils.report.style import ReportFigure
+from analysis_utils.runs import Finding, Run
+
+
+class JobComparison(StepComparison):
+    def __init__(self, baseline: Run, other: Run, threshold: float) -> None:
+        runs = (baseline, other)
+        self.has_steps = all(run.context["job"].get("has_steps", True) for run in runs)
+        self._timers = [pd.DataFrame(run.context["job"]["steps"], dtype=float) for run in runs]
+        self._timers = [table.astype({"rank": int, "step": int}) for table in self._timers]
+        self._calls = [run.table for run in runs]
+        self.rank_counts = [table["rank"].nunique() for table in self._timers]
+        if not self.has_steps:
+            self._take_each_for_one_step()
+        waits_are_timed = all(len(calls) for calls in self._calls)
+        self.steps = step_times.with_roles(step_times.of_the_jobs(self._timers, waits_are_timed))
+        super().__init__(baseline, other, self.parts, threshold)
+
+    def _take_each_for_one_step(self) -> None:
+        """A recording with twice as many calls on each rank counts half."""
+        calls = [max(len(table), 1) / max(table["rank"].nunique(), 1) for table in self._calls]
+        for side, scale in enumerate([1, calls[0] / calls[1]]):
+            totals = self._timers[side].groupby("rank")[["length", "work"]].sum() * scale
+            self._timers[side] = totals.reset_index().assign(step=0)
+            table = self._calls[side]
+            self._calls[side] = table.assign(
+                step=0, seconds=table.seconds * scale, transfer=table.transfer * scale
+            )
+
+    @cached_property
+    def parts(self) -> pd.DataFrame:
+        return changed_parts(*map(_parts, self._timers, self._calls, self.steps))
+
+    @cached_property
+    def operations(self) -> pd.DataFrame:
+        """The work by operation, as `parts`. These means include the steps that were left out."""
+        if not self.has_steps:
+            return self.parts[:0]
+        tables = (pd.DataFrame(run.context["job"]["work"]) for run in self.runs)
+        by_op = (t.groupby("op").seconds.sum() / max(t["rank"].nunique(), 1) for t in tables)
+        return changed_parts(*by_op)
+
+    def details(self) -> dict[str, Any]:
+        moved = self.parts[self.parts.added.abs() >= NOTABLE * self.speed["before"]]
+        moved = moved.assign(change=moved.seconds_before / moved.seconds - 1)
+        return super().details() | {
+            "regressions": moved[(moved.added > 0) & (self.speed["high"] < 0)],
+            "improvements": moved[(moved.added < 0) & (self.speed["low"] > 0)],
+            "operations": self.operations,
+        }
+
+    def _conclude(self) -> list[Finding]:
+        slow = (analyse(run).summary["stragglers"] for run in self.runs)
+        return [
+            *self._of_the_step(),
+            *filter(None, [self._operations()]),
+            *stragglers_changed(*slow),
+            *self._left_out(),
+        ]
+
+    def _operations(self) -> Finding | None:
+        """Warm-up and pauses lie in some operation, so a change must be more than they explain."""
+        if len(self.operations) < 2:
+            return None
+        old, new = (
+            timers.work.mean() - _in_counted(timers, steps).work.mean()
+            for timers, steps in zip(self._timers, self.steps, strict=True)
+        )
+        added, least = self.operations.added, NOTABLE * self.speed["before"]
+        is_real = (added > max(new, 0) + least) | (added < -max(old, 0) - least)
+        return self._moved("operations_changed", self.operations[is_real], "Within the work")
+
+    def _figures(self) -> Iterator[ReportFigure | None]:
+        from analysis_utils.comparing import figures
+
+        yield figures.step_and_parts(self)
+        yield figures.each_step(self)
+
+
+def _in_counted(table: pd.DataFrame, steps: pd.DataFrame) -> pd.DataFrame:
+    return table[table.step.isin(step_times.counted(steps))]
+
+
+def _parts(timers: pd.DataFrame, calls: pd.DataFrame, steps: pd.DataFrame) -> pd.Series:
+    """The seconds of a mean rank in a mean step."""
+    timers, calls = _in_counted(timers, steps), _in_counted(calls, steps)
+    if timers.empty:
+        return pd.Series(dtype=float)
+    totals = {
+        "work": timers.work.sum(),
+        "waiting": calls.seconds.sum(),
+        "transfers": calls.transfer.sum(),
+    }
+    parts = pd.Series(totals) / len(timers)
+    rest = timers.length.mean() - parts.sum()
+    parts["what no timer covers"] = rest if rest > 0.001 * parts.sum() else 0.0
+    return parts
