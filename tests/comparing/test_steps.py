@@ -92,9 +92,18 @@ def test_a_slow_rank_sets_the_pace_where_waits_are_not_timed():
     assert found.summary["change"] == pytest.approx(82 / 122 - 1, abs=0.01)
 
 
+def test_a_timer_that_went_missing_is_no_gain():
+    rows = timer_rows(extra=dict.fromkeys(range(20), 40))
+    assert status(au.compare(au.load(rows), au.load(rows[rows.op != "compute"]))) == 2
+    assert status(au.compare(au.load(rows), au.load(rows.replace({"save": "log"})))) == 0
+    calls = au.load(rows[rows.op == "all_reduce"])
+    assert status(au.compare(calls, calls)) == 2
+
+
 DAMAGE = {
     "remove a rank": lambda rows, rng: rows[rows["rank"] != rng.integers(4)],
     "remove steps": lambda rows, rng: rows[rows.step.isin(rng.choice(20, 3))],
+    "remove the work": lambda rows, rng: rows[rows.op != "compute"],
     "cut": lambda rows, rng: rows[: rng.integers(12, len(rows))],
     "duplicate": lambda rows, rng: rows.iloc[np.r_[: len(rows), rng.choice(len(rows), 3)]],
     "reorder": lambda rows, rng: rows.sample(frac=1, random_state=rng),

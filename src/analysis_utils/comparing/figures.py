@@ -11,7 +11,6 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from analysis_utils.comparing import step_times
-from analysis_utils.comparing.findings import Comparison
 from analysis_utils.comparing.steps import StepComparison
 from analysis_utils.gemm import plots
 from analysis_utils.gemm.shapes import SIZES
@@ -31,7 +30,7 @@ _MOST_SHAPES = 8
 
 def changes(comparison: Any) -> ReportFigure | None:
     """Each matched row's change in speed, by group. Steps and hangs have no such rows."""
-    if not isinstance(comparison, Comparison):
+    if isinstance(comparison, StepComparison) or comparison.run.kind == "collectives":
         return None
     rows, groups = comparison.rows, comparison.groups
     title = "Each shape's change in speed, and the typical one"

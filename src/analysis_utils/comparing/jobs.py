@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from analysis_utils.all_clear import Unjudged
 from analysis_utils.comparing import step_times
 from analysis_utils.comparing.steps import (
     NOTABLE,
@@ -16,9 +17,15 @@ from analysis_utils.comparing.steps import (
 from analysis_utils.kinds import analyse
 from analysis_utils.report.style import ReportFigure
 from analysis_utils.runs import Finding, Run
+from analysis_utils.wording import listing, shorten
+
+_UNCOVERED = "what no timer covers"
+_TIME_STEPS = "Add a timer named step around each whole step."
 
 
 class JobComparison(StepComparison):
+    _without_times = ("no timers of the work or of whole steps", _TIME_STEPS)
+
     def __init__(self, baseline: Run, other: Run, threshold: float) -> None:
         runs = (baseline, other)
         self.has_steps = all(run.context["job"].get("has_steps", True) for run in runs)
@@ -29,7 +36,9 @@ class JobComparison(StepComparison):
         if not self.has_steps:
             self._take_each_for_one_step()
         waits_are_timed = all(len(calls) for calls in self._calls)
-        self.steps = step_times.with_roles(step_times.of_the_jobs(self._timers, waits_are_timed))
+        # Calls alone do not tell a step's time: they get shorter as a job's ranks all slow down.
+        timed = [table if table.work.sum() > 0 else table[:0] for table in self._timers]
+        self.steps = step_times.with_roles(step_times.of_the_jobs(timed, waits_are_timed))
         super().__init__(baseline, other, self.parts, threshold)
 
     def _take_each_for_one_step(self) -> None:
@@ -45,7 +54,8 @@ class JobComparison(StepComparison):
 
     @cached_property
     def parts(self) -> pd.DataFrame:
-        return changed_parts(*map(_parts, self._timers, self._calls, self.steps))
+        parts = changed_parts(*map(_parts, self._timers, self._calls, self.steps))
+        return parts if self.is_timed else parts[:0]
 
     @cached_property
     def operations(self) -> pd.DataFrame:
@@ -86,6 +96,33 @@ class JobComparison(StepComparison):
         is_real = (added > max(new, 0) + least) | (added < -max(old, 0) - least)
         return self._moved("operations_changed", self.operations[is_real], "Within the work")
 
+    def _unjudged(self) -> list[Unjudged]:
+        return [*super()._unjudged(), *self._lost_timers()]
+
+    def _lost_timers(self) -> list[Unjudged]:
+        """Where a step is the sum of its timers, one timer fewer looks like a gain."""
+        is_from_traces = "has_steps" in self.runs[1].context["job"]
+        if is_from_traces or not self.is_timed:
+            return []
+        old, new = (_by_call(*side) for side in zip(self._timers, self._calls, strict=True))
+        every = pd.concat([self.operations, changed_parts(old, new)])
+        gone, come = every[every.seconds == 0], every[every.seconds_before == 0]
+        # Time that moved to a new name, or is still within the step's own timer, is not lost.
+        uncovered = self.parts.added[self.parts.name == _UNCOVERED].sum()
+        lost = gone.seconds_before.sum() - come.seconds.sum() - max(uncovered, 0)
+        if gone.empty or lost < NOTABLE * self.speed["before"]:
+            return []
+        what = f"the time of {listing(map(shorten, gone.name), limit=4)}"
+        why = "Only the baseline has such timers. The work may be gone, or only its timer."
+        return [
+            Unjudged(
+                what,
+                why,
+                "Time the same operations in both runs.",
+                min(lost / self.speed["before"], 1),
+            )
+        ]
+
     def _figures(self) -> Iterator[ReportFigure | None]:
         from analysis_utils.comparing import figures
 
@@ -95,6 +132,11 @@ class JobComparison(StepComparison):
 
 def _in_counted(table: pd.DataFrame, steps: pd.DataFrame) -> pd.DataFrame:
     return table[table.step.isin(step_times.counted(steps))]
+
+
+def _by_call(timers: pd.DataFrame, calls: pd.DataFrame) -> pd.Series:
+    """By operation: the seconds of a mean rank in a mean step."""
+    return (calls.seconds + calls.transfer).groupby(calls.phase.astype(str)).sum() / len(timers)
 
 
 def _parts(timers: pd.DataFrame, calls: pd.DataFrame, steps: pd.DataFrame) -> pd.Series:
@@ -109,5 +151,5 @@ def _parts(timers: pd.DataFrame, calls: pd.DataFrame, steps: pd.DataFrame) -> pd
     }
     parts = pd.Series(totals) / len(timers)
     rest = timers.length.mean() - parts.sum()
-    parts["what no timer covers"] = rest if rest > 0.001 * parts.sum() else 0.0
+    parts[_UNCOVERED] = rest if rest > 0.001 * parts.sum() else 0.0
     return parts

@@ -1,6 +1,7 @@
 """Two runs of requests: what their medians do not show."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -102,16 +103,17 @@ class RequestComparison(Comparison):
         )
         return bool(after.low * (1 - self.threshold) <= before.high)
 
-    def _ruled_out(self) -> str:
-        is_blurred = super()._is_too_vague
+    def _no_regression(self, detail: str) -> Finding:
+        claim, is_blurred = super()._no_regression(detail), super()._is_too_vague
         queued = [group.name for group in self.groups.itertuples() if is_blurred(group)]
-        if not queued:
-            return super()._ruled_out()
-        return (
+        if not queued or len(self.unjudged_groups):
+            return claim
+        detail = (
             f"The requests of {listing(queued, limit=4)} queue, which leaves their median "
-            "uncertain. So that rests on the quickest requests, which are no slower beyond noise. "
-            "A run at a lower load would show smaller losses."
+            "uncertain. The quickest requests are no slower beyond noise, but only a run at a "
+            "lower load would show a small loss."
         )
+        return replace(claim, title="No large regression was found", detail=detail)
 
     @cached_property
     def _seconds(self) -> dict[str, list[np.ndarray]]:

@@ -28,6 +28,8 @@ class StepComparison(BaseComparison):
     unsteady_shares = (1.0, 1.0)
     """Of each run's step: the share that may well differ from one step to the next."""
     is_one_job = True
+    _without_times: tuple[str, str]
+    """What a run with no `steps` lacks, and how to supply that."""
 
     @property
     @abstractmethod
@@ -175,8 +177,9 @@ class StepComparison(BaseComparison):
     def _unjudged(self) -> list[Unjudged]:
         if not self.is_timed:
             names = (r.name for r, steps in zip(self.runs, self.steps, strict=True) if steps.empty)
-            why = f"There are no steps and no times from a GPU in {listing(dict.fromkeys(names))}."
-            return [Unjudged("the step's time", why, RECORD_STEPS, share=1), *super()._unjudged()]
+            lack, remedy = self._without_times
+            why = f"There are {lack} in {listing(dict.fromkeys(names))}."
+            return [Unjudged("the step's time", why, remedy, share=1), *super()._unjudged()]
         own = [self._other_ranks(), self._too_vague(), self._dearer_pauses()]
         return [*super()._unjudged(), *filter(None, own)]
 

@@ -12,7 +12,12 @@ from analysis_utils.comparing import step_times
 from analysis_utils.comparing.base import Speed, names_differ
 from analysis_utils.comparing.shapes import PairedShapes, calls_ratio
 from analysis_utils.comparing.step_times import Estimate
-from analysis_utils.comparing.steps import StepComparison, changed_parts, stragglers_changed
+from analysis_utils.comparing.steps import (
+    RECORD_STEPS,
+    StepComparison,
+    changed_parts,
+    stragglers_changed,
+)
 from analysis_utils.gemm import kernel_names
 from analysis_utils.kinds import analyse
 from analysis_utils.report.style import ReportFigure
@@ -25,6 +30,8 @@ _NO_GPU = "no GPU"
 
 
 class TraceComparison(StepComparison):
+    _without_times = ("no steps and no times from a GPU", RECORD_STEPS)
+
     def __init__(self, baseline: Run, other: Run, threshold: float) -> None:
         runs = (baseline, other)
         self._traces = [run.context["trace"] for run in runs]
