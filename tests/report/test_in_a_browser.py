@@ -123,7 +123,7 @@ def test_two_gpus_are_compared_on_one_figure(page, write, tmp_path):
     table["tflops"] = np.random.default_rng(0).lognormal(5.5, 0.005, len(table))
     fast = write(table.assign(gpu="H100").to_csv(index=False), "old.csv")
     slow = write(table.assign(gpu="A100", tflops=table.tflops / 2).to_csv(index=False), "new.csv")
-    opened(page, tmp_path, "compare", fast, slow, "--check")
+    opened(page, tmp_path, "compare", fast, slow)
     text = page.inner_text("body")
     assert "A100 typically has 0.50 times the speed of H100" in text and "regress" not in text
     (ax,) = au.compare(au.load(fast), au.load(slow)).figures()["headline"].axes

@@ -40,11 +40,16 @@ def timers(pace=lambda rank, step: 1, transfer=lambda rank: 0.002, ranks=8, seed
     return pd.DataFrame(rows, columns=["rank", "step", "op", "duration_s"])
 
 
-@pytest.mark.parametrize("job", ["pipeline", "ring"])
-def test_a_recorded_job_names_its_slow_rank(job):
-    found = summary(FIXTURES / "ranks" / f"{job}.tar.gz")
+def test_a_recorded_ring_names_its_slow_rank():
+    found = summary(FIXTURES / "ranks" / "ring.tar.gz")
     assert found["stragglers"] == [2]
     assert found["ranks"][2]["factor"] == pytest.approx(1.3, abs=0.06)
+
+
+def test_a_stage_of_one_rank_is_no_slow_worker():
+    analysis = analyse(FIXTURES / "ranks" / "pipeline.tar.gz")
+    assert analysis.stragglers == []
+    assert_finding(analysis, "stage_or_hardware", 0, ranks=[2], factor=pytest.approx(1.3, abs=0.06))
 
 
 def test_a_healthy_pipeline_names_none_though_its_ranks_wait():
@@ -97,7 +102,7 @@ def test_a_missing_or_cut_rank_gets_a_note(write, tmp_path, damage):
 def test_the_real_slow_worker():
     found = summary(shared("corpus/ranks/one_slow_worker.parquet"))
     assert (found["stragglers"], found["heavy_stages"], found["slow_links"]) == ([0], [], [])
-    assert found["slowdown"] == pytest.approx(1.97, rel=0.25)
+    assert 1.5 < found["slowdown_low"] < 1.97 < found["slowdown_high"] < 2.5
 
 
 def test_the_real_heavy_stage():
@@ -110,7 +115,10 @@ def test_one_step_cannot_tell():
     analysis = analyse(shared("corpus/traces/dlrm_8_ranks"))
     found = analysis.summary
     assert (found["stragglers"], found["slowdown"]) == ([], None)
-    assert keys(analysis)[0] == "cannot_tell"
+    assert keys(analysis)[0] == "unexplained_waiting" and found["unjudged"][0]["share"] == 1
+    assert found["waited_for"][0]["rank"] == 7
+    bars = {bar.get_label(): bar for bar in analysis.headline().axes[0].containers}
+    assert bars["waiting"][2].get_height() == pytest.approx(1.7, abs=0.05)
 
 
 @pytest.mark.slow

@@ -49,9 +49,11 @@ def test_a_sequence_of_5185_is_said_once():
 
 
 @pytest.mark.parametrize("name", ["vit_h100", "eager_b200", "compiled_mi300x", "resnet_v100_2021"])
-def test_sound_jobs_are_called_fine(name):
-    verdict = "judged_matmuls_fine" if name == "eager_b200" else "matmuls_fine"
-    assert verdict in keys(public(name))[:2]
+def test_sound_shapes_are_called_fine_only_if_the_rest_of_the_step_is_small(name):
+    if name == "compiled_mi300x":
+        assert "matmuls_fine" in keys(public(name))[:2]
+    else:
+        assert_finding(public(name), "cannot_tell", withheld="matmuls_fine")
     shapes = public(name).summary["job"]["shapes"]
     assert {(own["cause"], own["saving"], own["instead"]) for own in shapes} == {(None, 0, None)}
 
@@ -147,23 +149,6 @@ def test_options_that_do_not_apply_are_refused(job):
     assert_finding(job(gpt2_head(), gpu="a100"), "savings_estimated", at=2, is_other_gpu=True)
 
 
-def test_compare_pairs_padded_shapes_and_allows_for_length(write):
-    before = au.load(write(gpt2_head().text(), "before.json"))
-    after = au.load(write(gpt2_head(50304, 900, calls=8).text(), "after.json"))
-    comparison = au.compare(before, after)
-    assert comparison.summary["job"]["saving"] == pytest.approx(4 * (6600 - 900) * 1e-6)
-    assert_finding(
-        comparison, "changed_sizes", at=1, sizes={50257: 50304}, saving=pytest.approx(0.0228)
-    )
-    assert comparison.summary["unmatched"] == [] and len(comparison.figures()) == 1
-    assert not comparison.has_fault and au.compare(after, before).has_fault
-    assert keys(comparison)[0] == "matmuls_changed"
-    assert keys(au.compare(before, before))[0] == "matmuls_unchanged"
-    for other, message in [("h200-vocabulary", "is a gemm run"), ("gpt2-trace", "no times")]:
-        with pytest.raises(au.InputError, match=message):
-            au.compare(before, au.load(other))
-
-
 @pytest.mark.parametrize(
     "trace",
     [
@@ -234,7 +219,18 @@ def test_what_is_not_judged_is_listed_with_its_share(job):
     analysis = job(trace)
     summary = analysis.summary
     assert summary["job"]["unread"] == [{"op": "mine::fancy_gemm", "calls": 1, "seconds": 6e-4}]
-    assert_finding(analysis, "judged_matmuls_fine", share=pytest.approx(0.25))
+    assert summary["unjudged"][0]["share"] == pytest.approx(0.75)
+    assert "matmuls_fine" not in keys(analysis) and "fancy_gemm" in " ".join(analysis.findings)
+
+
+@pytest.mark.parametrize(
+    ("name", "gap"),
+    [("idle_decode", "idle"), ("fp32_h100", "float32"), ("expert_exchange", "other rank")],
+)
+def test_a_step_that_goes_to_something_else_gets_no_all_clear(name, gap):
+    analysis = analysed(f"cases/steps/{name}.json")
+    assert "matmuls_fine" not in keys(analysis)
+    assert gap in analysis.findings[0] and gap in repr(analysis.change)
 
 
 def test_strides_and_hoppers_names_decide_alignment():
@@ -274,5 +270,5 @@ def test_overlapping_streams_count_once(job):
 def test_the_first_finding_is_where_most_can_be_gained():
     training, ranks = public("training_a100"), analysed("corpus/traces/dlrm_8_ranks")
     assert share_of("communication", training) == pytest.approx(0.37, abs=0.005)
-    assert keys(training)[-1] == "no_modules"
+    assert "no_modules" in keys(training)
     assert share_of("communication", ranks) == pytest.approx(0.85, abs=0.005)

@@ -15,6 +15,7 @@ from analysis_utils.comparing.steps import (
     stragglers_changed,
 )
 from analysis_utils.kinds import analyse
+from analysis_utils.profiler.job import completed
 from analysis_utils.report.style import ReportFigure
 from analysis_utils.runs import Finding, Run
 from analysis_utils.wording import listing, shorten
@@ -101,7 +102,7 @@ class JobComparison(StepComparison):
 
     def _lost_timers(self) -> list[Unjudged]:
         """Where a step is the sum of its timers, one timer fewer looks like a gain."""
-        is_from_traces = "has_steps" in self.runs[1].context["job"]
+        is_from_traces = completed(self.runs[1].context["job"])["from_traces"]
         if is_from_traces or not self.is_timed:
             return []
         old, new = (_by_call(*side) for side in zip(self._timers, self._calls, strict=True))

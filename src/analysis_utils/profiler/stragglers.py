@@ -66,12 +66,8 @@ class Stragglers(Waiting):
         A rank that is alone in its stage is held against the other stages.
         """
         stages = self._stage_pace.levels
-        alone = (
-            stages[[len(self._members[first]) == 1 for first in stages.index]]
-            if len(stages)
-            else None
-        )
-        levels = pd.concat([self.pace.levels, alone]).sort_index()
+        alone = stages.index.isin([first for first, own in self._members.items() if not own[1:]])
+        levels = pd.concat([self.pace.levels, stages[alone]]).sort_index()
         return levels.assign(is_slow=levels.index.isin(self.stragglers))
 
     @cached_property
