@@ -1,6 +1,7 @@
 """Hangs, from a job's own output."""
 
 import re
+import textwrap
 
 import numpy as np
 import pytest
@@ -72,6 +73,20 @@ def verdict(run):
         ("logs/glued.log", "stalled", [], {"waiting_ranks": [0, 1, 2, 3]}),
         ("logs/tqdm.log.gz", "stalled", [], {"waiting_ranks": [0, 1, 2, 3]}),
         ("logs/subgroup_new.log", "missing_call", [2], {"group": "3"}),
+        ("logs/few_of_many.log", "no_dump", [], {"seq": 1, "waiting_ranks": [1, 2]}),
+        ("logs/wrapped_watchdog.log", "stalled", [], {"is_ambiguous": True}),
+        (
+            "logs/wrapped_mismatch.log",
+            "size_mismatch",
+            [2],
+            {"asked_for": [("[[16, 512]]", [0, 1]), ("[[9, 512]]", [2])]},
+        ),
+        (
+            "logs/nccl_split.log",
+            "size_mismatch",
+            [],
+            {"asked_for": [("[[512]]", [2]), ("[[999]]", [3])]},
+        ),
         ("logs/blocking_wait.log", "no_dump", [], {"seq": 43379}),
         (
             "logs/nccl_opcount.log",
@@ -159,7 +174,9 @@ def test_a_silent_rank_is_a_suspect_only_as_far_as_it_is_known(write):
     three = "".join(map(timeout, range(3)))
     analysis = au.analyse(au.load(write(three)))
     assert not analysis.suspect_ranks
-    assert keys(analysis) == ["stalled", "partial_log", "dumps_would_tell"]
+    assert keys(analysis) == ["stalled", "dumps_would_tell"]
+    assert [gap.what for gap in analysis.unjudged] == ["any rank above 2"]
+    assert not au.analyse(au.load(write("world_size=3\n" + three))).unjudged
     assert "TORCH_NCCL_TRACE_BUFFER_SIZE" in analysis.findings[-1]
     assert verdict(write("[rank3]: step 1\n" + three))[1] == [3]
     assert verdict(write("world_size: 64\n" + three))[1] == []
@@ -241,7 +258,7 @@ def test_a_line_that_cannot_be_read_is_noted_and_blames_no_silent_rank(write):
     garbled = "[E102 03:04:05.1 ProcessGroupNCCL.cpp:616] failure detected by watchdog, new words\n"
     analysis = au.analyse(au.load(write(others + garbled)))
     assert analysis.suspect_ranks == [] and "line 7" in analysis.run.notes[0]
-    assert_finding(analysis, "unread_lines", lines=1)
+    assert [gap.what for gap in analysis.unjudged] == ["rank 2", "1 line that looked like data"]
 
 
 def debug_lines(sizes, counts=True, created=False):
@@ -273,3 +290,148 @@ def test_debug_lines_are_matched_by_their_order_or_their_count(write):
     assert verdict(write(debug_lines([usual] * 4))) == (None, [])
     with pytest.raises(au.InputError, match="which calls belong together"):
         au.load(write(debug_lines([usual, usual, odd, usual], counts=False)))
+
+
+def analysis_of(path):
+    return au.analyse(au.load(path))
+
+
+@pytest.mark.parametrize(
+    "clue",
+    [
+        "n:1:2 [1] NCCL INFO comm 0x5 rank 1 nranks 16 cudaDev 1 busId 2000 - Abort COMPLETE",
+        "n:1:2 [1] NCCL INFO comm 0x5 rank 1 nRanks 16 nNodes 2 localRanks 8 localRank 1 MNNVL 0",
+        "  group_world_size=2\n  global_world_sizes=[16, 16]",
+        "  data_parallel_world_size ...... 2\n  world_size ...................... 16",
+        "[INFO] [launch.py:164:main] dist_world_size=16",
+        "[PG 0 Rank 2] ProcessGroupNCCL initialization options: size: 16, global rank: 2",
+        "Initializing distributed: GLOBAL_RANK: 1, MEMBER: 2/16",
+        "Num processes: 16",
+        "+ torchrun --nnodes=2 --nproc-per-node 8 train.py",
+        "  min_nodes        : 2\n  nproc_per_node   : 8",
+        "  rank      : 15 (local_rank: 7)",
+        "[Gloo] Expected number of connected peer ranks is : 15",
+        "data-parallel group with ranks: [3, 7, 11, 15]",
+        "[rank15]: step 3",
+        "".join(f"Sending process {pid} closing signal SIGTERM\n" for pid in range(15))
+        + "failed (exitcode: -6) local_rank: 1",
+    ],
+)
+def test_every_clue_to_the_jobs_size(write, clue):
+    summary = analysis_of(write("".join(map(timeout, (1, 2, 3))) + clue)).summary
+    assert (summary["world_size"], summary["suspect_ranks"]) == (16, [])
+    assert summary["unjudged"][0]["share"] == 13 / 16
+
+
+def test_an_all_gather_tells_the_size_of_its_group():
+    assert analysed(FIXTURES / "logs" / "blocking_wait.log").summary["world_size"] == 8
+
+
+def test_a_few_lines_of_a_job_name_no_suspect(write):
+    assert verdict(write(timeout(1) + timeout(2))) == ("no_dump", [])
+    assert verdict(write("world_size=3\n" + timeout(1) + timeout(2))) == ("no_dump", [0])
+    sizes = "".join(timeout(rank, size=8 + (rank == 2)) for rank in range(3))
+    assert verdict(write(sizes)) == ("size_mismatch", [2])
+    assert verdict(write("world_size=16\n" + sizes)) == ("size_mismatch", [])
+    absent = (HANGS / "watchdog_absent.log").read_text()
+    assert verdict(write("world_size=16\n" + absent))[1] == []
+    first = analysed(FIXTURES / "logs" / "few_of_many.log")
+    assert first.is_first_call and "NCCL_SOCKET_IFNAME" in first.next_steps[0]
+
+
+@pytest.mark.parametrize(
+    "path", ["fingerprints/size.log", "fingerprints/dtype.log", "logs/nccl_split.log"]
+)
+def test_other_wordings_read_the_same_at_every_width(write, path):
+    text = (FIXTURES / path).read_text()
+    clean = au.load(write(text)).table.drop(columns="line")
+    for width in range(72, 200, 3):
+        at_spaces = "\n".join(
+            textwrap.fill(line, width, break_on_hyphens=False) for line in text.split("\n")
+        )
+        for wrapped in (pipeline.wrapped(text, width), at_spaces):
+            assert au.load(write(wrapped)).table.drop(columns="line").equals(clean), width
+
+
+def test_a_mismatch_whose_sides_are_cut_off_is_no_timeout(write):
+    lines = (FIXTURES / "logs" / "wrapped_mismatch.log").read_text().splitlines()
+    analysis = analysis_of(write("\n".join(lines[::2])))
+    assert (analysis.fault, analysis.suspect_ranks) == ("mismatch", [])
+    assert [gap.what for gap in analysis.unjudged] == ["the rest of lines 1-3"]
+
+
+def test_the_end_of_a_healthy_job_earns_its_all_clear(write):
+    path = FIXTURES / "logs" / "nccl_tail_destroy.log"
+    assert keys(analysed(path)) == ["no_fault"] and not analysed(path).unjudged
+    lines = path.read_text().splitlines(keepends=True)
+    still_running = analysis_of(write("".join(lines[:-4])))
+    without_rank_2 = analysis_of(write("".join(line for line in lines if "[2]" not in line)))
+    assert still_running.is_inconclusive and without_rank_2.is_inconclusive
+    assert [gap.what for gap in without_rank_2.unjudged] == ["rank 2"]
+
+
+def test_a_communicator_may_get_the_address_of_a_destroyed_one(write):
+    first = debug_lines([[8, 16]] * 4, counts=False, created=True)
+    destroyed = re.sub(r"commId.*", "busId 1 - Destroy COMPLETE", debug_lines([[]] * 4, True, True))
+    second = debug_lines([[4], [4], [5], [4]], counts=False, created=True)
+    analysis = analysis_of(write(f"{first}\n{destroyed}\n{second}"))
+    assert_finding(analysis, "size_mismatch", at=0, seq=0, suspect_ranks=[2])
+
+
+def test_a_ras_report_that_is_cut_after_its_table_gives_no_all_clear(write):
+    table = "".join((HANGS / "ras.txt").read_text().splitlines(keepends=True)[:3])
+    assert keys(analysis_of(write(table))) == ["cannot_tell"]
+    assert keys(analysis_of(write(table.replace("MISMATCH", "OK")))) == ["no_fault"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "chore", "ranks"),
+    [
+        (["[rank0]: Saving model checkpoint to out/checkpoint-500"], "checkpoint", [0]),
+        (["saving checkpoint at iteration     500 to /ckpt in torch format"], "checkpoint", []),
+        (["[rank0]: Saving checkpoint", "[rank1]: step 500 loss 2.0"], "checkpoint", [0]),
+        (["Saving model to out", " 50%|##  | 500/1000 [10:00<10:00, 1.2s/it]"], "checkpoint", []),
+        (["[rank0]: Compiling the model with torch.compile"], "compiling", [0]),
+        (["[rank0]:W0102 torch/_inductor/utils.py:1] [0/0] Not enough SMs"], "compiling", [0]),
+        (["[rank0]: Saving checkpoint", "[rank0]: step 501 loss 2.0"], None, []),
+        (["saving checkpoint at iteration 500", "successfully saved checkpoint"], None, []),
+        (["Compiling the model", "Compilation finished in 80 s"], None, []),
+        (["Loading checkpoint shards", "Saving a checkpoint every 500 steps"], None, []),
+        (["Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."], None, []),
+    ],
+)
+def test_what_was_under_way_just_before_the_timeout(write, lines, chore, ranks):
+    text = "\n".join(["[rank0]: step 500 loss 2.0", *lines, "".join(map(timeout, (1, 2, 3)))])
+    analysis = analysis_of(write(text))
+    assert [found["chore"] for found in analysis.summary["chores"]] == [chore] * bool(chore)
+    assert analysis.suspect_ranks == [0]
+    if chore:
+        assert_finding(analysis, chore, at=1, ranks=ranks, timeout_seconds=600, line=2)
+        assert "longer timeout" in analysis.next_steps[0]
+
+
+def test_a_checkpoint_in_the_log_of_a_node_that_did_not_time_out(write):
+    write("[rank0]: step 9\n[rank0]: Saving checkpoint to /data\n", "job/a.log")
+    analysis = analysis_of(write("".join(map(timeout, (1, 2, 3))), "job/b.log").parent)
+    assert_finding(analysis, "checkpoint", ranks=[0], file="a.log", line=2)
+
+
+@pytest.mark.parametrize("prefix", ["[rank2]: ", "node-a: [rank2]: ", "2: ", ""])
+@pytest.mark.parametrize(
+    "raised",
+    [
+        "requests.exceptions.ReadTimeout: read timed out",
+        "StopIteration",
+        "InvalidHeader: leading whitespace",
+        "AssertionError",
+        "_queue.Empty",
+        "socket.timeout: timed out",
+    ],
+)
+def test_an_exception_of_any_name_is_quoted(write, prefix, raised):
+    frames = ["Traceback (most recent call last):", '  File "a.py", line 1, in f', "    f()"]
+    crash = "".join(f"{prefix}{line}\n[rank0]: Loss: 2\n" for line in frames) if prefix else ""
+    crash = (crash or "\n".join(frames) + "\n") + f"{prefix}{raised}\n"
+    (error,) = analysis_of(write(crash + "".join(map(timeout, (0, 1, 3))))).errors
+    assert (error["text"], error["rank"]) == (raised, 2 if "rank" in prefix else None)
+    assert error["line"] == crash.count("\n")

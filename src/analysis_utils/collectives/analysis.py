@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from analysis_utils.collectives import findings
+from analysis_utils.all_clear import Unjudged, important, remedies
+from analysis_utils.collectives import findings, gaps
 from analysis_utils.collectives.diagnosis import Cause
 from analysis_utils.collectives.findings import RECORD_DUMPS
 from analysis_utils.collectives.results import HangResults, who
@@ -25,6 +26,16 @@ _LOGS = {
     "nccl_debug": "A job's log, with NCCL's debug lines of",
     "crash": "A job's log, with an error on",
 }
+_FOR_CHORES = {
+    "checkpoint": "Time the checkpoint. If it can outlast the timeout, pass a longer timeout to "
+    "init_process_group, or save in shards or in the background.",
+    "compiling": "Time the compilation. If it can outlast the timeout, pass a longer timeout to "
+    "init_process_group, or fill the compiler's cache before the job starts.",
+}
+_CHECK_THE_NETWORK = (
+    "Check the network between the hosts: NCCL_SOCKET_IFNAME, NCCL_IB_HCA and any firewall. Rerun "
+    "with NCCL_DEBUG=INFO, and test the links with nccl-tests."
+)
 
 
 class HangAnalysis(HangResults, Analysis):
@@ -37,7 +48,8 @@ class HangAnalysis(HangResults, Analysis):
         if job.log:
             ranks = count(len(job.dumps), "rank")
             if job.without_dump:
-                ranks = f"{len(job.dumps):,} of at least {job.world_size:,} ranks"
+                floor = "" if job.log.get("states_size") else "at least "
+                ranks = f"{len(job.dumps):,} of {floor}{job.world_size:,} ranks"
             return f"{_LOGS[job.log['source']]} {ranks}."
         return (
             f"Flight Recorder dumps of {len(job.dumps):,} of {count(job.world_size, 'rank')}: "
@@ -53,7 +65,12 @@ class HangAnalysis(HangResults, Analysis):
     def _conclude(self) -> list[Finding]:
         return findings.write(self)
 
+    def _unjudged(self) -> list[Unjudged]:
+        return gaps.unjudged(self)
+
     def _next_steps(self) -> list[str]:
+        if not self.causes and not self.errors and important(self.unjudged):
+            return []
         return _next_steps(self)
 
     def _figures(self) -> Iterator[ReportFigure | None]:
@@ -79,6 +96,12 @@ def _next_steps(results: HangResults) -> list[str]:
             "If the job hung all the same, it did so outside these collectives. Take each rank's "
             "Python stack, for instance with py-spy dump."
         ]
+    elif "mismatch" not in str(results.fault):
+        steps += dict.fromkeys(_FOR_CHORES[chore["chore"]] for chore in results.chores)
+    if results.is_first_call:
+        steps.append(_CHECK_THE_NETWORK)
+    if results.is_unseen_mismatch:
+        return [*steps, *_steps(results, "order", [])]
     by_remedy: dict[str, list[int]] = {}
     for cause in [found_cause for found_cause in causes if found_cause.suspects] or causes[:1]:
         by_remedy.setdefault(_remedy(cause), []).extend(cause.suspects * job.has_ranks)
@@ -119,8 +142,10 @@ def _steps(results: HangResults, remedy: str, suspects: list[int]) -> list[str]:
             f"Take the Python stack of {target} with py-spy dump. Look for a blocked data loader, "
             "a lock, a checkpoint or a swallowed exception."
         ]
+    if remedy == "no_dump" and not suspects:
+        return remedies(gaps.unjudged(results))
     if remedy == "no_dump":
-        absent = who(job, suspects or job.without_dump, limit=64)
+        absent = who(job, suspects, limit=64)
         if job.log:
             return [f"Check that the log holds all the output of {absent}, and read its end."]
         return [

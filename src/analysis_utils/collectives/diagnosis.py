@@ -21,6 +21,7 @@ _HANGS_IF_UNEVEN = re.compile(r"(?:nccl:|gloo:)?\w+$")
 _ANY = -1
 
 _MOST_COMPARED = 64
+_FEWEST_TO_GUESS_SIZE = 3
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,11 @@ def _mismatch(job: Job, call: Call, column: str) -> Cause:
     codes = _signatures(job.in_group(call.group).loc[lambda rows: rows.seq == call.seq])
     votes = codes[column][codes[column] >= 0].value_counts()  # of the entries that state it
     is_tie = len(others[0].ranks) == len(largest.ranks) or votes.iloc[0] == votes.iloc[1]
-    suspects = [] if is_tie else sorted(rank for side in others for rank in side.ranks)
+    # The minority of a few ranks need not be the minority of their group.
+    is_open = is_tie or job.is_mostly_silent(call.group)
+    suspects = [] if is_open else sorted(rank for side in others for rank in side.ranks)
     shown = [side for side in sides if side.entry.seq == call.seq or job.is_pasted]
-    return Cause(_FAULTS[column], call, largest.entry, suspects, shown, is_tie)
+    return Cause(_FAULTS[column], call, largest.entry, suspects, shown, bool(is_open))
 
 
 def _wait_sides(job: Job, wait: Wait, absent: list[int]) -> list[Side]:
@@ -133,11 +136,7 @@ def _absence(job: Job, wait: Wait, ranks: list[int]) -> Cause:
     fault = "missing_call" if ranks[0] in job.dumps else "no_dump"
     are_needed = set(ranks) <= set(job.members(wait.call.group)) and set(ranks) <= {*wait.blockers}
     is_guess = len(ranks) > 1 and not are_needed
-    # With most dumps absent, it is likelier that they were not collected than that all died.
-    are_many = len(job.without_dump) > job.world_size / 2
-    if job.log:  # of which people paste a part
-        are_many = len(job.without_dump) >= max(job.world_size / 2, 2)
-    is_guess |= fault == "no_dump" and are_many
+    is_guess |= fault == "no_dump" and _says_little_by_silence(job)
     sides = _wait_sides(job, wait, ranks)
     unanswered = [
         transfer
@@ -148,19 +147,38 @@ def _absence(job: Job, wait: Wait, ranks: list[int]) -> Cause:
     return Cause(fault, wait.call, wait.entry, suspects, sides, is_guess, unanswered=unanswered)
 
 
+def _says_little_by_silence(job: Job) -> bool:
+    """If many or scattered ranks are silent, it is likelier that some output was not collected."""
+    if not _may_be_one_host(job.without_dump):
+        return True
+    if not job.log:
+        return job.is_mostly_silent()
+    # People paste a part of a log. Lines of ranks 1 and 2 alone do not make a job of three.
+    knows_size = job.log.get("states_size") or job.log.get("shows_every_rank")
+    is_a_scrap = len(job.dumps) < _FEWEST_TO_GUESS_SIZE and not knows_size
+    return is_a_scrap or len(job.without_dump) >= max(job.world_size / 2, 2)
+
+
+def _may_be_one_host(ranks: list[int]) -> bool:
+    """One rank, or a block such as ranks 8 to 15."""
+    return ranks[-1] - ranks[0] + 1 == len(ranks) and ranks[0] % len(ranks) == 0
+
+
 def _as_far_as_a_log_shows(job: Job, waits: list[Wait], causes: list[Cause]) -> list[Cause]:
     """A rank that is in no call of the log may be stuck in one that had not timed out yet."""
     groups = {wait.call.group for wait in waits}
     is_plain = len(groups) == 1 and not any(wait.entry.is_p2p for wait in waits)
     needed = {rank for wait in waits for rank in wait.blockers}
     quiet, checked = quiet_ranks(job), []
-    for cause in causes:
+    # A silent rank may be stuck in a call that has stalled, like the others there.
+    stalls = [cause for cause in causes if cause.fault == "stalled"]
+    for cause in [*stalls, *(cause for cause in causes if cause.fault != "stalled")]:
         if cause.fault == "stalled" or cause.is_cycle:
             is_sure = job.log["names_groups"] and not cause.is_cycle
         else:
             is_sure = len(quiet) == 1 or (is_plain and set(cause.suspects) <= needed)
-            is_sure &= not job.log["is_partial"]
-        has_doubts = cause.suspects and not is_sure
+            is_sure &= not job.log["is_partial"] and not (stalls and cause.fault == "no_dump")
+        has_doubts = cause.suspects and (not is_sure or job.is_mostly_silent())
         checked.append(replace(cause, suspects=[], is_ambiguous=True) if has_doubts else cause)
     if len(waits) == 1 or any(cause.suspects for cause in checked):
         return [cause for cause in checked if cause.suspects] or checked[:1]

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from tqdm import tqdm
 
 from analysis_utils import wording
+from analysis_utils.collectives import ages
 from analysis_utils.collectives.job import COLUMNS
 from analysis_utils.errors import InputError
 from analysis_utils.files import isolation, json_text, limits
@@ -70,7 +71,7 @@ class _Dump:
     """The ranks of each process group, where the dump says."""
     finished: dict[str, int]
     """By `pg_id`, the last call that completed."""
-    timeout_seconds: float
+    clock: ages.Clock
 
 
 class _NamesAGlobal(Exception):
@@ -115,7 +116,9 @@ def read(sources: list[Source]) -> Reading:
         "members": members,
         "finished": _finished(table, dumps, members),
         "whole": _whole_ranks(table),
+        "empty": [r for r, dump in dumps.items() if not len(dump.entries) and not dump.finished],
     }
+    context |= ages.judge(table, [dump.clock for dump in dumps.values()], sources)
     if inferred := set(table.group.unique()) - members.keys():
         notes.append(
             f"The dumps list no members for {wording.count(len(inferred), 'process group')}. "
@@ -153,7 +156,8 @@ def _check_one_time(dumps: dict[int, _Dump], paths: dict[int, Source]) -> None:
     }
     times = pd.Series(newest, dtype=float).loc[lambda seconds: seconds > 0]
     # No rank of a live job falls behind by more than the timeout.
-    allowed = _SAME_JOB_SECONDS + 2 * max(dump.timeout_seconds for dump in dumps.values())
+    timeouts = (limit for dump in dumps.values() for limit in dump.clock.timeouts.values())
+    allowed = _SAME_JOB_SECONDS + 2 * max(timeouts, default=0)
     if times.max() - times.min() > allowed:
         why = f"their last calls lie {(times.max() - times.min()) / 3600:,.1f} hours apart"
         raise _different_jobs(paths[times.idxmin()], paths[times.idxmax()], why)
@@ -279,8 +283,7 @@ def _dump(content: dict[str, Any]) -> _Dump:
         str(int(pg_id)): int(status.get("last_completed_collective", -1))
         for pg_id, status in content.get("pg_status", {}).items()
     }
-    timeout = float(entries[-1].get("timeout_ms") or 0) / 1e3 if entries else 0.0
-    return _Dump(_columns(entries), members, finished, timeout)
+    return _Dump(_columns(entries), members, finished, ages.clock(entries))
 
 
 def _ranks(listed: str | list[int]) -> tuple[int, ...]:

@@ -14,11 +14,9 @@ def calls(analysis: HangResults) -> ReportFigure | None:
     job, cause = analysis.job, analysis.causes[0]
     cells = plots.call_cells(job, cause)
     where = "" if job.is_pasted else f" of {job.group_name(cause.call.group)}"
-    is_split = len(cause.sides) > 1
-    title = (
-        f"{'The ranks part ways' if is_split else 'Every rank is stuck'} at call "
-        f"#{cause.call.seq}{where}"
-    )
+    shown = [side for side in cause.sides if side.standing != "no dump" or cause.suspects]
+    what = "The ranks part ways" if len(shown) > 1 else "Every rank that is shown is stuck"
+    title = f"{what} at call #{cause.call.seq}{where}"
     return style.figure(
         "calls",
         title,
@@ -34,11 +32,12 @@ def ranks(analysis: HangResults) -> ReportFigure | None:
     job, suspects = analysis.job, analysis.suspect_ranks
     roles = plots.rank_roles(job, suspects)
     title = f"Of {count(job.world_size, 'rank')}, {(roles == 'waiting').sum():,} wait"
-    title += (
-        f", and suspicion falls on {who(job, suspects, 4)}"
-        if suspects
-        else ", and none is singled out"
-    )
+    if suspects:
+        title += f", and suspicion falls on {who(job, suspects, 4)}"
+    elif job.without_dump:
+        title += f", and nothing is known of {len(job.without_dump):,}"
+    elif analysis.has_fault:
+        title += ", and none is singled out"
     height = 1.0 + min(0.4 * -(-job.world_size // 16), 3.4)
     return style.figure(
         "ranks", title, lambda canvas: plots.rank_map(analysis, canvas.subplots()), height

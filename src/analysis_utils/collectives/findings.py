@@ -1,13 +1,15 @@
 """A diagnosis in words."""
 
+from dataclasses import replace
 from typing import Any
 
+from analysis_utils.all_clear import AllClear
 from analysis_utils.collectives.diagnosis import Cause, Side
 from analysis_utils.collectives.job import Job
 from analysis_utils.collectives.results import HangResults, call_text, op_name, who
 from analysis_utils.collectives.waits import Transfer, is_send, quiet_ranks
 from analysis_utils.runs import Finding
-from analysis_utils.wording import capital, count, listing, ranges, shorten
+from analysis_utils.wording import capital, count, duration, listing, ranges, sentences, shorten
 
 RECORD_DUMPS = (
     "To record them next time, set TORCH_NCCL_TRACE_BUFFER_SIZE=2000, "
@@ -15,6 +17,7 @@ RECORD_DUMPS = (
     "then give this tool that folder."
 )
 _MOST_CAUSES = 3
+_DOING = {"checkpoint": "saving a checkpoint", "compiling": "compiling"}
 
 _DIFFERS = {"size_mismatch": "size", "dtype_mismatch": "data type", "op_mismatch": "operation"}
 
@@ -24,6 +27,12 @@ def write(results: HangResults) -> list[Finding]:
     findings = [_error(job, results.errors)] if results.errors else []
     findings += [_verdict(job, cause, results) for cause in causes[:_MOST_CAUSES]]
     findings = findings or [_no_fault(job)]
+    if _may_be_running(results):
+        caveat = "This holds if the job did hang: the dumps do not show how long the calls waited."
+        findings[0] = replace(findings[0], detail=sentences(findings[0].detail, caveat))
+    findings[1:1] = [_chore(results, name) for name in _DOING if _chores(results, name)]
+    if results.in_flight:
+        findings.append(_in_flight(job, results.in_flight[0]))
     if further := causes[_MOST_CAUSES:]:
         suspects = sorted({rank for cause in further for rank in cause.suspects})
         involving = f", involving {who(job, suspects)}" if suspects else ""
@@ -42,19 +51,46 @@ def write(results: HangResults) -> list[Finding]:
         findings.append(
             Finding("rows_are_not_ranks", "Rows are not ranks, so no rank can be named", detail)
         )
-    named = {
-        rank
-        for cause in causes[:_MOST_CAUSES]
-        if cause.fault == "no_dump"
-        for side in cause.sides
-        for rank in side.ranks
-    }
-    if unseen := sorted(set(job.without_dump) - named):
-        title = f"There is no readable dump of {who(job, unseen)}"
-        findings.append(
-            Finding("missing_dumps", title, "What happened there is unknown.", {"ranks": unseen})
-        )
     return findings
+
+
+def _may_be_running(results: HangResults) -> bool:
+    """For dumps whose time is unknown, as after a copy."""
+    job = results.job
+    is_proven = results.errors or results.run.context.get("has_timed_out")
+    only_waits = results.fault is not None and results.fault not in _DIFFERS
+    return only_waits and not (job.log or job.is_pasted or is_proven)
+
+
+def _in_flight(job: Job, cause: Cause) -> Finding:
+    waiting = _ranks(cause, "waiting")
+    awaited = _ranks(cause, "never called") + _ranks(cause, "no dump")
+    verb = "was" if len(waiting) == 1 else "were"
+    title = f"At that moment, {who(job, waiting)} {verb} waiting"
+    title += "" if cause.is_cycle else f" in {call_text(job, cause.entry)}"
+    detail = f"The dumps do not show {who(job, awaited)} in that call." if awaited else ""
+    return Finding("in_flight", title, detail, {"waiting_ranks": waiting, "awaited": awaited})
+
+
+def _chores(results: HangResults, name: str) -> list[dict[str, Any]]:
+    return [chore for chore in results.chores if chore["chore"] == name]
+
+
+def _chore(results: HangResults, name: str) -> Finding:
+    first, *_ = chores = _chores(results, name)
+    ranks = sorted({chore["rank"] for chore in chores} - {None})
+    subject = f"Ranks {ranges(ranks)} were" if len(ranks) > 1 else "A rank was"
+    subject = f"Rank {ranks[0]} was" if len(ranks) == 1 else subject
+    timeout = results.run.context.get("timeout_seconds")
+    length = f" of {duration(timeout)}" if timeout else ""
+    detail = (
+        f"On line {first['line']:,} of {first['file']}: “{first['text']}” The log does not show "
+        "that this ended. If it outlasts the timeout, the ranks that wait for it give up."
+    )
+    numbers = {"ranks": ranks, "timeout_seconds": timeout}
+    numbers |= {"file": first["file"], "line": first["line"]}
+    title = f"{subject} {_DOING[name]} just before the timeout{length}"
+    return Finding(name, title, detail, numbers)
 
 
 def _error(job: Job, errors: list[dict[str, Any]]) -> Finding:
@@ -79,20 +115,8 @@ def _limits_of_the_log(job: Job) -> list[Finding]:
     elif job.log["source"] == "nccl_debug" and not job.entries.pending.all():
         detail = "A rank may also seem to lag because its last lines were never written or copied."
         findings = [Finding("partial_log", "The log may be partial", detail)]
-    elif job.has_ranks and job.log["source"] == "watchdog":
-        silent = (
-            f"It has no watchdog line of {who(job, job.without_dump)}. " if job.without_dump else ""
-        )
-        detail = f"{silent}It shows no rank above {job.world_size - 1:,}, though one may exist."
-        findings = [
-            Finding("partial_log", "The log may be partial", detail, {"ranks": job.without_dump})
-        ]
     else:
         findings = []
-    if unreadable := job.log.get("unreadable"):
-        title = f"{count(unreadable, 'line')} of the watchdog could not be read"
-        detail = "The verdict rests on the other lines, and blames no rank for being silent."
-        findings.insert(0, Finding("unread_lines", title, detail, {"lines": unreadable}))
     if not job.has_ranks:
         detail = "Its numbers count within a process group, and are not the ranks of the job."
         findings.append(
@@ -111,28 +135,36 @@ def _dumps_would_tell(results: HangResults) -> list[Finding]:
 
 
 def _no_fault(job: Job) -> Finding:
+    title, question = "No fault was found", "whether the job hung"
     if job.log:
-        return Finding("no_fault", "No fault was found", "It shows no rank behind the others.")
+        return AllClear("no_fault", title, "It shows no rank behind the others.", question=question)
     calls = len(job.collectives.drop_duplicates(["group", "seq"]))
-    return Finding(
+    return AllClear(
         "no_fault",
-        "No fault was found",
+        title,
         "No call is pending, and the ranks agree on every one of the "
         f"{count(calls, 'collective')} that their buffers hold.",
         {"collectives": calls},
+        question=question,
     )
 
 
 def _verdict(job: Job, cause: Cause, results: HangResults) -> Finding:
     writers = dict.fromkeys(_DIFFERS, _mismatch)
     writers |= {"missing_call": _missing_call, "no_dump": _no_dump, "stalled": _stalled}
-    if job.log and cause.is_ambiguous and cause.fault not in _DIFFERS and len(results.stuck) > 1:
+    fault = "mismatch" if results.is_unseen_mismatch else cause.fault
+    if results.is_unseen_mismatch:
+        title = f"PyTorch found a mismatch at {call_text(job, cause.entry)}"
+        detail = "The log does not show the calls that differ. Give every rank's message, whole."
+    elif job.log and cause.is_ambiguous and cause.fault not in _DIFFERS and len(results.stuck) > 1:
         title, detail = _unsettled(results)
     else:
         title, detail = (_cycle if cause.is_cycle else writers[cause.fault])(job, cause)
+    if results.is_first_call:
+        detail += " It is the group's first call, in which the ranks connect: check the network."
     suspects = cause.suspects if job.has_ranks else []
     numbers = {
-        "fault": cause.fault,
+        "fault": fault,
         "op": op_name(cause.entry),
         "seq": cause.call.seq,
         "group": None if job.is_pasted else cause.call.group,
@@ -156,7 +188,7 @@ def _verdict(job: Job, cause: Cause, results: HangResults) -> Finding:
             for posted in cause.unanswered
         ],
     }
-    return Finding(cause.fault, title, detail, numbers)
+    return Finding(fault, title, detail, numbers)
 
 
 def _unsettled(results: HangResults) -> tuple[str, str]:
@@ -188,6 +220,12 @@ def _are_waiting(job: Job, cause: Cause) -> str:
 def _missing_call(job: Job, cause: Cause) -> tuple[str, str]:
     call = call_text(job, cause.entry)
     absent = who(job, cause.suspects or _ranks(cause, "never called"))
+    if cause.is_ambiguous and job.log and job.is_mostly_silent():
+        return (
+            f"{capital(call)} is stuck, and the log cannot tell who held it up",
+            f"{_are_waiting(job, cause)} in it. It was not reached by {absent}, which may only "
+            "have waited for another rank.",
+        )
     if cause.is_ambiguous:
         return (
             f"One of {absent} never made {call}",
@@ -221,7 +259,7 @@ def _no_dump(job: Job, cause: Cause) -> tuple[str, str]:
         return (
             f"{capital(call_text(job, cause.entry))} timed out, and the log cannot tell who held "
             "it up",
-            f"{waiting}. It says nothing of where {absent} stood.",
+            f"{waiting}.",
         )
     if job.log:
         return (
@@ -232,7 +270,7 @@ def _no_dump(job: Job, cause: Cause) -> tuple[str, str]:
     if cause.is_ambiguous:
         return (
             "The waits lead to ranks without a dump, and these data cannot tell which is at fault",
-            f"{waiting}; there is no readable dump of {absent}.",
+            f"{waiting}.",
         )
     return (
         f"The waits lead to {absent}, of which there is no readable dump",
@@ -308,6 +346,11 @@ def _mismatch(job: Job, cause: Cause) -> tuple[str, str]:
         got += (
             f" {capital(who(job, side.ranks))} had gone on to #{side.entry.seq}, with "
             f"{shorten(side.entry.sizes)}."
+        )
+    if job.is_mostly_silent(cause.call.group):
+        return (
+            f"The ranks disagreed on {what}",
+            f"{got} Most of the group is not shown, so either side may be the minority.",
         )
     if cause.is_ambiguous:
         return (

@@ -103,6 +103,11 @@ class Job:
             )
         return self._members[group]
 
+    def is_mostly_silent(self, group: str = "0") -> bool:
+        """Whether most of a group's ranks, by default the job's, have no dump or no line."""
+        ranks = range(self.world_size) if group == "0" else self.members(group)
+        return 2 * len(set(ranks) - self.dumps) > len(ranks)
+
     def _is_default(self, group: str) -> bool:
         return group == "0" or self._descriptions.get(group) == "default_pg"
 

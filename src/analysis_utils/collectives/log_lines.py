@@ -1,4 +1,4 @@
-"""The few lines of a long log that matter: who wrote each, in which attempt, and any errors."""
+"""The few lines of a long log that matter: who wrote each, and in which attempt."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import groupby, pairwise, product
 from typing import Any
 
-from analysis_utils import wording
+from analysis_utils.all_clear import Unjudged
 from analysis_utils.files.sources import Source
 
 _LONGEST = 20_000
@@ -21,14 +21,21 @@ _LAUNCHER = re.compile(
 _TIME = re.compile(r"\[[EWF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)")
 _STAMP = r"\[[EWIF][\d :.]{1,32}\w{1,40}\.[ch]pp:"
 _MESSAGE_START = re.compile(rf"(?:\[(?:default|rank)\d+\]: ?)++(?:{_STAMP})?|{_STAMP}")
-_MESSAGE_END = re.compile(
+_MAY_BE_WRAPPED = re.compile(rf"{_STAMP}|Detected mismatch|aught collective|WorkNCCL\(|what\(\):")
+_WHOLE_PHRASE = re.compile(
     r"Timeout\(ms\)=\d+\) (?:ran for \d+ milliseconds before timing out|timed out in blocking wait)"
+    r"|aught collective operation timeout: WorkNCCL\((?:\w+=(?:-?\w+|\[[\[\]\d, ]*\]), )+Timeout\("
     r"|last completed (?:NCCL )?work: -?\d"
+    r"|Detected mismatch between collectives on ranks\. Rank \d"
+    r"|Rank \d+ is running (?:inconsistent )?collective: CollectiveFingerPrint\("
+    r"|(?:\(|\(SequenceNumber=\d+(?:, )?)OpType=\w+(?:\)|, TensorShape=\[(?:\d+(?:, )?)*+\], "
+    r"TensorDtypes=[\w ]+, TensorDeviceTypes=)"
 )
+"""Lines are joined in the way that leaves the most of these."""
+_OTHER_START = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception): |Traceback \(|\S+ \[\d+\] NCCL ")
 _LONGEST_WRAPPED = 2000
 _MOST_SPACES = 2
 """In a row, in a message of PyTorch. A terminal drops them where it breaks the line."""
-_IN_DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,6})\]")
 _DAYS_BEFORE = [0, 0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334]
 
 RESTART_NEEDLES = [b"estart"]
@@ -39,14 +46,6 @@ _RESTART = re.compile(
 )
 _LIMIT = re.compile(r"Timeout\(ms\)=(\d{1,12})")
 _SHORTEST_RESTART = 60
-
-ERROR_NEEDLES = [b"rror: ", b"Exception: "]
-_FATAL = re.compile(r"out of memory|(?:CUDA|HIP) error: |Segmentation fault", re.IGNORECASE)
-_RAISED = re.compile(r"(?:^|[:)] ?)((?:\w+\.)*\w*(?:Error|Exception): .*)")
-_CONSEQUENCE = re.compile(
-    r"NCCL (?:error|communicator|timeout)|ncclRemote|Watchdog|monitoredBarrier|ChildFailed|Signal"
-    r"|Connection (?:closed|reset)|Broken pipe|FingerPrint|TCPStore|Warning|WARN",
-)
 
 
 @dataclass(frozen=True)
@@ -98,15 +97,16 @@ def holding(source: Source, needles: Iterable[bytes]) -> list[Line]:
 
 def _unwrapped(lines: list[Line]) -> list[Line]:
     """A terminal breaks a line anywhere, and a mail at a space. Undo whichever mends more."""
-    width = max((len(line.text) for line in lines if re.search(_STAMP, line.text)), default=0)
+    width = max((len(line.text) for line in lines if _MAY_BE_WRAPPED.search(line.text)), default=0)
     if not 0 < width < _LONGEST_WRAPPED:
         return lines
     readings = [
         lines,
-        _joined(lines, width, at_spaces=False),
+        # If every first line was broken at a space, the terminal was wider than they are.
+        *(_joined(lines, width + lost, at_spaces=False) for lost in range(_MOST_SPACES)),
         _joined(lines, width, at_spaces=True),
     ]
-    return max(readings, key=lambda own: sum(len(_MESSAGE_END.findall(line.text)) for line in own))
+    return max(readings, key=lambda own: sum(len(_WHOLE_PHRASE.findall(line.text)) for line in own))
 
 
 def _joined(lines: list[Line], width: int, at_spaces: bool) -> list[Line]:
@@ -127,7 +127,9 @@ def _joined(lines: list[Line], width: int, at_spaces: bool) -> list[Line]:
 
 
 def _starts_a_message(text: str) -> bool:
-    return bool(_MESSAGE_START.match(text[len(_prefix(text)) :].lstrip())) or "what():" in text
+    bare = text[len(_prefix(text)) :].lstrip()
+    is_other = _OTHER_START.match(text) or _OTHER_START.match(bare)
+    return bool(_MESSAGE_START.match(bare) or is_other) or "what():" in text
 
 
 def _prefix(text: str) -> str:
@@ -161,6 +163,8 @@ class Evidence:
     is_partial: bool = False
     """The log says itself that it leaves lines out, or some of them cannot be read."""
     unreadable: int = 0
+    gaps: list[Unjudged] = field(default_factory=list)
+    """What the reader saw and could not judge, besides silent ranks and unreadable lines."""
 
 
 def evenly_spaced(known: dict[int, int], size: int) -> list[int] | None:
@@ -193,6 +197,12 @@ def first_hang(lines: list[Line], events: list[Line]) -> tuple[list[Line], list[
     return kept, [line for line in events if line not in staying]
 
 
+def timeout_seconds(events: list[Line]) -> float | None:
+    """Of the first call that timed out."""
+    limits = (_LIMIT.search(line.text) for line in events)
+    return next((int(found[1]) / 1000 for found in limits if found), None)
+
+
 def _attempts(lines: list[Line], events: set[Line]) -> dict[Line, int]:
     """Counted in each file. Every node may announce the same restart."""
     attempt_of: dict[Line, int] = {}
@@ -207,28 +217,3 @@ def _attempts(lines: list[Line], events: set[Line]) -> dict[Line, int]:
                 announcers.add(line.launcher)
             attempt_of[line] = attempt
     return attempt_of
-
-
-def errors_before(lines: list[Line], events: list[Line]) -> list[dict[str, Any]]:
-    """For each process, its first fatal error or else its last exception."""
-    ends = {line.file: line.number for line in reversed(events)}
-    found: dict[object, dict[str, Any]] = {}
-    for line in lines:
-        fatal, raised = _FATAL.search(line.text), _RAISED.search(line.text[:2000])
-        is_late = line.number >= ends.get(line.file, line.number + 1)
-        if is_late or not (fatal or raised) or (not fatal and _CONSEQUENCE.search(line.text)):
-            continue
-        in_group = _IN_DEFAULT_GROUP.search(line.text)
-        rank = int(in_group[1]) if in_group else line.rank
-        process = rank if rank is not None else (line.file, line.launcher)
-        if not found.get(process, {}).get("is_fatal"):
-            lead = r"^.*(?:\[rank\d+\]: ?|with exception: )"
-            text = raised[1] if raised else re.sub(lead, "", line.text)
-            found[process] = {
-                "rank": rank,
-                "text": wording.shorten(text.strip(), 200),
-                "line": line.number,
-                "file": line.file.name,
-                "is_fatal": bool(fatal),
-            }
-    return list(found.values())

@@ -1,49 +1,43 @@
 """The logs of one job, interleaved or one for each node, as the table that dumps also give."""
 
 import re
+from dataclasses import asdict
 from typing import Any
 
 from analysis_utils import wording
-from analysis_utils.collectives import nccl, watchdog
+from analysis_utils.all_clear import Unjudged
+from analysis_utils.collectives import chores, crashes, job_size, nccl, ras, watchdog
+from analysis_utils.collectives.crashes import errors_before
 from analysis_utils.collectives.job import from_rows, usual_op
 from analysis_utils.collectives.log_lines import (
-    ERROR_NEEDLES,
     RESTART_NEEDLES,
     Evidence,
     Line,
-    errors_before,
     evenly_spaced,
     first_hang,
     holding,
+    timeout_seconds,
 )
 from analysis_utils.files.sources import Source
 from analysis_utils.runs import Reading, premise
 
-_SAMPLE = 2**20
-_A_RANK = re.compile(rb"\[rank(\d{1,6})\]:")
-_WORLD = re.compile(
-    rb"(?:world[ _]?size|World[ _]?[sS]ize|WORLD_SIZE)['\"]?[ =:.]{1,60}(\d{1,6})\b"
-)
-
-_FINGERPRINT_NEEDLES = [b"CollectiveFingerPrint("]
+_FINGERPRINT_NEEDLES = [b"Detected mismatch"]
 _FINGERPRINT = re.compile(
     r"Rank (?P<local>\d{1,6}) is running (?:inconsistent )?collective: CollectiveFingerPrint\("
     r"(?:SequenceNumber=(?P<seq>\d{1,15})(?:, )?)?OpType=(?P<op>\w+)(?=[,)])"
     r"(?:, TensorShape=\[(?P<shape>[\d, ]*)\])?(?:, TensorDtypes=(?P<dtypes>[\w ]+)(?=,))?"
 )
 
-_NEEDLES = [*watchdog.NEEDLES, *_FINGERPRINT_NEEDLES, *ERROR_NEEDLES, *RESTART_NEEDLES]
+_NEEDLES = [*watchdog.NEEDLES, *_FINGERPRINT_NEEDLES, *crashes.NEEDLES, *RESTART_NEEDLES]
 _SIGNS = [b"aught collective operation", b"detected by watchdog", b", last completed NCCL work: "]
-_SIGNS += [b"timed out in blocking wait", nccl.RAS_MARK]
+_SIGNS += [b"timed out in blocking wait", ras.MARK]
 
 
 def recognises(source: Source) -> bool:
     data = source.utf8
     # Every file passes here, so one word rules out most. A hang is at the end, if anywhere.
     has_lines = data.rfind(b"NCCL") >= 0 and any(data.rfind(sign) >= 0 for sign in _SIGNS)
-    return (
-        has_lines or b"Detected mismatch between collectives" in data or nccl.is_ras_report(source)
-    )
+    return has_lines or b"Detected mismatch between collectives" in data or ras.is_report(source)
 
 
 def may_tell(source: Source) -> bool:
@@ -56,11 +50,11 @@ def may_tell(source: Source) -> bool:
 def read(sources: list[Source]) -> Reading:
     lines, notes = _first_attempt(sources)
     events = list(filter(_is_mismatch, lines)) or list(filter(watchdog.is_event, lines))
-    reports = (text for text in sources if nccl.is_ras_report(text) or nccl.RAS_MARK in text.utf8)
+    reports = (text for text in sources if ras.is_report(text) or ras.MARK in text.utf8)
     if events:
         found = _read_fingerprints(events) if _is_mismatch(events[0]) else watchdog.read(events)
     elif report := next(reports, None):
-        found = nccl.read_ras(report)
+        found = ras.read(report)
     elif any(error["is_fatal"] for error in errors_before(lines, [])):
         found = Evidence("crash", [])
     elif any(nccl.DEBUG_MARK in source.utf8 for source in sources):
@@ -70,17 +64,30 @@ def read(sources: list[Source]) -> Reading:
     if events and not found.rows:
         cause = "tells of a timeout, but has no whole line of a rank that timed out."
         raise events[0].file.error(f"{cause} Add the other ranks' output.", events[0].number)
-    if events or found.source == "crash":
+    if events or found.source == "crash" or (found.source == "nccl_debug" and found.rows):
         found.errors = errors_before(lines, events)
     rows = sorted(found.rows, key=lambda row: row["rank"] or 0)
     table = from_rows(rows, "group_rank", "line")
-    return table, [*notes, *found.notes], _context(found, sources, lines)
+    return (
+        table,
+        [*notes, *found.notes],
+        _context(found, sources, lines) | _at_timeout(sources, events),
+    )
 
 
-def errors_in(sources: list[Source]) -> list[dict[str, Any]]:
-    """For a job whose dumps tell the rest."""
+def beside_dumps(sources: list[Source]) -> dict[str, Any]:
+    """What logs add to the context of a job whose dumps tell the rest."""
     lines, _ = _first_attempt(sources)
-    return errors_before(lines, list(filter(_is_event, lines)))
+    events = list(filter(_is_event, lines))
+    told = {"errors": errors_before(lines, events), "has_timed_out": bool(events)}
+    return told | _at_timeout(sources, events)
+
+
+def _at_timeout(sources: list[Source], events: list[Line]) -> dict[str, Any]:
+    if not any(map(watchdog.is_event, events)):
+        return {}
+    under_way = chores.before_timeout(sources, events)
+    return {"timeout_seconds": timeout_seconds(events), "chores": under_way}
 
 
 def _is_event(line: Line) -> bool:
@@ -101,6 +108,7 @@ def _first_attempt(sources: list[Source]) -> tuple[list[Line], list[str]]:
 def _context(found: Evidence, sources: list[Source], lines: list[Line]) -> dict[str, Any]:
     names = ("source", "names_groups", "is_partial", "unreadable")
     about = {name: getattr(found, name) for name in names}
+    about["gaps"] = list(map(asdict, found.gaps))
     context = {"log": about, "members": found.members, "errors": found.errors}
     ranks = {row["rank"] for row in found.rows}
     if None in ranks:
@@ -108,24 +116,25 @@ def _context(found: Evidence, sources: list[Source], lines: list[Line]) -> dict[
     heard = sorted(ranks | found.heard)
     if found.source == "crash":
         heard = sorted({error["rank"] for error in found.errors} - {None})
-    shown = [*heard, *(line.rank or 0 for line in lines), *map(_highest_rank, sources)]
-    shown += [rank for members in found.members.values() for rank in members]
-    world_size = max(found.world_size, 1 + max(shown, default=0))
+    size = job_size.read(sources, lines)
+    shown = [*heard, *(rank for members in found.members.values() for rank in members)]
+    world_size = max(found.world_size, size.least, 1 + max(shown, default=0))
+    about["states_size"] = world_size == max(found.world_size, size.least if size.is_stated else 0)
+    about["shows_every_rank"] = len(size.prefixed | set(heard)) == world_size
     if found.source == "ras" and not found.rows:
         heard = sorted(set(range(world_size)) - {error["rank"] for error in found.errors})
     return context | {"world_size": world_size, "dumps": heard, "finished": found.finished}
 
 
-def _highest_rank(source: Source) -> int:
-    """That the log shows to exist. Ranks speak as a job starts and as it ends."""
-    sample = source.utf8[:_SAMPLE] + source.utf8[-_SAMPLE:]
-    ranks = map(int, set(_A_RANK.findall(sample)))
-    sizes = [int(size) for size in _WORLD.findall(sample)]
-    return max([0, *ranks, *(size - 1 for size in sizes[:1])])
-
-
 def _is_mismatch(line: Line) -> bool:
-    return "Detected mismatch" in line.text and bool(_FINGERPRINT.search(line.text))
+    """The first fingerprint must be whole, as it is that of the rank that wrote the line."""
+    _, said, rest = line.text.partition("Detected mismatch")
+    return bool(said and _FINGERPRINT.match(rest, max(rest.find("Rank "), 0)))
+
+
+def _is_cut(found: re.Match[str]) -> bool:
+    """A barrier's fingerprint ends after its operation, and any other goes on to its types."""
+    return not found["dtypes"] and not found.string.startswith(")", found.end())
 
 
 def _read_fingerprints(lines: list[Line]) -> Evidence:
@@ -133,14 +142,15 @@ def _read_fingerprints(lines: list[Line]) -> Evidence:
     rows: dict[int, dict[str, Any]] = {}
     ranks: dict[int, int] = {}
     others = []
-    for line in lines:
+    cut = [line.number for line in lines if any(map(_is_cut, _FINGERPRINT.finditer(line.text)))]
+    for line in sorted(lines, key=lambda line: line.number in cut):
         reported, *other = calls = [
             _fingerprint_row(found, line) for found in _FINGERPRINT.finditer(line.text)
         ][:2]
         local, rank = reported["group_rank"], line.rank
         is_taken = rank is not None and ranks.get(local, rank) != rank
         if is_taken or any(_what(rows.get(c["group_rank"], c)) != _what(c) for c in calls):
-            others.append(line.number)
+            others += [] if line.number in cut else [line.number]
             continue
         rows = {call["group_rank"]: call for call in other} | rows | {local: reported}
         ranks |= {} if rank is None else {local: rank}
@@ -161,7 +171,15 @@ def _read_fingerprints(lines: list[Line]) -> Evidence:
             premise("The ranks named here count within the process group that failed.")
         )
     if others:
-        found.notes.append(f"Left out {wording.lines(others)}: a mismatch in another group.")
+        what, why = wording.lines(others), "They tell of a mismatch in another group."
+        found.gaps.append(Unjudged(what, why, "Give those lines on their own."))
+    if cut:
+        why = "The text ends before the call's sizes and types."
+        found.gaps.append(
+            Unjudged(f"the rest of {wording.lines(cut)}", why, "Give the lines whole.")
+        )
+    # All the members have entered the check, so one that is silent did not cause this.
+    found.is_partial = bool(cut) or len({_what(row) for row in found.rows}) == 1
     return found
 
 

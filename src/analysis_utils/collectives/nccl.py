@@ -1,41 +1,36 @@
-"""What NCCL itself prints: a report of RAS, and the debug line for each call."""
+"""NCCL's debug lines: one for each call, and one as a communicator is created or destroyed."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from analysis_utils import wording
+from analysis_utils.all_clear import Unjudged
 from analysis_utils.collectives.job import usual_op
-from analysis_utils.collectives.log_lines import Evidence, Line
+from analysis_utils.collectives.log_lines import Evidence
 from analysis_utils.files.sources import Source
-from analysis_utils.runs import premise
-
-RAS_MARK = b"launched up to operation"
-_RAS_TABLE = re.compile(rb"per comm +per node +per comm +in group")
-_RAS_ROW = re.compile(
-    r"\b(\d++) +\d++ +[\d-]++ +[\d-]++ +(\d{1,6}) +(\d{1,6}) +[A-Z,]++ +[A-Z,]+ *$"
-)
-_RAS_BLOCK = re.compile(r"#(\d+)-\d+ \((\w+)\) ([A-Z]+)")
-_RAS_OP = re.compile(r"have different (\w+) operation counts")
-_RAS_COUNT = re.compile(
-    r"(?:(?P<ranks>\d{1,6}) ranks have|Rank (?P<only>\d{1,6}) has) "
-    r"(?:launched up to operation (?P<count>\d{1,15})|not launched any)"
-)
-_RAS_RANK = re.compile(r"(?:Rank|missing rank:) (\d{1,6}) -- GPU")
-_MOST_LINES = 20_000
-
+from analysis_utils.runs import dropped, premise
 
 DEBUG_MARK = b": opCount "
-_PROCESS = r"(?P<host>[\w.-]{1,200}):(?P<pid>\d+):\d+ \[(?P<gpu>\d{1,3})\] NCCL INFO "
+_PROCESS = re.compile(r":(?P<pid>\d+):\d+ \[(?P<gpu>\d{1,3})\] NCCL INFO")
+_HOST = re.compile(r"[\w.-]*")
+_LONGEST_MESSAGE = 400
+# These match a message without its white space, so it does not matter where it was wrapped.
+_STARTS_A_CALL = re.compile(r"\w+:opCount")
 _CALL = re.compile(
-    _PROCESS + r"(?P<op>\w+): opCount (?P<number>[0-9a-f]{1,12}) .{0,100}?count (?P<size>\d{1,20}) "
-    r"datatype (?P<type>\d{1,2}) .{0,40}?comm (?P<comm>\w+) \[nranks=(?P<ranks>\d{1,6})\]"
+    r"(?P<op>\w+):opCount(?P<number>[0-9a-f]{1,12})sendbuff.{0,100}?count(?P<size>\d{1,20})"
+    r"datatype(?P<type>\d{1,2})op.{0,40}?comm(?P<comm>\w+)\[nranks=(?P<ranks>\d{1,6})\]"
 )
-_CREATED = re.compile(
-    _PROCESS + r"(?:\w+ )?comm (?P<comm>\w+) rank (?P<rank>\d{1,6}) nranks \d+ "
-    r"(?:.{0,200}?commId (?P<id>\w+))?"
+_LIFE = re.compile(
+    r"\w*?comm(?P<comm>0x[0-9a-f]+)rank(?P<rank>\d{1,6})nranks(?P<ranks>\d{1,6})cudaDev"
+    r"(?P<about>[^:]{0,200}?)-(?P<event>Init|Destroy|Abort)"
+)
+_COMM_ID = re.compile(r"commId(0x[0-9a-f]+)")
+_SPLIT = re.compile(r"parent(0x[0-9a-f]+?)(?:(?:split|child)Count(\d+))?color(-?\d+)")
+_GIVE_ALL = (
+    "Give the whole output of all ranks, with NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,COLL."
 )
 _TYPES = [
     "int8",
@@ -49,97 +44,6 @@ _TYPES = [
     "float64",
     "bfloat16",
 ]
-
-
-@dataclass
-class _Tally:
-    """For one operation of one communicator: by count, how many ranks, and those listed."""
-
-    name: str
-    size: int
-    op: str
-    line: int
-    ranks: dict[int, tuple[int, list[int]]] = field(default_factory=dict)
-
-
-def is_ras_report(source: Source) -> bool:
-    top = source.top.encode()
-    return RAS_MARK in top or bool(_RAS_TABLE.search(top))
-
-
-def read_ras(source: Source) -> Evidence:
-    found = Evidence("ras", [])
-    tallies = _tallies(_first_ras_report(source), found)
-    if not tallies:
-        return found
-    tally = tallies[0]
-    size = tally.size or sum(number for number, _ in tally.ranks.values())
-    is_global = size >= found.world_size
-    group = "0" if is_global else tally.name
-    counts = {rank: count for count, (_, listed) in tally.ranks.items() for rank in listed}
-    unlisted = [count for count, (number, listed) in tally.ranks.items() if len(listed) < number]
-    if len(unlisted) == 1:
-        silent = {error["rank"] for error in found.errors}
-        counts = {rank: counts.get(rank, unlisted[0]) for rank in range(size) if rank not in silent}
-    elif unlisted:  # an even split, whose ranks RAS lists only when asked with -v
-        is_global = False
-        counts = dict(enumerate(c for c, (number, _) in tally.ranks.items() for _ in range(number)))
-    least = min(tally.ranks)
-    for rank, count in sorted(counts.items()):
-        found.rows.append(
-            {
-                "rank": rank if is_global else None,
-                "group": group,
-                "op": tally.op,
-                "line": tally.line,
-            }
-            | {"seq": min(count, least + 1), "pending": count > least}
-            | {"group_rank": rank if len(unlisted) < 2 else None}
-        )
-    found.members = {} if is_global else {group: list(range(len(found.rows)))}
-    if others := {other_tally.name for other_tally in tallies} - {tally.name}:
-        found.is_partial = True
-        found.notes.append(f"The counts also differ in {len(others):,} more of the communicators.")
-    return found
-
-
-def _first_ras_report(source: Source) -> list[Line]:
-    data = source.utf8
-    table, mark = _RAS_TABLE.search(data), data.find(RAS_MARK)
-    start = table.start() if table else max(data.rfind(b"#", 0, mark), 0)
-    first = data.count(b"\n", 0, start) + 1
-    texts = data[start : start + 200 * _MOST_LINES].decode(errors="replace").split("\n")
-    again = next(
-        (i for i, text in enumerate(texts) if i and _RAS_TABLE.search(text.encode())), None
-    )
-    return [Line(source, number, text) for number, text in enumerate(texts[:again], start=first)]
-
-
-def _tallies(lines: list[Line], found: Evidence) -> list[_Tally]:
-    """The job's size and the ranks that did not answer go into `found`."""
-    sizes: dict[str, int] = {}
-    tallies: list[_Tally] = []
-    name, size, status, listed = "0", 0, "MISMATCH", list[int]()
-    for line in lines:
-        if row := _RAS_ROW.search(line.text):
-            sizes[row[1]] = int(row[2])
-            found.world_size = max(found.world_size, int(row[3]))
-        elif block := _RAS_BLOCK.search(line.text):
-            name, size, status, listed = block[2], sizes.get(block[1], 0), block[3], []
-        elif op := _RAS_OP.search(line.text):
-            called = usual_op(op[1])
-            tallies.append(_Tally(name, size, called, line.number))
-        elif (count := _RAS_COUNT.search(line.text)) and tallies:
-            listed = [int(count["only"])] if count["only"] else []
-            tallies[-1].ranks[int(count["count"] or 0)] = (int(count["ranks"] or 1), listed)
-        elif rank := _RAS_RANK.search(line.text):
-            listed.append(int(rank[1]))
-            if status == "INCOMPLETE":
-                text = f"RAS has no answer from {line.text[rank.start() :].strip()}"
-                known = int(rank[1]) if size >= found.world_size else None
-                error = {"rank": known, "text": text, "line": line.number, "file": line.file.name}
-                found.errors.append(error | {"is_fatal": True})
-    return [tally for tally in tallies if len(tally.ranks) > 1]
 
 
 class _Call(NamedTuple):
@@ -159,28 +63,41 @@ class _Member:
     size: int = 0
     group: str = ""
     rank: int | None = None
-    """In the group. It is known if the log shows the communicator's creation."""
+    """In the group. It is known if the log shows the communicator's creation or its end."""
+    is_whole: bool = False
+    """The log shows its creation, and so all its calls."""
+    is_closed: bool = False
     has_transfers: bool = False
     calls: list[_Call] = field(default_factory=list)
 
 
 def read_debug_lines(sources: list[Source]) -> Evidence:
     """From NCCL_DEBUG_SUBSYS=COLL: the first call of a group on which its members differ."""
-    members = _members(sources)
+    members, unreadable = _members(sources)
     by_group = defaultdict(list)
     for member in members:
         by_group[member.group or f"of {member.size} ranks"].append(member)
-    numbered = {name: _numbered(group) for name, group in by_group.items()}
+    numbered = {
+        name: _numbered(group, is_damaged=bool(unreadable))
+        for name, group in by_group.items()
+        if any(member.calls for member in group)
+    }
     usable = {name: calls for name, calls in numbered.items() if calls}
     if not usable:
         raise sources[0].error(
-            "has NCCL's debug lines, but they do not tell which calls belong together. Give the "
-            "whole output of all ranks, with NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,COLL."
+            f"has NCCL's debug lines, but they do not tell which calls belong together. {_GIVE_ALL}"
         )
-    found = Evidence("nccl_debug", [], is_partial=len(usable) < len(numbered))
+    found = Evidence("nccl_debug", [], dropped(unreadable, "truncated or garbled"))
+    found.unreadable = len(unreadable)
     ranks = _global_ranks(members, found)
     found.heard, found.world_size = set(ranks.values()), max(member.size for member in members)
-    differing = {name: rows for name, calls in usable.items() if (rows := _first_difference(calls))}
+    differing = {
+        name: rows
+        for name, calls in usable.items()
+        # If every member got as far as closing it, one that seems to lag has only lost lines.
+        if (rows := _first_difference(calls))
+        and (all(row["pending"] for row in rows) or not all(m.is_closed for m in by_group[name]))
+    }
     # A mismatch can hold up every other group, so it comes before a rank that only lags.
     for name in sorted(differing, key=lambda name: not all(r["pending"] for r in differing[name]))[
         :1
@@ -192,47 +109,132 @@ def read_debug_lines(sources: list[Source]) -> Evidence:
             place = {"rank": ranks.get(member.process), "group_rank": member.rank, "group": label}
             found.rows.append(row | place)
         found.members = {label: sorted(ranks[m.process] for m in group)} if ranks else {}
-        found.is_partial |= len(differing) > 1 or len(group) < group[0].size
-    if left_out := len(numbered) - len(usable):
-        found.notes.append(f"The calls of {wording.count(left_out, 'group')} could not be matched.")
-    if any(member.has_transfers for member in members):
-        found.is_partial = True
-        found.notes.append("Sends and receives were not judged.")
+        found.is_partial = len(differing) > 1 or len(group) < group[0].size
+    found.gaps = _unmatched(members, len(numbered) - len(usable))
+    found.is_partial |= bool(found.gaps or unreadable)
+    if not found.rows:
+        found.gaps += _unseen(members, [by_group[name] for name in usable], ranks)
     return found
 
 
-def _members(sources: list[Source]) -> list[_Member]:
-    members: dict[tuple[str, ...], _Member] = {}
-    lines = (pair for source in sources for pair in enumerate(source.text.split("\n"), start=1))
-    for number, text in lines:
-        if "NCCL INFO" not in text:
+def _unmatched(members: list[_Member], groups: int) -> list[Unjudged]:
+    gaps = []
+    if groups:
+        what = f"the calls of {wording.count(groups, 'communicator')}"
+        gaps.append(Unjudged(what, "The log does not tell which belong together.", _GIVE_ALL))
+    if any(member.has_transfers for member in members):
+        why = "Only collectives are matched in NCCL's debug lines."
+        gaps.append(Unjudged("the sends and receives", why, "Record Flight Recorder dumps."))
+    return gaps
+
+
+def _unseen(
+    members: list[_Member], groups: list[list[_Member]], ranks: dict[tuple[str, str], int]
+) -> list[Unjudged]:
+    """What could hide a hang although the calls that were matched agree."""
+    gaps = []
+    # Ranks that are wholly absent are listed by their numbers, where those are known.
+    are_listed = 0 < len(ranks) < max(member.size for member in members)
+    if not are_listed and (absent := sum(group[0].size - len(group) for group in groups)):
+        what = f"{wording.count(absent, 'member')} of the communicators"
+        gaps.append(Unjudged(what, "The log has none of their calls.", _GIVE_ALL))
+    in_order = sorted(members, key=lambda member: member.calls[-1].line if member.calls else 0)
+    used_last = {member.process: member for member in in_order}
+    if not all(member.is_closed for member in used_last.values()):
+        why = "NCCL prints a call as it starts, and the log does not show that every rank ended."
+        remedy = "Give the log up to the job's end or its timeout."
+        gaps.append(Unjudged("the end of the last calls", why, remedy))
+    return gaps
+
+
+def _messages(source: Source) -> Iterator[tuple[tuple[str, str], int, int, str]]:
+    """Each with its process, GPU and line, and without white space."""
+    text, line, counted = source.text, 1, 0
+    starts = list(_PROCESS.finditer(text))
+    for found, following in zip(starts, [*starts[1:], None], strict=False):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        backwards = _HOST.match(text[max(found.start() - 200, 0) : found.start()][::-1])
+        host = backwards[0][::-1] if backwards else ""
+        end = min(following.start() if following else len(text), found.end() + _LONGEST_MESSAGE)
+        yield (
+            (host, found["pid"]),
+            int(found["gpu"]),
+            line,
+            "".join(text[found.end() : end].split()),
+        )
+
+
+def _members(sources: list[Source]) -> tuple[list[_Member], list[int]]:
+    """Also the lines of calls that cannot be read."""
+    members, unreadable = [], []
+    at_address: dict[tuple[tuple[str, str], str], _Member] = {}
+    created = Counter[tuple[tuple[str, str], str]]()
+    for process, gpu, line, text in (m for source in sources for m in _messages(source)):
+        if not (found := _CALL.match(text) or _LIFE.match(text)):
+            unreadable += [line] if _STARTS_A_CALL.match(text) else []
             continue
-        for found in [*_CREATED.finditer(text), *_CALL.finditer(text)]:
-            new = _Member((found["host"], found["pid"]), int(found["gpu"]))
-            member = members.setdefault(found.group("host", "pid", "comm"), new)
-            if found.re is _CREATED:
-                member.rank, member.group = int(found["rank"]), found["id"] or member.group
-            elif found["op"] in ("Send", "Recv"):
-                member.has_transfers, member.size = True, int(found["ranks"])
-            else:
-                dtype = dict(enumerate(_TYPES)).get(int(found["type"]), f"type {found['type']}")
-                what = usual_op(found["op"]), found["size"], dtype
-                member.calls.append(_Call(*what, int(found["number"], 16), number))
-                member.size = int(found["ranks"])
-    return [member for member in members.values() if member.size > 1]
+        event = found["event"] if found.re is _LIFE else "call"
+        member = at_address.get((process, found["comm"]))
+        # A new communicator may get the address of an old one. Its creation takes two lines.
+        if not member or (event == "Init" and (member.is_closed or member.calls)):
+            member = at_address[process, found["comm"]] = _Member(process, gpu, int(found["ranks"]))
+            members.append(member)
+        if event == "call":
+            _add_call(member, found, line)
+            continue
+        member.rank, member.is_closed = int(found["rank"]), event != "Init"
+        if event == "Init" and not member.is_whole:
+            split = _SPLIT.search(found["about"])
+            name = _name(found, split, at_address.get((process, split[1])) if split else None)
+            created[process, name] += 1
+            again = f" (number {created[process, name]})" if created[process, name] > 1 else ""
+            member.group, member.is_whole = name + again, True
+    return [member for member in members if member.size > 1], unreadable
 
 
-def _numbered(group: list[_Member]) -> list[dict[int, _Call]] | None:
-    """Each member's calls by their number. opCount may stand still, and sends raise it too."""
-    if not 1 < len({member.process for member in group}) == len(group) <= group[0].size:
+def _name(creation: re.Match[str], split: re.Match[str] | None, parent: _Member | None) -> str:
+    """What all its members print. A split has no commId, but a parent, a count and a colour."""
+    if split:
+        number = f" {split[2]}" if split[2] else ""
+        return f"{parent.group if parent else ''} split{number} color {split[3]}".strip()
+    named = _COMM_ID.search(creation["about"])
+    return named[1] if named else f"of {creation['ranks']} ranks"
+
+
+def _add_call(member: _Member, found: re.Match[str], line: int) -> None:
+    if found["op"] in ("Send", "Recv"):
+        member.has_transfers = True
+        return
+    dtype = dict(enumerate(_TYPES)).get(int(found["type"]), f"type {found['type']}")
+    what = usual_op(found["op"]), found["size"], dtype
+    member.calls.append(_Call(*what, int(found["number"], 16), line))
+
+
+def _numbered(group: list[_Member], is_damaged: bool) -> list[dict[int, _Call]] | None:
+    """Each member's calls by their number.
+
+    opCount outlasts a line that is lost or repeated, but it may stand still, and sends raise it
+    too. Then calls go by their order, if the log holds them all.
+    """
+    places = [member.rank for member in group if member.rank is not None]
+    are_one_group = len(set(places)) == len(places) and len(group) <= group[0].size
+    if not are_one_group or not 1 < len({member.process for member in group}) == len(group):
         return None
-    if all(member.rank is not None for member in group):  # so the log holds every call
-        return [dict(enumerate(member.calls)) for member in group]
-    do_count = all(
-        not member.has_transfers and all(a.number < b.number for a, b in pairwise(member.calls))
-        for member in group
-    )
-    return [{call.number: call for call in member.calls} for member in group] if do_count else None
+    by_count = [{call.number: call for call in member.calls} for member in group]
+    do_count = all(map(_counts, group, by_count))
+    has_all = all(member.is_whole for member in group) and not is_damaged
+    # A count that all members share goes up by one. Other work on a rank may raise it further.
+    is_gapless = any(sorted(own) == list(range(len(own))) for own in by_count if own)
+    if do_count and (is_gapless or not has_all):
+        return by_count
+    return [dict(enumerate(member.calls)) for member in group] if has_all else None
+
+
+def _counts(member: _Member, by_count: dict[int, _Call]) -> bool:
+    """Whether its opCount tells its calls apart, but for a few lines that are there twice."""
+    is_consistent = all(by_count[call.number][:3] == call[:3] for call in member.calls)
+    mostly_rises = 2 * len(by_count) > len(member.calls) or not member.calls
+    return is_consistent and mostly_rises and not member.has_transfers
 
 
 def _first_difference(calls: list[dict[int, _Call]]) -> list[dict[str, Any]]:

@@ -49,8 +49,9 @@ def read(sources: list[Source]) -> Reading:
         table, notes, context = dumps.read([given for given in sources if given not in texts])
         if texts:
             names = wording.listing(source.name for source in texts)
-            notes.append(f"The dumps tell the calls, so {names} was only searched for errors.")
-            context["errors"] = logs.errors_in(texts)
+            notes.append(f"The dumps tell the calls, so {names} was only searched for what failed.")
+            told = logs.beside_dumps(texts)
+            context |= told | {"has_timed_out": told["has_timed_out"] or context["has_timed_out"]}
         return table, notes, context
     if any(map(logs.recognises, sources)) or not any(map(_is_pasted, sources)):
         return logs.read(sources)

@@ -19,10 +19,18 @@ class HangResults(Results):
         self.job = Job(run)
         self.stuck = find_waits(self.job)
         """Each call that ranks are stuck in. `waits` has them as a table."""
-        self.causes = diagnose(self.job, self.stuck)
+        found, errors = diagnose(self.job, self.stuck), run.context.get("errors", [])
+        has_failed = run.context.get("has_timed_out") or any(e["is_fatal"] for e in errors)
+        # Calls that disagree are a fault at any age. Calls that only wait may yet finish.
+        is_early = "young" in run.context and not has_failed
+        self.in_flight = [cause for cause in found if is_early and "mismatch" not in cause.fault]
+        """What would be the causes, had the calls waited as long as their timeout."""
+        self.causes = [] if self.in_flight else found
         """The root causes, the best supported first."""
-        self.errors = self._root_errors(run.context.get("errors", []))
+        self.errors = [] if self.in_flight else self._root_errors(errors)
         """What ranks printed before the hang, and what may have caused it."""
+        self.chores: list[dict[str, Any]] = run.context.get("chores", [])
+        """The checkpoints and compilations that the log shows under way at the timeout."""
 
     def _root_errors(self, errors: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """A rank that went on to wait like the others got over its error."""
@@ -51,7 +59,23 @@ class HangResults(Results):
     def fault(self) -> str | None:
         fault = self.causes[0].fault if self.causes else None
         is_unanswered = self.errors and self.job.log and fault in (None, "no_dump")
+        if self.is_unseen_mismatch:
+            return "mismatch"
         return "missing_call" if is_unanswered else fault
+
+    @property
+    def is_unseen_mismatch(self) -> bool:
+        """Whether PyTorch says that the calls differ, and the log shows only one side."""
+        is_reported = self.job.log.get("source") == "fingerprints"
+        return is_reported and len(self.stuck) == 1 and "mismatch" not in self.causes[0].fault
+
+    @property
+    def is_first_call(self) -> bool:
+        """Whether a group's very first call timed out, with no rank to blame."""
+        is_unexplained = self.fault in ("no_dump", "stalled") and not self.suspect_ranks
+        if not is_unexplained or self.job.log.get("source") != "watchdog":
+            return False
+        return all(wait.call.seq == 1 for wait in self.stuck)
 
     @cached_property
     def suspect_ranks(self) -> list[int]:
@@ -118,6 +142,9 @@ class HangResults(Results):
             "suspect_ranks": self.suspect_ranks,
             "ambiguous": bool(first and first.is_ambiguous and not self.errors),
             "errors": self.errors,
+            "chores": self.chores,
+            "timeout_seconds": self.run.context.get("timeout_seconds"),
+            "world_size": self.job.world_size if self.job.has_ranks else None,
             "ranks_without_dump": self.job.without_dump,
             "waiting_ranks": self.victims,
             "group": first.call.group if first and not self.job.is_pasted else None,

@@ -82,6 +82,7 @@ def read(lines: list[Line]) -> Evidence:
         if report.rank is not None:
             found.heard.add(report.rank)
         if report.group in with_sends and not report.op:  # the counters may be of sends
+            found.is_partial |= report.seq is not None  # it is stuck, though it gets no row
             continue
         if report.rank is not None and report.completed >= 0 and report.group not in with_sends:
             found.finished.setdefault(report.group, {})[str(report.rank)] = report.completed

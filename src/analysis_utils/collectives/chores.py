@@ -1,0 +1,91 @@
+"""Checkpoints and compilations that were under way when a call timed out.
+
+Either can keep one rank from the others for longer than the timeout, with nothing broken.
+"""
+
+import re
+from typing import Any
+
+from analysis_utils import wording
+from analysis_utils.collectives.log_lines import Line
+from analysis_utils.files.sources import Source
+
+_LOOK_BACK = 2**18
+_STARTS = {
+    "checkpoint": re.compile(
+        r"\b(?:saving|writing|dumping|uploading)\b.{0,60}?"
+        r"(?:checkpoint|ckpt|model|state|weights|snapshot|\.pth?\b|safetensors)"
+        r"|\bsave (?:\w+ )?(?:checkpoint|ckpt|model) (?:to|at)\b|about to be saved"
+        r"|\bcheckpointing (?:to|at|step|model)\b"
+    ),
+    "compiling": re.compile(
+        r"\b(?:re)?compiling\b|\bautotun(?:ing\b|e \w+\()|building extension module"
+        r"|torch[/.]_(?:dynamo|inductor)\S* \[\d+/\d+|torchdynamo start tracing"
+        r"|\bstart\w* (?:torch\.compile|compilation)|compilation start"
+    ),
+}
+_ENDS = {
+    "checkpoint": re.compile(
+        r"(?:saved|wrote|(?:finished|done) (?:saving|writing)) (?:\w+ ){0,2}(?:checkpoint|ckpt)\b"
+        r"|\b(?:checkpoint|ckpt) (?:\S+ ){0,2}(?:saved|written|complete|done|finished|ready)"
+        r"|successfully saved"
+    ),
+    "compiling": re.compile(
+        r"(?:compil|autotun)\w+ (?:\w+ )?(?:finished|done|complete|took|takes)|\bcompiled in\b"
+        r"|(?:finished|done) (?:with )?compil|time to load \w+ op|loading extension module"
+    ),
+}
+_ONLY_PLANNED = re.compile(r"\bevery\b|\bwill be\b|\b(?:not|skip\w*) (?:sav|compil)|disabled")
+_STEP = re.compile(
+    r"\b(?:global_)?(?:step|iter|iteration|batch)\b[\s:=#'\"\[]{1,12}(\d+)"
+    r"|(\d+)/\d+ \[\d|'epoch': '?([\d.]+)"
+)
+
+
+def before_timeout(sources: list[Source], events: list[Line]) -> list[dict[str, Any]]:
+    """For each rank, a chore that it began and did not end, with no new step after it."""
+    firsts = {line.file: line for line in reversed(events)}
+    return [chore for source in sources for chore in _under_way(source, firsts.get(source))]
+
+
+def _last_lines(source: Source, event: Line | None) -> list[Line]:
+    """Up to the first timeout. The log of the node that held the others up may have none."""
+    data = source.utf8
+    end = event.end if event else len(data)
+    start = max(end - _LOOK_BACK, 0)
+    texts = data[start:end].decode(errors="replace").split("\n")
+    return [
+        Line(source, number, redrawn[:1000])
+        for number, text in enumerate(texts, start=data.count(b"\n", 0, start) + 1)
+        for redrawn in text.split("\r")
+    ]
+
+
+def _under_way(source: Source, event: Line | None) -> list[dict[str, Any]]:
+    begun: dict[tuple[str, int | None], Line] = {}
+    steps = set[str]()
+    for line in _last_lines(source, event):
+        text = line.text.lower()
+        own_steps = {"".join(groups) for groups in _STEP.findall(text)}
+        if (chore := _begins(text)) is not None:
+            begun[chore, line.rank] = line
+        elif own_steps - steps:  # a bar that is redrawn, or another rank's echo, is no new step
+            begun.clear()
+        else:
+            for chore, rank in list(begun) if "ProcessGroupNCCL" not in line.text else []:
+                if line.rank in (rank, None) and _ENDS[chore].search(text):
+                    del begun[chore, rank]
+        steps |= own_steps
+    return [
+        {"chore": chore, "rank": rank, "file": source.name, "line": line.number}
+        | {"text": wording.shorten(re.sub(r"^.*\[rank\d+\]:", "", line.text).strip(), 200)}
+        for (chore, rank), line in begun.items()
+    ]
+
+
+def _begins(text: str) -> str | None:
+    for chore, start in _STARTS.items():
+        if start.search(text) and not _ONLY_PLANNED.search(text):
+            has_ended = _ENDS[chore].search(text) and "about to" not in text
+            return None if has_ended else chore
+    return None

@@ -1,0 +1,81 @@
+"""The errors that ranks printed before a hang."""
+
+import re
+from typing import Any
+
+from analysis_utils import wording
+from analysis_utils.collectives.log_lines import Line
+
+NEEDLES = [b"rror: ", b"xception", b"Traceback ("]
+_FATAL = re.compile(r"out of memory|(?:CUDA|HIP) error: |Segmentation fault", re.IGNORECASE)
+_RAISED = re.compile(r"(?:^|[:)] ?)((?:\w+\.)*(?:\w*(?:Error|Exception)|exceptions\.[A-Z]\w*): .*)")
+_CONSEQUENCE = re.compile(
+    r"NCCL (?:error|communicator|timeout)|ncclRemote|Watchdog|monitoredBarrier|ChildFailed|Signal"
+    r"|Connection (?:closed|reset)|Broken pipe|FingerPrint|TCPStore|Warning|WARN"
+    r"|KeyboardInterrupt",
+)
+_IN_DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,6})\]")
+_TRACEBACK = "Traceback (most recent call last)"
+_ANY_EXCEPTION = re.compile(r"(?:(?:[\w<>]+\.)+\w+|_?[A-Z]+[a-z]\w*)(?:: .*|:)?")
+_LONGEST_TRACEBACK = 2**17
+"""In bytes, with the lines of other ranks in between."""
+
+
+def errors_before(lines: list[Line], events: list[Line]) -> list[dict[str, Any]]:
+    """For each process, its first fatal error or else its last exception."""
+    ends = {line.file: line.number for line in reversed(events)}
+    found: dict[object, dict[str, Any]] = {}
+    for line in lines:
+        is_late = line.number >= ends.get(line.file, line.number + 1)
+        if is_late or not (error := _error(line)):
+            continue
+        process = error["rank"] if error["rank"] is not None else (line.file, line.launcher)
+        if not found.get(process, {}).get("is_fatal"):
+            found[process] = error
+    return list(found.values())
+
+
+def _error(line: Line) -> dict[str, Any] | None:
+    if _TRACEBACK in line.text and (last := _end_of_traceback(line)):
+        line, raised = last
+    else:
+        raised = named[1] if (named := _RAISED.search(line.text[:2000])) else ""
+    is_fatal = bool(_FATAL.search(line.text))
+    if not is_fatal and (not raised or _CONSEQUENCE.search(line.text)):
+        return None
+    in_group = _IN_DEFAULT_GROUP.search(line.text)
+    text = raised or re.sub(r"^.*(?:\[rank\d+\]: ?|with exception: )", "", line.text)
+    return {
+        "rank": int(in_group[1]) if in_group else line.rank,
+        "text": wording.shorten(text.strip(), 200),
+        "line": line.number,
+        "file": line.file.name,
+        "is_fatal": is_fatal,
+    }
+
+
+def _end_of_traceback(header: Line) -> tuple[Line, str] | None:
+    """The line with the exception, whatever its name: its writer's first that is not indented."""
+    prefix = header.text[: header.text.index(_TRACEBACK)]
+    if header.rank is not None:
+        mark = f"[rank{header.rank}]:"
+    else:  # a prefix may hold a time, which changes from line to line
+        mark = prefix if header.launcher and not re.search(r"\d:\d\d", prefix) else ""
+    following = header.file.utf8[header.end : header.end + _LONGEST_TRACEBACK]
+    is_after_frame = False
+    for number, text in enumerate(
+        following.decode(errors="replace").split("\n"), header.number + 1
+    ):
+        if mark not in text:
+            continue
+        own = (
+            text.partition(mark)[2].removeprefix(" ")
+            if header.rank is not None
+            else text[len(prefix) :]
+        )
+        if is_after_frame and _ANY_EXCEPTION.fullmatch(own.rstrip()):
+            return Line(header.file, number, text), own.rstrip()
+        if _TRACEBACK in own:
+            return None
+        is_after_frame = own.startswith("  ")
+    return None
