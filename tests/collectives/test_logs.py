@@ -435,3 +435,15 @@ def test_an_exception_of_any_name_is_quoted(write, prefix, raised):
     (error,) = analysis_of(write(crash + "".join(map(timeout, (0, 1, 3))))).errors
     assert (error["text"], error["rank"]) == (raised, 2 if "rank" in prefix else None)
     assert error["line"] == crash.count("\n")
+
+
+def test_a_rank_is_not_left_behind_by_ranks_that_are_silent(write):
+    analysis = analysis_of(write(timeout(0) + timeout(3, seq=11)))
+    assert (analysis.fault, analysis.suspect_ranks) == ("stalled", [])
+    assert verdict(write(timeout(0) + "".join(timeout(r, seq=11) for r in (1, 2, 3))))[1] == [0]
+
+
+def test_a_timeout_that_lost_its_group_is_not_put_in_the_default_one(write):
+    default = "".join(map(timeout, (0, 2, 3)))
+    other = timeout(4, 0, group="7", size=64) + timeout(1, group="7", size=64).split("\n")[0]
+    assert verdict(write(default + other))[1] == []

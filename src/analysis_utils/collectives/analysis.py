@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from analysis_utils.all_clear import Unjudged, important, remedies
+from analysis_utils.all_clear import Unjudged, important
 from analysis_utils.collectives import findings, gaps
 from analysis_utils.collectives.diagnosis import Cause
 from analysis_utils.collectives.findings import RECORD_DUMPS
@@ -143,13 +143,13 @@ def _steps(results: HangResults, remedy: str, suspects: list[int]) -> list[str]:
             "a lock, a checkpoint or a swallowed exception."
         ]
     if remedy == "no_dump" and not suspects:
-        return remedies(gaps.unjudged(results))
+        silent = who(job, job.without_dump)
+        return [f"Look for an error or a long task in the last output of {silent}."]
     if remedy == "no_dump":
-        absent = who(job, suspects, limit=64)
         if job.log:
-            return [f"Check that the log holds all the output of {absent}, and read its end."]
+            return [f"Check that the log holds all the output of {target}, and read its end."]
         return [
-            f"Check that the dumps of {absent} were written and collected, and read those ranks' "
+            f"Check that the dumps of {target} were written and collected, and read those ranks' "
             "logs."
         ]
     hosts = f"the hosts of {target}" if suspects else "the group's hosts"

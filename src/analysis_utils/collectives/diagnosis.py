@@ -222,8 +222,9 @@ def _knot(job: Job, ranks: list[int], waits: list[Wait]) -> Cause:
 
 
 def _stalled(job: Job, wait: Wait) -> Cause:
-    # Those that others left behind are suspects, unless they are the majority.
-    is_behind = len(wait.passed) >= len(wait.waiting)
+    # Those that others left behind are suspects, unless they may be the majority.
+    silent = set() if wait.entry.is_p2p else set(job.members(wait.call.group)) - job.dumps
+    is_behind = len(wait.passed) >= len(wait.waiting) + len(silent)
     suspects = wait.waiting if is_behind else []
     is_ambiguous = bool(wait.passed) and not is_behind
     return Cause(

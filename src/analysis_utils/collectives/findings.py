@@ -45,7 +45,7 @@ def write(results: HangResults) -> list[Finding]:
             detail = "That is inferred, since the log does not say whom every call waits for."
         findings.append(Finding("victims", title, detail, {"ranks": victims}))
     if job.log:
-        return findings + _limits_of_the_log(job) + _dumps_would_tell(results)
+        return findings + _limits_of_the_log(results) + _dumps_would_tell(results)
     if not job.has_ranks:
         detail = "The table has no rank column, and it leaves out any rank with nothing pending."
         findings.append(
@@ -106,7 +106,8 @@ def _error(job: Job, errors: list[dict[str, Any]]) -> Finding:
     return Finding("error", title, detail, numbers)
 
 
-def _limits_of_the_log(job: Job) -> list[Finding]:
+def _limits_of_the_log(results: HangResults) -> list[Finding]:
+    job = results.job
     if job.log["source"] == "ras":
         detail = "A running job shows small gaps too. It hangs only if the counts stay as they are."
         findings = (
@@ -114,6 +115,11 @@ def _limits_of_the_log(job: Job) -> list[Finding]:
         )
     elif job.log["source"] == "nccl_debug" and not job.entries.pending.all():
         detail = "A rank may also seem to lag because its last lines were never written or copied."
+        findings = [Finding("partial_log", "The log may be partial", detail)]
+    elif (
+        job.log["source"] == "watchdog" and results.suspect_ranks and not job.log.get("states_size")
+    ):
+        detail = f"It shows no rank above {job.world_size - 1:,}, though one may exist."
         findings = [Finding("partial_log", "The log may be partial", detail)]
     else:
         findings = []
@@ -280,7 +286,7 @@ def _no_dump(job: Job, cause: Cause) -> tuple[str, str]:
 
 def _stalled(job: Job, cause: Cause) -> tuple[str, str]:
     call = call_text(job, cause.entry)
-    passed = [rank for side in cause.sides if side.standing != "waiting" for rank in side.ranks]
+    passed = sorted(_ranks(cause, "finished") + _ranks(cause, "moved on"))
     if not passed and cause.unanswered:
         open_one = cause.unanswered[0]
         posted = f"Every known member entered {call}"

@@ -24,14 +24,15 @@ _MESSAGE_START = re.compile(rf"(?:\[(?:default|rank)\d+\]: ?)++(?:{_STAMP})?|{_S
 _MAY_BE_WRAPPED = re.compile(rf"{_STAMP}|Detected mismatch|aught collective|WorkNCCL\(|what\(\):")
 _WHOLE_PHRASE = re.compile(
     r"Timeout\(ms\)=\d+\) (?:ran for \d+ milliseconds before timing out|timed out in blocking wait)"
-    r"|aught collective operation timeout: WorkNCCL\((?:\w+=(?:-?\w+|\[[\[\]\d, ]*\]), )+Timeout\("
+    r"|aught collective operation timeout: WorkNCCL\("
+    r"(?:\w+=(?:-?\w+|\[[\[\]\d, ]*\]), )+(?=Timeout\()"
     r"|last completed (?:NCCL )?work: -?\d"
-    r"|Detected mismatch between collectives on ranks\. Rank \d"
-    r"|Rank \d+ is running (?:inconsistent )?collective: CollectiveFingerPrint\("
+    r"|Detected mismatch between collectives on ranks\. (?=Rank \d)"
+    r"|Rank \d+ is running (?:inconsistent )?collective: CollectiveFingerPrint(?=\()"
     r"|(?:\(|\(SequenceNumber=\d+(?:, )?)OpType=\w+(?:\)|, TensorShape=\[(?:\d+(?:, )?)*+\], "
     r"TensorDtypes=[\w ]+, TensorDeviceTypes=)"
 )
-"""Lines are joined in the way that leaves the most of these."""
+"""Lines are joined in the way that leaves the most of these. They must not overlap."""
 _OTHER_START = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception): |Traceback \(|\S+ \[\d+\] NCCL ")
 _LONGEST_WRAPPED = 2000
 _MOST_SPACES = 2

@@ -156,8 +156,8 @@ def _for_members(job: Job, call: Call, entries: list[Any]) -> Wait:
     perhaps = [entry.rank for entry in entries if not _is_first(job, entry)]
     if job.log and passed:  # then all had entered it
         blockers = []
-    elif passed:  # and so had any whose dump is lost
-        blockers = [rank for rank in blockers if rank in job.dumps]
+    elif passed and entries[0].op.startswith("nccl:"):  # gloo also retires a call that failed
+        blockers = [rank for rank in blockers if rank in job.dumps]  # a lost dump's rank had too
     elif job.log and not blockers and call.group != "0":
         perhaps += quiet_ranks(job)
     elif not blockers and not passed and not job.knows_members(call.group):

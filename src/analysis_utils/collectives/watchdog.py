@@ -235,7 +235,8 @@ def _with_groups(reports: list[_Report], found: Evidence) -> list[_Report]:
     for name, group_reports in by_group.items():
         found.names_groups &= name != _UNNAMED
         is_name_shared = len({report.local for report in group_reports}) < len(group_reports)
-        is_name_lost = name == _UNNAMED and len(by_group) > 1 and found.unreadable
+        has_rivals = by_group.keys() - {_UNNAMED, "0"} or (len(by_group) > 1 and found.unreadable)
+        is_name_lost = name == _UNNAMED and has_rivals
         if is_name_shared or is_name_lost:
             found.names_groups = False
             settled += [replace(r, group=f"{name} (line {r.line.number})") for r in group_reports]
