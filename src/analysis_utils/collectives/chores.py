@@ -24,6 +24,8 @@ _STARTS = {
         r"|\bstart\w* (?:torch\.compile|compilation)|compilation start"
     ),
 }
+_STEMS = b"sav writing dumping uploading checkpointing compil autotun building dynamo inductor"
+"""Each start has one of these, so most logs need no closer look."""
 _ENDS = {
     "checkpoint": re.compile(
         r"(?:saved|wrote|(?:finished|done) (?:saving|writing)) (?:\w+ ){0,2}(?:checkpoint|ckpt)\b"
@@ -53,6 +55,9 @@ def _last_lines(source: Source, event: Line | None) -> list[Line]:
     data = source.utf8
     end = event.end if event else len(data)
     start = max(end - _LOOK_BACK, 0)
+    lowered = data[start:end].lower()
+    if not any(stem in lowered for stem in _STEMS.split()):
+        return []
     texts = data[start:end].decode(errors="replace").split("\n")
     return [
         Line(source, number, redrawn[:1000])
