@@ -9,7 +9,7 @@ from samples import FIXTURES, assert_finding, keys, shared
 from simulate_requests import independent, queued
 
 import analysis_utils as au
-from analysis_utils.latency import statistics
+from analysis_utils.latency import matching, statistics
 
 REQUESTS = FIXTURES / "requests"
 
@@ -180,7 +180,7 @@ def test_pooling_is_said_in_the_first_line():
 
 def test_a_queue_does_not_differ_from_itself():
     analysis = analyse(REQUESTS / "one_server_under_load.csv")
-    assert keys(analysis)[:2] == ["no_difference", "too_few_independent"]
+    assert keys(analysis)[:2] == ["cannot_tell", "too_few_independent"]
     assert not analysis.summary["pairs"][0]["differs"]
     same = au.compare(*(au.load(REQUESTS / f"same_{side}.csv") for side in ("before", "after")))
     assert not same.has_fault and "too_few_independent" in keys(same)
@@ -188,7 +188,7 @@ def test_a_queue_does_not_differ_from_itself():
 
 def differ(a, b):
     rows = [{"name": i} | statistics.describe(own, 1e-9) for i, own in enumerate((a, b))]
-    return statistics.pairs(pd.DataFrame(rows).sort_values("median_seconds")).differs[0]
+    return matching.pairs(pd.DataFrame(rows).sort_values("median_seconds")).differs[0]
 
 
 @pytest.mark.slow

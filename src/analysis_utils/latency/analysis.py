@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from analysis_utils.latency import findings
+from analysis_utils.all_clear import Unjudged
+from analysis_utils.latency import findings, unjudged
 from analysis_utils.latency.results import LatencyResults
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.report.blocks import Change
 from analysis_utils.runs import Finding
-from analysis_utils.wording import count
+from analysis_utils.wording import count, listing
 
 if TYPE_CHECKING:
     from analysis_utils.report.style import ReportFigure
@@ -19,10 +20,14 @@ if TYPE_CHECKING:
 class LatencyAnalysis(LatencyResults, Analysis):
     def _describe(self) -> str:
         cold, failed = self.outcomes.sum()
-        warm = len(self.run.table) - cold - failed
+        cut_off = len(self.cut_off)
+        warm = len(self.run.table) - cold - failed - cut_off
+        kinds = [f"{warm:,} warm", f"{cold:,} cold", f"{failed:,} failed"]
+        if cut_off:
+            kinds.append(f"{cut_off:,} cut off by the end of the run")
         return (
             f"{count(len(self.run.table), 'request')} in {count(len(self.outcomes), 'group')}: "
-            f"{warm:,} warm, {cold:,} cold and {failed:,} failed."
+            f"{listing(kinds)}."
         )
 
     @property
@@ -32,11 +37,14 @@ class LatencyAnalysis(LatencyResults, Analysis):
     def _conclude(self) -> list[Finding]:
         return findings.write(self)
 
+    def _unjudged(self) -> list[Unjudged]:
+        return unjudged.parts(self)
+
     def _next_steps(self) -> list[str]:
         return findings.next_steps(self)
 
     def _change(self) -> Change | None:
-        return super()._change() if len(self.groups) > 1 else None
+        return super()._change() if len(self.outcomes) > 1 else None
 
     def _figures(self) -> Iterator[ReportFigure | None]:
         from analysis_utils.latency import figures

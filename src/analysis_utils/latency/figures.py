@@ -1,16 +1,19 @@
 """The figures of a report on requests. Each takes an analysis, and may give None."""
 
-from analysis_utils.latency import findings, plots
+from analysis_utils import all_clear
+from analysis_utils.latency import findings, plots, unjudged
 from analysis_utils.latency.results import LatencyResults
 from analysis_utils.report import style
+from analysis_utils.report.analysis import dropped_rows
 from analysis_utils.report.style import ReportFigure
+from analysis_utils.runs import Finding
 
 
 def medians(analysis: LatencyResults) -> ReportFigure:
     """The requests of each group, with its median and that median's interval."""
     return style.figure(
         "medians",
-        findings.ranking(analysis).title,
+        _title(findings.ranking(analysis), analysis),
         lambda canvas: plots.medians(analysis, ax=canvas.subplots()),
         _height(analysis),
     )
@@ -33,8 +36,16 @@ def over_time(analysis: LatencyResults) -> ReportFigure | None:
     if not (drift := findings.drift(analysis)):
         return None
     return style.figure(
-        "drift", drift.title, lambda canvas: plots.over_time(analysis, canvas.subplots()), 3
+        "drift",
+        _title(drift, analysis),
+        lambda canvas: plots.over_time(analysis, canvas.subplots()),
+        3,
     )
+
+
+def _title(finding: Finding, analysis: LatencyResults) -> str:
+    gaps = [*unjudged.parts(analysis), *dropped_rows(analysis.run)]
+    return all_clear.settled([finding], gaps)[0].title
 
 
 def _height(analysis: LatencyResults) -> float:

@@ -6,17 +6,30 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
+from analysis_utils.all_clear import AllClear
+from analysis_utils.files.tables import key as key_of
 from analysis_utils.files.tables import words
+from analysis_utils.latency.matching import SLOW
+from analysis_utils.latency.records import FIRST_TOKEN
 from analysis_utils.latency.results import LatencyResults
-from analysis_utils.latency.statistics import FEWEST, fewest_for
+from analysis_utils.latency.statistics import FEWEST, fewest_for, is_steady
 from analysis_utils.runs import Finding
-from analysis_utils.wording import count, duration, listing, number, percent, percent_interval
+from analysis_utils.wording import (
+    count,
+    duration,
+    listing,
+    number,
+    percent,
+    percent_interval,
+    sentences,
+)
 
 _NOTABLY_ALIKE = 2
 _BEYOND_CHANCE = 20
 """In fewer requests, one group in many looks correlated by chance."""
 _FEW_INDEPENDENT = 10
 _NOTABLE_SHIFT = 0.05
+_NOTABLY_CONCURRENT = 1.05
 
 
 def write(results: LatencyResults) -> list[Finding]:
@@ -25,42 +38,53 @@ def write(results: LatencyResults) -> list[Finding]:
 
 
 def ranking(results: LatencyResults) -> Finding:
-    groups = results.compared if len(results.groups) > 1 else results.groups
-    pairs = results.pairs
+    if len(results.outcomes) == 1:
+        return _only_group(results.groups.iloc[0])
+    groups, pairs = results.compared, results.pairs
     numbers = {"median_seconds": groups.set_index("name").median_seconds.to_dict()}
+    how = []
+    if within := list(pairs.within.dropna().unique()):
+        places = listing({"trials": "each trial"}.get(own, "stretches of time") for own in within)
+        how.append(f"The groups are compared within {places}, so a shift that they share cancels.")
+    if results.lengths_differ:
+        how.append(f"All are scaled to equal lengths: {common_lengths(results)}.")
+    if pairs.differs.any():
+        detail = f"With 95% intervals: {_gaps(groups[groups['count'] >= FEWEST], pairs)}."
+        return Finding("fastest", _fastest(results), sentences(detail, *how), numbers)
     medians = listing(
         (f"{g.name} {duration(g.median_seconds)}" for g in groups.itertuples()), limit=5
     )
-    small = groups.name[groups["count"] < FEWEST]
-    aside = f" Too few requests to compare: {listing(small)}." if len(small) else ""
-    if len(groups) == 1:
-        only = groups.iloc[0]
-        key = "median"
-        title = f"The median request takes {duration(only.median_seconds)}"
-        detail = f"Its 95% interval is {duration(only.low)} to {duration(only.high)}."
-        if len(small):
-            detail = f"An interval needs {FEWEST} requests or more."
-    elif pairs.empty:
-        key = "too_few_requests"
-        title = "There are too few requests to compare the groups"
-        detail = f"Each needs {FEWEST}. The medians are {medians}."
-    elif not pairs.differs.any():
-        key = "no_difference"
-        title = "No difference found between the groups"
-        least = pairs.detectable.max()
-        size = percent(least) if least < 1 else f"{number(1 + least)} times"
-        detail = (
-            f"The medians are {medians}. This sample would probably (80%) have shown a difference "
-            f"of {size} or more.{aside}"
+    detail = f"The medians are {medians}."
+    if results.slow_tails:
+        (worst, most), (best, fewest) = results.slow_tails.items()
+        detail += (
+            f" But {percent(most)} of the requests to {worst} take over {SLOW} times the usual "
+            f"time, against {percent(fewest)} for {best}."
         )
-    else:
-        order = groups[groups["count"] >= FEWEST]
-        key = "fastest"
-        title = _fastest(order.iloc[0], pairs)
-        detail = f"With 95% intervals: {_gaps(order, pairs)}.{aside}"
-    if len(groups) > 1 and results.lengths_differ:
-        detail += f" All are scaled to equal lengths: {common_lengths(results)}."
-    return Finding(key, title, detail, numbers)
+        numbers["slow_share"] = results.slow_tails
+        title = f"{worst} has more slow requests than {best}"
+        return Finding("slow_tail", title, sentences(detail, *how), numbers)
+    if len(pairs):
+        detail += f" A difference of more than {percent(pairs.high.max() - 1)} is ruled out."
+    return AllClear(
+        "no_difference",
+        "No difference found between the groups",
+        sentences(detail, *how),
+        numbers,
+        question="whether the groups differ",
+    )
+
+
+def _only_group(only: pd.Series) -> Finding:
+    detail = f"An interval needs {FEWEST} requests or more."
+    if only["count"] >= FEWEST:
+        detail = f"Its 95% interval is {duration(only.low)} to {duration(only.high)}."
+    return Finding(
+        "median",
+        f"The median request takes {duration(only.median_seconds)}",
+        detail,
+        {"median_seconds": {only["name"]: only.median_seconds}},
+    )
 
 
 def common_lengths(results: LatencyResults) -> str:
@@ -72,7 +96,7 @@ def correlated(results: LatencyResults) -> Finding | None:
     groups = results.compared
     is_tied = groups.independent <= groups["count"] / _NOTABLY_ALIKE
     tied = groups[is_tied & (groups["count"] >= _BEYOND_CHANCE)].sort_values("independent")
-    if tied.empty:
+    if tied.empty or results.is_sorted:
         return None
     worth = (
         f"{g.count:,} requests{f' of {g.name}' if len(groups) > 1 else ''} as about "
@@ -80,11 +104,11 @@ def correlated(results: LatencyResults) -> Finding | None:
         for g in tied.itertuples()
     )
     detail = (
-        "Requests in a row take similar times, as in a queue, under drift or in a sorted file. "
-        f"So the intervals count {listing(worth, limit=4)}."
+        "Requests in a row take similar times, as in a queue or under drift. "
+        f"So the intervals of the medians count {listing(worth, limit=4)}."
     )
     key, title = "correlated", "The requests are not independent, and the intervals allow for that"
-    if tied.independent.min() < _FEW_INDEPENDENT:
+    if tied.independent.min() < _FEW_INDEPENDENT and not results.pairs.within.notna().any():
         key = "too_few_independent"
         title = "Too few independent requests remain for a narrow interval"
     return Finding(
@@ -119,29 +143,35 @@ def _lengths(results: LatencyResults) -> Finding | None:
     )
 
 
-def _fastest(group: pd.Series, pairs: pd.DataFrame) -> str:
-    ties = pairs.slower[(pairs.faster == group["name"]) & ~pairs.differs]
-    if ties.empty:
-        return f"{group['name']} is fastest, at a median of {duration(group.median_seconds)}"
-    names = listing([group["name"], *ties], limit=4)
-    return f"{names} are fastest, with no difference found between them"
+def _fastest(results: LatencyResults) -> str:
+    first, *ties = results.leaders
+    medians = results.compared.dropna(subset="log_error").set_index("name").median_seconds
+    fastest = "fastest" if len(medians) == len(results.outcomes) else "fastest of those compared"
+    if ties:
+        return f"The {fastest} is {listing(results.leaders, 'or', limit=4)}"
+    return f"{first} is {fastest}, at a median of {duration(medians[first])}"
 
 
 def _gaps(order: pd.DataFrame, pairs: pd.DataFrame) -> str:
-    by_names, gaps = pairs.set_index(["faster", "slower"]), []
-    for before, after in pairwise(order.head(4).itertuples()):
-        pair = by_names.loc[before.name, after.name]
+    medians, gaps = order.set_index("name").median_seconds, []
+    for names in pairwise(order.name.head(4)):
+        pair = pairs[pairs.faster.isin(names) & pairs.slower.isin(names)].iloc[0]
         gaps.append(
-            f"{after.name} takes {duration(after.median_seconds)}, "
+            f"{pair.slower} takes {duration(medians[pair.slower])}, "
             f"{percent_interval(pair.ratio - 1, pair.low - 1, pair.high - 1)} longer than "
-            f"{before.name}"
+            f"{pair.faster}"
         )
     return "; ".join(gaps)
 
 
 def where(results: LatencyResults) -> Finding | None:
     phases, pairs = results.phases, results.pairs[results.pairs.differs]
-    if len(pairs) and (finding := _first_token_or_decoding(results, pairs)):
+    # A file that splits the wait for the first token, as into queue and prefill, says more.
+    is_split = any(
+        FIRST_TOKEN.search(key_of(name)) and name.startswith("rest of") for name in phases
+    ) or any("prefill" in words(name) for name in phases)
+    by_tokens = results.lengths_differ or not is_split
+    if len(pairs) and by_tokens and (finding := _first_token_or_decoding(results, pairs)):
         return finding
     if phases.shape[1] < 2 or not phases.any(axis=None):
         return None
@@ -161,6 +191,8 @@ def where(results: LatencyResults) -> Finding | None:
     gap = phases.loc[widest.slower] - phases.loc[widest.faster]
     medians = results.groups.set_index("name").median_seconds
     whole, phase = medians[widest.slower] - medians[widest.faster], _phase_name(gap.idxmax())
+    if whole <= 0:  # the gap shows only within trials, and the phases are of the whole run
+        return None
     key, title = "gap_spread", f"No one phase holds the gap; {phase} holds most"
     if gap.max() > 0.6 * whole:
         key, title = "gap_phase", f"The gap lies in {phase}"
@@ -214,23 +246,37 @@ def _cost(results: LatencyResults) -> Finding | None:
         + f" on {g.name}"
         for g in priced.sort_values("cost_per_thousand", kind="stable").itertuples()
     )
+    shared = priced[priced.concurrency >= _NOTABLY_CONCURRENT]
+    unknown = priced.name[priced.concurrency.isna()]
+    details = ["That is the hourly price times the time that the requests kept the machine busy."]
+    if len(shared):
+        at_once = (f"{number(g.concurrency)} on {g.name}" for g in shared.itertuples())
+        details.append(f"On average, the requests that ran at once were {listing(at_once)}.")
+    if len(unknown):
+        details.append(
+            f"Nothing says whether those of {listing(unknown, limit=4)} overlapped, so they are "
+            "priced one at a time. A timestamp or a concurrency column would tell."
+        )
     return Finding(
         "cost",
-        f"A thousand requests cost {listing(costs, limit=5)}",
-        "That is the hourly price times the mean time, for one request at a time.",
+        f"A thousand requests cost {'at most ' if len(unknown) else ''}{listing(costs, limit=5)}",
+        sentences(*details),
         {"cost_per_thousand": priced.set_index("name").cost_per_thousand.to_dict()},
     )
 
 
 def _failed(results: LatencyResults) -> Finding | None:
     failed = results.outcomes.failed.sort_values(ascending=False, kind="stable")
-    if not failed.any():
+    if results.failing.empty:  # a few are stated as unjudged, and only there
         return None
-    places = listing((f"{n:,} for {name}" for name, n in failed[failed > 0].items()), limit=5)
+    places = listing(
+        (f"{n:,} of {results.sent[name]:,} for {name}" for name, n in failed[failed > 0].items()),
+        limit=5,
+    )
     return Finding(
         "failed",
         f"{count(failed.sum(), 'request')} failed",
-        f"Failures are kept out of the timings: {places}.",
+        f"That is {places}.",
         {"failed": failed.sum()},
     )
 
@@ -253,8 +299,6 @@ def _cold(results: LatencyResults) -> Finding | None:
             dict.fromkeys(("+" if x > 0 else "") + duration(x) for x in (extra.min(), extra.max()))
         )
         details.append(f"Against its group's warm median, a cold request differs by {span}.")
-    if only_cold := [name for name in cold.index[cold > 0] if name not in set(groups.name)]:
-        details.append(f"There is no warm request of {listing(only_cold)}.")
     return Finding("cold", title, " ".join(details), numbers)
 
 
@@ -263,22 +307,23 @@ def drift(results: LatencyResults) -> Finding | None:
     if table.empty:
         return None
     numbers = {"change": table.set_index("name").change.to_dict()}
+    if len(unknown := table.name[~is_steady(table)]) and not table.drifts.any():
+        most = _largest(table)
+        allowed = f"a change of {percent(most)} over the run" if most < 1 else "even a doubling"
+        whose = f" for {listing(unknown, limit=4)}" if len(unknown) < len(table) else ""
+        return Finding(
+            "drift_unknown",
+            f"These requests cannot show whether latency drifts{whose}",
+            f"The intervals allow {allowed}.",
+            numbers,
+        )
     if not table.drifts.any():
-        known, unknown = table[table.high <= 1], table.name[table.high > 1]
-        if known.empty:
-            detail = "The intervals allow even a doubling, for want of independent requests."
-            return Finding(
-                "drift_unknown",
-                "These requests cannot show whether latency drifts",
-                detail,
-                numbers,
-            )
-        bound = percent(max(known.high.max(), -known.low.min(), 0.001))
-        but = f", but cannot tell for {listing(unknown, limit=4)}" if len(unknown) else ""
-        detail = f"The intervals allow a change of at most {bound}{but}."
-        return Finding("no_drift", "No drift was found over the run", detail, numbers)
+        detail = f"The intervals allow a change of at most {percent(_largest(table))}."
+        title = "No drift was found over the run"
+        return AllClear("no_drift", title, detail, numbers, question="whether latency drifts")
     changes = (
         f"{percent_interval(d.change, d.low, d.high, signed=True)} for {d.name}"
+        + (f" (in one step, {percent(d.at)} of the way through)" if d.at > 0 else "")
         for d in table[table.drifts].itertuples()
     )
     return Finding(
@@ -289,20 +334,28 @@ def drift(results: LatencyResults) -> Finding | None:
     )
 
 
+def _largest(changes: pd.DataFrame) -> float:
+    return max(changes.high.max(), -changes.low.min(), 0.001)
+
+
 def next_steps(results: LatencyResults) -> list[str]:
     groups, pairs, advice = results.groups, results.pairs, []
     fastest = groups.name.iloc[0]
-    rivals = pairs[pairs.faster == fastest]
-    if len(groups) > 1 and len(rivals) == len(groups) - 1 and rivals.differs.all():
+    are_all_compared = groups.low.count() == len(results.outcomes) > 1
+    if are_all_compared and results.leaders == [fastest] and fastest not in results.failing:
         advice.append(f"For the lowest latency, use {fastest}.")
-    if not pairs.differs.all() or groups.low.isna().any():
+    elif not pairs.differs.any() and results.slow_tails:
         advice.append(
-            "To tell the remaining groups apart, send more requests: four times as many halve "
-            "the intervals."
+            f"Find out what delays the slow requests to {next(iter(results.slow_tails))}."
+        )
+    elif are_all_compared and pairs.alike.all():
+        advice.append(
+            "To look for a smaller difference, send more requests: four times as many halve the "
+            "intervals."
         )
     if correlated(results):
         advice.append("For more independent requests, run for longer, or at a lower load.")
-    if results.drift.drifts.any():
+    if results.drift.drifts.any() and pairs.within.isna().any():
         advice.append(
             "Interleave the groups' requests, so that the drift falls on all of them alike."
         )
@@ -313,4 +366,4 @@ def next_steps(results: LatencyResults) -> list[str]:
         advice.append(
             f"For the cost per thousand requests, give hourly prices, as in --price {example}."
         )
-    return advice or ["Nothing in these timings needs attention."]
+    return advice

@@ -1,10 +1,11 @@
 """Request traces as one table: group, seconds, cold, failed, line, and a column for each phase.
 
-Where a file has them, there are also first_token_seconds, input_tokens and output_tokens.
+The rows are in the order of the run. docs/latency.md lists the columns that only some files give.
 """
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from analysis_utils import wording
 from analysis_utils.errors import Hint
 from analysis_utils.files import limits
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import SECONDS_PER, is_blank, join_files, key
-from analysis_utils.latency import records, serving
+from analysis_utils.files.tables import SECONDS_PER, is_blank, join_files, key, labels
+from analysis_utils.latency import order, records, serving
+from analysis_utils.latency import phases as nesting
 from analysis_utils.latency.records import as_a_summary
 from analysis_utils.runs import Reading, premise
 
@@ -34,8 +36,18 @@ _CURL = {
 }
 _HEY = ["DNS+dialup", "Request-write", "Response-delay", "Response-read"]  # DNS is in the first
 
-Timings = tuple[pd.Series, pd.DataFrame, str]
-"""The whole request and its phases, in seconds, and a note on how they were read."""
+
+@dataclass(frozen=True)
+class Timings:
+    """The whole request and its phases, in seconds, and a note on how they were read."""
+
+    seconds: pd.Series
+    parts: pd.DataFrame
+    note: str
+    first_token: pd.Series | None = None
+    not_added: dict[str, Any] | None = None
+    """The columns that may or may not lie inside the whole, and their share of the time."""
+
 
 _NONE_LEFT = (
     "holds no successful request with a time: each failed, or a time is missing or negative."
@@ -84,14 +96,17 @@ def read(
     if unit is not None and unit not in SECONDS_PER:
         raise sources[0].error(f"the unit is s, ms, us or ns, not {unit!r}.")
 
+    context: dict[str, Any] = {}
+
     def read_one(source: Source) -> Requests:
-        if not (tool := serving.tool_of(source)):
-            return _of_a_table(source, group, _listed(phases), unit)
-        if phases or unit:
-            raise source.error(f"{tool} results have their own phases and units.")
-        return _of_a_benchmark(source, tool, group)
+        if tool := serving.tool_of(source):
+            return _of_a_benchmark(source, tool, group, _listed(phases), unit)
+        return _of_a_table(source, group, _listed(phases), unit, context)
 
     table, notes = join_files(sources, read_one)
+    context["is_in_order"] = bool(table.pop("is_in_order").all())
+    if len(sources) > 1 and "start" in table and (table.start > order.SINCE_1970).all():
+        table = table.sort_values("start", kind="stable", ignore_index=True)
     runs = table.pop("run")
     if len(sources) > 1 and table.group.nunique() == 1 and table.group.notna().all():
         table["group"] = None
@@ -102,52 +117,124 @@ def read(
     if table.group.isna().any():
         unnamed = (table.file + " " + runs).str.strip() if len(sources) > 1 else runs
         table["group"] = table.group.fillna(unnamed.replace("", "all requests")).astype(str)
-    return table, notes, {}
+    return table, notes, context
 
 
-def _of_a_benchmark(source: Source, tool: str, group: str | None) -> Requests:
+def _of_a_benchmark(
+    source: Source, tool: str, group: str | None, phases: list[str], unit: str | None
+) -> Requests:
     found = serving.read(source, tool)
     raw = found.cells.sort_values("start", kind="stable").reset_index(names="line")
+    notes = [f"Read {tool} results, request by request.", *found.notes]
+    is_cut_off = raw.cut_off_after.notna()
+    if phases or unit:
+        if not phases or not set(phases) <= set(raw):
+            raise source.error(f"{tool} results have their own phases and units.")
+        chosen = _timings(raw, source, phases, unit)
+        raw = raw.assign(seconds=chosen.seconds.mask(is_cut_off), first_token_seconds=np.nan)
+        notes.append(chosen.note)
     table = raw[["seconds", "cold", "failed", "line"]].assign(
         group=_group_names(raw, group, source),
         run="run " + raw.run.astype(str) if raw.run.nunique() > 1 else "",
+        is_in_order=True,
     )
     if (first := raw.first_token_seconds).notna().any():
         table[records.PHASE + "wait for the first token"] = first
         table[records.PHASE + "decoding"] = raw.seconds - first
-    table = table.join(raw[["first_token_seconds", *records.TOKENS]].dropna(axis=1, how="all"))
-    table["failed"] |= _is_invalid(raw.seconds) | (first < 0) | (first > raw.seconds)
-    table["cold"] &= ~table.failed
-    if table.failed.all():
+    optional = ["first_token_seconds", *records.TOKENS, "start", "paid_seconds", "cut_off_after"]
+    table = table.join(raw[optional].dropna(axis=1, how="all"))
+    table["failed"] |= (
+        (_is_invalid(raw.seconds) & ~is_cut_off) | (first < 0) | (first > raw.seconds)
+    )
+    table["cold"] &= ~table.failed & ~is_cut_off
+    if (table.failed | is_cut_off).all():
         raise source.error(_NONE_LEFT)
-    notes = [f"Read {tool} results, request by request.", *found.notes]
+    if table.cold.any():
+        notes.append("Requests of the benchmark's warm-up or cool-down count as cold.")
+    if is_cut_off.any():
+        cut = wording.count(is_cut_off.sum(), "request")
+        notes.append(f"Kept {cut} out of the timings: cancelled when the benchmark stopped.")
     return table[["group", *table.columns.drop("group")]], notes + _on_failures(table)
 
 
-def _of_a_table(source: Source, group: str | None, phases: list[str], unit: str | None) -> Requests:
+def _of_a_table(
+    source: Source, group: str | None, phases: list[str], unit: str | None, context: dict[str, Any]
+) -> Requests:
     found = records.read(source, phases)
     raw, skipped = _without_bodies(found.cells, phases)
     _check_columns(raw, phases, source)
-    line, raw = raw.index.to_numpy(), raw.reset_index(drop=True)
-    seconds, parts, how = _read_times(raw, source, phases, unit)
-    failed = _failures(raw) | _is_invalid(seconds) | (parts < 0).any(axis=1)
+    line, raw = pd.Series(raw.index), raw.reset_index(drop=True)
+    clock = order.clock(raw.drop(columns=phases))
+    times = _read_times(raw, source, phases, unit)
+    if times.not_added:
+        context["not_added"] = times.not_added
+    failed = _failures(raw) | _is_invalid(times.seconds) | (times.parts < 0).any(axis=1)
     if failed.all():
         raise source.error(" ".join([_NONE_LEFT, *found.notes]))
 
-    group, pooled = (group, []) if group else records.choose_group(raw[~failed], _is_curl(raw))
+    trial, pooled = order.trial_column(raw), list[str]()
+    if not group:
+        others = raw[~failed].drop(columns=[clock.name] if clock else [])
+        group, pooled = records.choose_group(others.drop(columns=trial or []), _is_curl(raw))
+        if not group and trial:  # then the trials are all that there is to compare
+            group, pooled = records.choose_group(others, _is_curl(raw))
     names = _group_names(raw, group, source)
-    cold, why = _cold_requests(raw, parts, seconds.mask(failed), names.fillna(""))
     table = pd.DataFrame(
-        {"group": names, "seconds": seconds, "cold": cold & ~failed, "failed": failed, "line": line}
+        {"group": names, "seconds": times.seconds, "cold": False, "failed": failed, "line": line}
     )
-    table = table.join(parts.add_prefix(records.PHASE)).assign(**_tokens(raw, parts))
-    table["run"] = records.runs(raw, names.fillna(""))
-    if "offset" in raw and raw.offset.dtype.kind in "if":  # hey writes requests as they end
-        table = table.iloc[raw.offset.argsort(kind="stable")]
+    table = table.join(times.parts.add_prefix(records.PHASE))
+    if times.first_token is not None:
+        table["first_token_seconds"] = times.first_token
+    table = table.assign(**_tokens(raw), **_paid_seconds(raw, times.seconds))
+    if trial and group and (names.groupby(labels(raw[trial])).nunique() > 1).any():
+        table["trial"] = labels(raw[trial]).astype(str)
+    table["run"] = records.runs(
+        raw.drop(columns=trial if "trial" in table else []), names.fillna("")
+    )
+    if (is_a_copy := order.copies(raw, times.seconds, clock)).any():
+        skipped.append(f"Left out {wording.lines(line[is_a_copy])}: copies of earlier requests.")
+    table, ordering = _in_order(table[~is_a_copy], raw[~is_a_copy], clock)
+
+    cold, why = _cold_requests(
+        raw, times.parts, table.seconds.mask(table.failed), table.group.fillna("")
+    )
+    table["cold"] = cold.reindex(table.index) & ~table.failed
     grouping = f"Grouped the requests by {group}." if group else "No column names groups."
     if table.run.nunique() > 1:
         grouping += f" The file holds {table.run.nunique():,} runs."
-    return table, [grouping, *pooled, how, why, *found.notes, *skipped, *_on_failures(table)]
+    if "trial" in table:
+        grouping += f" Each value of {trial} is a trial."
+    notes = [grouping, *pooled, times.note, *ordering, why, *found.notes, *skipped]
+    return table.reset_index(drop=True), notes + _on_failures(table)
+
+
+def _in_order(table: pd.DataFrame, raw: pd.DataFrame, clock: order.Clock | None) -> Requests:
+    """By the clock. Rows that were sorted by their times may also be put back by their ids."""
+    is_sorted = order.is_sorted(table[~table.failed])
+    if clock:
+        name, moments = clock.name, clock.readings[table.index]
+        if clock.is_in_seconds:
+            moments -= table.seconds.mask(table.failed, 0) * clock.is_of_the_end
+            table = table.assign(start=moments)
+    elif is_sorted and (counter := order.counter(raw)):
+        name, moments = counter, raw[counter]
+    else:
+        return table.assign(is_in_order=False), []
+    keys = moments.to_frame("moment")
+    if "trial" in table and moments.min() < order.SINCE_1970:  # it may start again in each trial
+        keys.insert(0, "trial", pd.factorize(table.trial)[0])
+    if is_sorted:  # or else the sort would live on among the requests of one second
+        keys = keys.sample(frac=1, random_state=0)
+    places = keys.sort_values(list(keys), kind="stable").index
+    notes = [] if places.equals(table.index) else [f"Put the rows in the order of {name}."]
+    return table.loc[places].assign(is_in_order=True), notes
+
+
+def _paid_seconds(raw: pd.DataFrame, seconds: pd.Series) -> dict[str, pd.Series]:
+    for name in raw:
+        if key(name) == "concurrency" and raw[name].dtype.kind in "iuf":
+            return {"paid_seconds": seconds / raw[name].clip(lower=1)}
+    return {}
 
 
 def _without_bodies(raw: pd.DataFrame, phases: list[str]) -> Requests:
@@ -185,9 +272,8 @@ def _is_invalid(seconds: pd.Series) -> pd.Series:
     return ~seconds.between(1e-12, limits.SECONDS)
 
 
-def _tokens(raw: pd.DataFrame, parts: pd.DataFrame) -> dict[str, pd.Series]:
-    first = [name for name in parts if records.FIRST_TOKEN.search(key(name))]
-    found = {"first_token_seconds": parts[first[0]]} if first else {}
+def _tokens(raw: pd.DataFrame) -> dict[str, pd.Series]:
+    found = {}
     for usual, pattern in records.TOKENS.items():
         for name in raw:
             if pattern.fullmatch(key(name)) and raw[name].dtype.kind in "iuf":
@@ -219,7 +305,7 @@ def _curl(raw: pd.DataFrame) -> Timings:
     # A phase that did not take place, such as TLS over plain HTTP, is written as 0.
     marks = _numeric(raw, list(_CURL))
     parts = marks.cummax(axis=1).diff(axis=1).fillna(marks).rename(columns=_CURL)
-    return (
+    return Timings(
         marks.time_total,
         parts,
         "Read curl's times, in seconds from the start, as consecutive phases.",
@@ -248,40 +334,55 @@ def _timings(raw: pd.DataFrame, source: Source, phases: list[str], unit: str | N
     stops_early = first and all(_BEFORE_THE_FIRST_TOKEN.search(key(name)) for name in names)
     if stops_early and not phases:
         return _with_decoding(raw, values[first[0]], stated[first[0]] or guess, source)
-    if whole is None:
-        note = (
-            f"Took {wording.listing(names)} for consecutive phases, {units}, and their sum for "
-            "the request."
-        )
-        if stops_early:
-            note = premise(
-                f"These times end at the first token: {wording.listing(names)}, {units}."
-            )
-        return values.sum(axis=1, skipna=False), values if len(names) > 1 else values[[]], note
-    seconds, parts = values.pop(whole), values.loc[:, values.any()]
-    note = f"Took {whole} for the whole request, {units}"
-    rest = seconds - parts.sum(axis=1)
-    if parts.columns.empty:
-        return seconds, parts, f"{note}."
-    if (rest / seconds).median() < -0.05:
-        return (
-            seconds,
-            parts[[]],
-            f"{note}. {wording.listing(parts)} add up to more than that, so they were not taken "
-            "for phases.",
-        )
-    note += f", and {wording.listing(parts)} for its phases."
+    first_token = values[first[0]] if first else None
+    if not phases and len(names) > 1:
+        return _without_overlaps(values, whole, units, first_token)
+    note = f"Took {whole} for the whole request, {units}."
+    if stops_early:
+        note = premise(f"These times end at the first token: {wording.listing(names)}, {units}.")
+    elif whole is None:
+        note = _on_adding(names, units)
+    if len(names) == 1:
+        return Timings(values[names[0]], values[[]], note)
+    return Timings(values.sum(axis=1, skipna=False), values, note, first_token)
+
+
+def _on_adding(names: list[str], units: str) -> str:
     return (
-        seconds,
-        parts.assign(other=rest.clip(lower=0)) if (rest / seconds).median() > 0.01 else parts,
-        note,
+        f"Took {wording.listing(names)} for consecutive phases, {units}, and their sum for the "
+        "request."
     )
+
+
+def _without_overlaps(
+    values: pd.DataFrame, whole: str | None, units: str, first_token: pd.Series | None
+) -> Timings:
+    if whole:
+        values = values.loc[:, values.any() | (values.columns == whole)]
+    found = nesting.layout(values, whole)
+    seconds, parts = values[found.outer].sum(axis=1, skipna=False), nesting.separate(values, found)
+    used = [name for name in parts if name in values]
+    if len(found.outer) > 1:
+        note = _on_adding(found.outer, units)
+    else:
+        note = f"Took {found.outer[0]} for the whole request, {units}"
+        note += f", and {wording.listing(used)} for its phases." if used else "."
+    if others := [name for name in values if name not in {*used, *found.outer}]:
+        note += f" Did not add {wording.listing(others)}, which would count some time twice."
+    not_added = None
+    if found.doubtful:
+        extra = values[found.doubtful].median().sum()
+        share = float(extra / (extra + seconds.median())) if extra > 0 else 0.0
+        not_added = {"whole": found.outer[0], "columns": found.doubtful, "share": share}
+    if first_token is not None and (first_token > seconds).mean() > 0.5:
+        first_token = None
+    return Timings(seconds, parts, note, first_token, not_added)
 
 
 def _with_decoding(raw: pd.DataFrame, first: pd.Series, unit: str, source: Source) -> Timings:
     """A time to the first token is never the whole request."""
     each = next((name for name in raw if records.EACH_TOKEN.search(key(name))), None)
-    tokens = _tokens(raw, raw[[]]).get("output_tokens")
+    tokens = _tokens(raw).get("output_tokens")
     if each is None or tokens is None:
         raise source.error(
             f"has the time to the first token, {first.name}, but not that of the whole request. "
@@ -291,7 +392,7 @@ def _with_decoding(raw: pd.DataFrame, first: pd.Series, unit: str, source: Sourc
     per_token = _numeric(raw, [each])[each] * SECONDS_PER[records.stated_unit(each) or unit]
     decoding = (per_token * (tokens - 1)).mask(tokens == 1, 0)
     note = f"Took a request for {first.name}, plus {each} for each further output token."
-    return first + decoding, first.to_frame().assign(decoding=decoding), note
+    return Timings(first + decoding, first.to_frame().assign(decoding=decoding), note, first)
 
 
 def _any_column(raw: pd.DataFrame) -> list[Hint]:

@@ -52,7 +52,7 @@ _A_LIST = re.compile(
 )
 _METRIC, _VALUE = {"metric", "metricname"}, {"value", "metricvalue"}
 _KNOWN_UNITS = {"http_req_duration": "ms"}  # k6's
-_CLOCKS = {10: "s", 13: "ms", 16: "us", 19: "ns"}
+CLOCKS = {10: "s", 13: "ms", 16: "us", 19: "ns"}
 """The unit of a time since 1970, by its digits."""
 
 MOST_GROUPS = 200
@@ -132,6 +132,8 @@ def _of_one_metric(table: Table, phases: Sequence[str]) -> Table:
     if not (wanted := next((n for n in phases if n in names), None) or total_column(names)):
         return table
     cells = cells[metrics == wanted]
+    if "time" in cells and cells.time.dtype.kind == "O":  # k6 dates a line when it writes it
+        cells = cells.rename(columns={"time": "end_timestamp"})
     name = f"{wanted} ({_KNOWN_UNITS[wanted]})" if wanted in _KNOWN_UNITS and not phases else wanted
     others = [n for n in cells if n == metric or is_duration(n) or is_blank(cells[n]).all()]
     note = f"Each line holds one metric. Took the lines of {wanted}, and no others."
@@ -172,7 +174,7 @@ def hints_without_a_header(source: Source) -> list[Hint]:
         scanner.tables(top, header)[0].cells.apply(pd.to_numeric, errors="coerce").dropna(axis=1)
     )
     digits = {name: len(f"{cells[name].min():.0f}") for name in cells}
-    clocks = {name: _CLOCKS[length] for name, length in digits.items() if length in _CLOCKS}
+    clocks = {name: CLOCKS[length] for name, length in digits.items() if length in CLOCKS}
     marks = [*clocks, *(name for name in cells if _is_a_status(cells[name]))]
     varying = [n for n in cells if n not in marks and cells[n].nunique() > 1]
     if not marks or not (times := [name for name in varying if not _counts_rows(cells[name])]):
@@ -263,7 +265,7 @@ def durations(records: pd.DataFrame) -> list[str]:
         is_clock = (
             len(values) > 1
             and values.min() > 1e9
-            and values.is_monotonic_increasing
+            and (values.is_monotonic_increasing or "time" in words(name))
             and values.max() < 1.001 * values.min()
         )
         if len(values) and not is_clock and records[name].dtype.kind in "iufO":

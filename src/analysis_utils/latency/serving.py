@@ -12,20 +12,82 @@ from analysis_utils.files.tables import SECONDS_PER, Table
 
 Record = dict[str, Any]
 _NUMBERS = ["seconds", "first_token_seconds", "input_tokens", "output_tokens", "start"]
+_NUMBERS += ["paid_seconds", "cut_off_after"]
+
+
+def _plain_values(record: Record) -> Record:
+    return {name: value for name, value in record.items() if isinstance(value, str | int | float)}
 
 
 def _vllm(run: Record) -> Iterator[Record]:
     """SGLang's benchmark descends from vLLM's, and saves the same lists."""
-    count = len(run["ttfts"])
-    lists = [run.get(name) or [None] * count for name in ("input_lens", "output_lens", "errors")]
-    for first, gaps, inputs, outputs, error in zip(run["ttfts"], run["itls"], *lists, strict=True):
+    if "ttfts" in run:
+        firsts = run["ttfts"]
+        times = [
+            first + sum(gaps) if min(gaps, default=0) >= 0 else None
+            for first, gaps in zip(firsts, run["itls"], strict=True)
+        ]
+    else:  # embeddings come in one piece
+        times, firsts = run["latencies"], [None] * len(run["latencies"])
+    names = ("input_lens", "output_lens", "start_times", "errors")
+    *lists, errors = (run.get(name) or [None] * len(times) for name in names)
+    paid = _paid(run.get("duration"), sum(not error for error in errors))
+    for seconds, first, inputs, outputs, start, error in zip(
+        times, firsts, *lists, errors, strict=True
+    ):
         yield {
-            "seconds": first + sum(gaps) if min(gaps, default=0) >= 0 else None,
+            "seconds": seconds,
             "first_token_seconds": first,
             "input_tokens": inputs,
             "output_tokens": outputs,
             "failed": bool(error),
+            "start": start,
+            "paid_seconds": paid,
         }
+
+
+def _paid(duration: float | None, completed: int) -> float | None:
+    return duration / completed if duration and duration > 0 and completed else None
+
+
+def _guidellm(report: Record) -> Iterator[Record]:
+    for number, benchmark in enumerate(report["benchmarks"], start=1):
+        requests = [
+            _guidellm_request(request, outcome, benchmark)
+            for outcome in ("successful", "incomplete", "errored")
+            for request in benchmark["requests"].get(outcome) or []
+        ]
+        listed = sum(bool(own["seconds"]) and not own["failed"] | own["cold"] for own in requests)
+        # The lists may be a sample, while the metrics count every request.
+        latency = benchmark.get("metrics", {}).get("request_latency", {})
+        completed = max(listed, latency.get("successful", {}).get("count") or 0)
+        paid = _paid(benchmark.get("duration"), completed)
+        yield from (own | {"run": number, "paid_seconds": paid} for own in requests)
+
+
+def _guidellm_request(request: Record, outcome: str, benchmark: Record) -> Record:
+    """GuideLLM measures the requests that overlap the time from `start_time` to `end_time`.
+
+    The others are of its warm-up or cool-down. "incomplete" holds those that it cancelled itself.
+    """
+    start = request.get("request_start_time", request.get("start_time"))
+    end = request.get("request_end_time", request.get("end_time"))
+    opens, closes = benchmark.get("start_time"), benchmark.get("end_time")
+    is_warm_up = bool(end and opens and end < opens)
+    is_cool_down = bool(start and closes and start > closes)
+    seconds, first = request.get("request_latency"), request.get("time_to_first_token_ms")
+    row = _plain_values(request) | {
+        "seconds": seconds,
+        "first_token_seconds": first / 1000 if first else None,
+        "input_tokens": request.get("prompt_tokens"),
+        "failed": outcome == "errored",
+        "cold": is_warm_up or is_cool_down,
+        "start": start or end,
+    }
+    if outcome == "incomplete":
+        lasted = end - start if start and end else seconds or 0
+        row |= {"seconds": None, "first_token_seconds": None, "cut_off_after": lasted}
+    return row
 
 
 def _llmperf(request: Record) -> Iterator[Record]:
@@ -52,7 +114,7 @@ def _aiperf(request: Record) -> Iterator[Record]:
         "output_tokens": metrics.get("output_sequence_length", {}).get("value"),
         "failed": bool(request.get("error") or about.get("was_cancelled")),
         "cold": about.get("benchmark_phase") == "warmup",
-        "start": about.get("request_start_ns"),
+        "start": about["request_start_ns"] / 1e9 if about.get("request_start_ns") else None,
     }
 
 
@@ -63,7 +125,7 @@ def _genai_perf(export: Record) -> Iterator[Record]:
             yield {
                 "seconds": times[-1] if times else None,
                 "first_token_seconds": times[0] if len(times) > 1 else None,
-                "start": request["timestamp"],
+                "start": request["timestamp"] / 1e9,
                 "run": number,
             }
 
@@ -74,6 +136,12 @@ _TOOLS = {
     "llmperf's": ([b'"end_to_end_latency_s"', b'"error_code"'], "end_to_end_latency_s", _llmperf),
     "AIPerf's": ([b'"request_start_ns"', b'"request_latency"'], "metadata", _aiperf),
     "GenAI-Perf's": ([b'"experiments"', b'"response_timestamps"'], "experiments", _genai_perf),
+    "GuideLLM's": (
+        [b'"benchmarks"', b'"successful"', b'"request_latency"'],
+        "benchmarks",
+        _guidellm,
+    ),
+    "vLLM's": ([b'"latencies"', b'"input_lens"', b'"duration"'], "latencies", _vllm),
 }
 
 
@@ -98,7 +166,7 @@ def read(source: Source, tool: str) -> Table:
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
             cause = f"is not as in {tool} results: a value is missing, or lists differ in length."
             raise source.error(cause, line) from None
-        about = {name: v for name, v in record.items() if isinstance(v, str | int | float)}
+        about = _plain_values(record)
         about["run"] = number if requests_in is _vllm else 1
         rows += [about | request for request in requests]
         places += [line] * len(requests)

@@ -1,6 +1,6 @@
 """Medians, ratios and drift of request times, allowing for queues and lengths (docs/latency.md)."""
 
-from itertools import combinations
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,13 @@ PERCENTILES = (90, 95, 99)
 MOST_STRETCHES = 30
 _STRETCH = 8
 """A stretch lasts this many correlation times, so that it hardly depends on the one before."""
-_POWER = special.ndtri(0.8)
+MATTERS = 0.2
+"""Groups are called alike only where the interval rules out a difference this large."""
+_DRIFT_THAT_MATTERS = 1.5
+"""As a factor from start to end. It puts either end about `MATTERS` from the median."""
+_CLEAR_COURSE = 20
+"""A line or a step explains a run if the requests around it count as this many independent ones."""
 
-PAIR_COLUMNS = ["faster", "slower", "ratio", "low", "high", "differs", "detectable"]
 DRIFT_FORMULA = "np.log(seconds) ~ position"
 DRIFT_COLUMNS = ["name", "change", "low", "high", "drifts"]
 
@@ -46,6 +50,7 @@ def describe(seconds: np.ndarray, resolution: float) -> dict[str, float]:
     row = {"count": n, "independent": independent}
     row |= {"median_seconds": median, "mean_seconds": ordered.mean()}
     row |= dict.fromkeys(["low", "high", "log_error", "mean_margin"], np.nan)
+    row["least_error"] = resolution / median / np.sqrt(12)
     for percentile in PERCENTILES:
         enough = independent >= fewest_for(percentile)
         row[f"p{percentile}"] = np.percentile(ordered, percentile) if enough else np.nan
@@ -54,38 +59,62 @@ def describe(seconds: np.ndarray, resolution: float) -> dict[str, float]:
         row["mean_margin"] = wider * critical * ordered.std(ddof=1) / np.sqrt(n)
     if (outside := beyond_median_interval(n, ALPHA)) is not None:
         ends = ordered[[outside, -1 - outside]]
-        row["low"], row["high"] = ends * (ends / median) ** (wider - 1)
+        reach = np.log(ends / median) * wider
+        if independent < n / 2 and (found := course(seconds)):
+            # The level moved, but not at random. The interval need only hold its whole path, and
+            # room for two groups that ran one after the other along the same path.
+            margin = 0.75 * abs(found.change) + found.margin
+            reach = min(reach, np.array([-margin, margin]), key=np.ptp)
+        row["low"], row["high"] = ends if wider == 1 else median * np.exp(reach)
         # McKean and Schrader's standard error; tied values must not make it zero.
         z = -special.ndtri(special.bdtr(outside, n, 0.5))
-        error = np.log(row["high"] / row["low"]) / (2 * z)
-        row["log_error"] = max(error, resolution / median / np.sqrt(12))
+        row["log_error"] = max(np.ptp(reach) / (2 * z), row["least_error"])
     return row
 
 
-def pairs(groups: pd.DataFrame) -> pd.DataFrame:
-    """The ratio of medians for each pair, with intervals that hold together (Bonferroni)."""
-    comparable = list(combinations(groups.dropna(subset="log_error").itertuples(), 2))
+@dataclass(frozen=True)
+class Course:
+    """A steady or a sudden change along a run, in log seconds."""
+
+    change: float
+    change_margin: float
+    margin: float
+    """Of the level at any one time. Both margins are of 95%."""
+    at: float | None
+    """The position of a sudden change, from 0 to 1. None for a steady one."""
+
+
+def course(seconds: np.ndarray) -> Course | None:
+    """The line or the one step that fits best, unless the times still wander around it."""
+    logs, n = np.log(seconds), len(seconds)
+    if n < _CLEAR_COURSE:
+        return None
+    before = np.arange(FEWEST, n - FEWEST + 1)
+    sums = np.cumsum(logs - logs.mean())[before - 1]
+    split = before[np.argmax(sums**2 / (before * (n - before)))]
+    shapes = {None: np.linspace(0, 1, n), split / n: (np.arange(n) >= split).astype(float)}
+    fits = {at: stats.linregress(shape, logs) for at, shape in shapes.items()}
+    at = max(fits, key=lambda own: abs(fits[own].rvalue))
+    rest = (logs - fits[at].intercept - fits[at].slope * shapes[at]).round(12)
+    alike = correlation_time(np.exp(rest))
+    # A queue's spells also fit a step now and then, but leave correlation or much scatter.
+    if n / alike < _CLEAR_COURSE or alike > 2:
+        return None
+    critical = special.ndtri(1 - ALPHA / 2) * np.sqrt(alike)
+    margin = critical * rest.std() * np.sqrt(np.pi / 2 / n)
+    return Course(fits[at].slope, critical * fits[at].stderr, margin, at)
+
+
+def sudden_changes(samples: dict[str, np.ndarray]) -> pd.DataFrame:
+    """As `drift`, for the groups whose time changed in one step, with its position `at`."""
     rows = []
-    for faster, slower in comparable:
-        freedom = faster.count + slower.count - 2
-        critical = special.stdtrit(freedom, 1 - ALPHA / 2 / len(comparable))
-        error, ratio = (
-            np.hypot(faster.log_error, slower.log_error),
-            slower.median_seconds / faster.median_seconds,
-        )
-        low, high = ratio * np.exp([-critical * error, critical * error])
-        rows.append(
-            (
-                faster.name,
-                slower.name,
-                ratio,
-                low,
-                high,
-                low > 1,
-                np.expm1((critical + _POWER) * error),
-            )
-        )
-    return pd.DataFrame(rows, columns=PAIR_COLUMNS).astype({"differs": bool})
+    for name, seconds in samples.items():
+        found = course(seconds) if correlation_time(seconds) > 2 else None
+        # The best of many places was chosen, so the usual margin is far too small a test.
+        if found and found.at and abs(found.change) > 3 * found.change_margin:
+            ends = found.change + np.array([0, -1, 1]) * found.change_margin
+            rows.append((name, *np.expm1(ends), True, found.at))
+    return pd.DataFrame(rows, columns=[*DRIFT_COLUMNS, "at"])
 
 
 def block_medians(seconds: np.ndarray, stretches: int | None = None) -> pd.DataFrame:
@@ -131,6 +160,14 @@ def drift(regressions: dict[str, Any]) -> pd.DataFrame:
         change, low, high = np.expm1([test.effect.item(), *interval])
         rows.append((name, change, low, high, low > 1e-9 or high < -1e-9))
     return pd.DataFrame(rows, columns=DRIFT_COLUMNS).astype({"drifts": bool})
+
+
+def is_steady(changes: pd.DataFrame) -> pd.Series:
+    """For each row of `drift`: whether a change that matters is ruled out."""
+    is_bounded = (1 + changes.high <= _DRIFT_THAT_MATTERS) & (
+        1 + changes.low >= 1 / _DRIFT_THAT_MATTERS
+    )
+    return ~changes.drifts & is_bounded
 
 
 def correlation_time(seconds: np.ndarray, around_a_line: bool = False) -> float:

@@ -6,7 +6,7 @@ import pandas as pd
 
 from analysis_utils.latency import findings
 from analysis_utils.latency.results import LatencyResults
-from analysis_utils.latency.statistics import PERCENTILES, fewest_for
+from analysis_utils.latency.statistics import PERCENTILES, fewest_for, is_steady
 from analysis_utils.report.tables import Table, table
 from analysis_utils.wording import duration, listing, number, percent, percent_interval
 
@@ -50,14 +50,15 @@ def phases(analysis: LatencyResults) -> Table | None:
 
 
 def pairs(analysis: LatencyResults) -> Table | None:
-    """The ratio of the medians of each two groups."""
+    """How much longer one group takes than another, for each two."""
     return table(
         {
             "group": pair.slower,
             "against": pair.faster,
             "ratio": f"{pair.ratio:.3f}",
             "interval": f"{pair.low:.3f} to {pair.high:.3f}",
-            "verdict": "slower" if pair.differs else "no difference found",
+            "verdict": _verdict(pair.differs, pair.alike, "slower", "similar median"),
+            "compared": f"within {pair.within}" if isinstance(pair.within, str) else "as wholes",
             "detectable": percent(pair.detectable),
         }
         for pair in analysis.pairs.itertuples()
@@ -104,10 +105,16 @@ def drift(changes: pd.DataFrame) -> Table | None:
         {
             "group": row.name,
             "change (95% interval)": percent_interval(row.change, row.low, row.high, signed=True),
-            "verdict": "it drifts" if row.drifts else "no drift found",
+            "verdict": _verdict(row.drifts, row.is_steady, "it drifts", "the line is flat"),
         }
-        for row in changes.itertuples()
+        for row in changes.assign(is_steady=is_steady(changes)).itertuples()
     )
+
+
+def _verdict(is_shown: bool, is_ruled_out: bool, shown: str, ruled_out: str) -> str:
+    if is_shown:
+        return shown
+    return ruled_out if is_ruled_out else "cannot tell"
 
 
 def _time(seconds: float) -> str:
