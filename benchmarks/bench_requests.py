@@ -13,7 +13,7 @@ import analysis_utils as au
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from simulate_requests import apart, in_trials, in_turns, independent, jumping, queued, rising
 
-RUNS = int(sys.argv[1]) if len(sys.argv) > 1 else 200
+RUNS = int(sys.argv[1]) if len(sys.argv) > 1 else 100
 GAP = 1.25
 rng = np.random.default_rng(2026)
 
@@ -64,4 +64,5 @@ for name, design in DESIGNS.items():
     drift = f"{np.mean([run.drift.drifts.any() for run in same]):.1%}"
     cells = [share(same, "fastest", "slow_tail"), share(same, "no_difference"), drift]
     found = np.mean([run.pairs.differs[0] and run.pairs.faster[0] == "a" for run in slower])
-    print("|", " | ".join([name, *cells, f"{found:.1%}", share(slower, "no_difference")]), "|")
+    cleared = np.mean([run.pairs.alike[0] for run in slower])
+    print("|", " | ".join([name, *cells, f"{found:.1%}", f"{cleared:.1%}"]), "|")

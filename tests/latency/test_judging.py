@@ -68,6 +68,19 @@ def test_a_shared_shift_hides_no_difference(name):
     assert 1.6 < pair["low"] < 1.75 < pair["high"] < 1.9
 
 
+def test_files_that_each_hold_both_groups_are_trials(write):
+    for trial, rows in pd.read_csv(SERVING / "shared_shift.csv").groupby("trial"):
+        path = write(rows.drop(columns="trial").to_csv(index=False), f"all/{trial}.csv")
+    (pair,) = analyse(path.parent).summary["pairs"]
+    assert (pair["within"], pair["ratio"]) == ("trials", pytest.approx(1.75, abs=0.05))
+
+
+def test_a_request_that_was_logged_twice_counts_once(rng):
+    table = pd.DataFrame({"request_id": range(40), "latency_s": independent(rng, 40)})
+    run = au.load(pd.concat([table, table.tail(15)]))
+    assert run.table.seconds.tolist() == table.latency_s.tolist()
+
+
 def test_the_winner_of_every_trial_is_fastest_though_it_ran_in_the_slow_ones(rng):
     cells = [("a", 1, 1.0, 5), ("b", 1, 1.3, 40), ("a", 2, 3.0, 40), ("b", 2, 3.9, 5)]
     table = pd.concat(

@@ -111,6 +111,13 @@ def read(
     if len(sources) > 1 and table.group.nunique() == 1 and table.group.notna().all():
         table["group"] = None
         notes.append("All requests had one group, so grouped them by file instead.")
+    if (
+        len(sources) > 1
+        and "trial" not in table
+        and (table.groupby("file").group.nunique() > 1).all()
+    ):
+        table["trial"] = table.file
+        notes.append("Each file holds several groups, so it counts as a trial.")
     is_mixed = runs.groupby(table.group).transform("nunique") > 1
     if is_mixed.any() and not group:
         table["group"] = table.group.mask(is_mixed, (table.group + " " + runs).str.strip())

@@ -22,6 +22,7 @@ MATTERS = 0.2
 """Groups are called alike only where the interval rules out a difference this large."""
 _DRIFT_THAT_MATTERS = 1.5
 """As a factor from start to end. It puts either end about `MATTERS` from the median."""
+_LONG_RUN = 100
 _CLEAR_COURSE = 20
 """A line or a step explains a run if the requests around it count as this many independent ones."""
 
@@ -61,10 +62,10 @@ def describe(seconds: np.ndarray, resolution: float) -> dict[str, float]:
         ends = ordered[[outside, -1 - outside]]
         reach = np.log(ends / median) * wider
         if independent < n / 2 and (found := course(seconds)):
-            # The level moved, but not at random. The interval need only hold its whole path, and
+            # The level moved, but not at random. The interval holds its whole path, with
             # room for two groups that ran one after the other along the same path.
-            margin = 0.75 * abs(found.change) + found.margin
-            reach = min(reach, np.array([-margin, margin]), key=np.ptp)
+            margin = 0.9 * abs(found.change) + found.margin
+            reach = np.array([-margin, margin])
         row["low"], row["high"] = ends if wider == 1 else median * np.exp(reach)
         # McKean and Schrader's standard error; tied values must not make it zero.
         z = -special.ndtri(special.bdtr(outside, n, 0.5))
@@ -111,7 +112,9 @@ def sudden_changes(samples: dict[str, np.ndarray]) -> pd.DataFrame:
     for name, seconds in samples.items():
         found = course(seconds) if correlation_time(seconds) > 2 else None
         # The best of many places was chosen, so the usual margin is far too small a test.
-        if found and found.at and abs(found.change) > 3 * found.change_margin:
+        # In a short run, one spell of a queue also looks like a step.
+        margins = 3 if len(seconds) >= _LONG_RUN else 12
+        if found and found.at and abs(found.change) > margins * found.change_margin:
             ends = found.change + np.array([0, -1, 1]) * found.change_margin
             rows.append((name, *np.expm1(ends), True, found.at))
     return pd.DataFrame(rows, columns=[*DRIFT_COLUMNS, "at"])
