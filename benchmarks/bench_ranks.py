@@ -49,7 +49,7 @@ def verdicts(folder):
     subprocess.run([sys.executable, __file__, "record", folder], check=True, capture_output=True)
     right = {}
     for name, job, _, slow in planned():
-        named = au.analyse(au.load(folder / name, kind="ring")).summary["stragglers"]
+        named = au.analyse(au.load(folder / name, kind="ring")).ranks.named  # a worker or a stage
         right.setdefault(job, {}).setdefault(bool(slow), []).append(named == slow)
     header("gloo jobs of 4 to 8 ranks", "only the slow rank is named", "a healthy job names one")
     for job, own in right.items():

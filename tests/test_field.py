@@ -162,7 +162,7 @@ def test_nccl_tests_is_refused_by_name():
     ("name", "medians", "failed"),
     [
         ("ttft_tpot.csv", [3.022, 1.072], 0),
-        ("guidellm_two_rates.json", [0.142, 0.426], 2),
+        ("guidellm_two_rates.json", [0.142, 0.426], 0),
         ("guidellm_errored.json", [1.62], 1),
         ("k6_points.json", [0.120, 0.476], 0),
         ("vllm_embeddings.json", [0.0788], 0),

@@ -164,9 +164,6 @@ class HangResults(Results):
             "stack": entry.stack.splitlines() if entry else [],
         }
 
-    def measures(self) -> pd.DataFrame:
-        return pd.DataFrame({"job": ["job"], "group": "job", "problem": self.fault})
-
 
 def _parsed(sizes: str) -> Any:
     try:

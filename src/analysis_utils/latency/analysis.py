@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from analysis_utils.all_clear import Unjudged
-from analysis_utils.latency import findings, unjudged
+from analysis_utils.latency import findings, gaps
 from analysis_utils.latency.results import LatencyResults
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.report.blocks import Change
@@ -38,7 +38,7 @@ class LatencyAnalysis(LatencyResults, Analysis):
         return findings.write(self)
 
     def _unjudged(self) -> list[Unjudged]:
-        return unjudged.parts(self)
+        return gaps.unjudged(self)
 
     def _next_steps(self) -> list[str]:
         return findings.next_steps(self)

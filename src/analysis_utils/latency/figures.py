@@ -1,7 +1,7 @@
 """The figures of a report on requests. Each takes an analysis, and may give None."""
 
 from analysis_utils import all_clear
-from analysis_utils.latency import findings, plots, unjudged
+from analysis_utils.latency import findings, gaps, plots
 from analysis_utils.latency.results import LatencyResults
 from analysis_utils.report import style
 from analysis_utils.report.analysis import dropped_rows
@@ -44,8 +44,8 @@ def over_time(analysis: LatencyResults) -> ReportFigure | None:
 
 
 def _title(finding: Finding, analysis: LatencyResults) -> str:
-    gaps = [*unjudged.parts(analysis), *dropped_rows(analysis.run)]
-    return all_clear.settled([finding], gaps)[0].title
+    parts = [*gaps.unjudged(analysis), *dropped_rows(analysis.run)]
+    return all_clear.settled([finding], parts)[0].title
 
 
 def _height(analysis: LatencyResults) -> float:

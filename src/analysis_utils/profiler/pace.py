@@ -78,7 +78,7 @@ class Pace:
             if is_apart and base - levels.iloc[:size].median() >= _LEAST:
                 base = levels.iloc[:size].median()
                 break
-        return levels.index[levels - base < max(_LEAST, clear)]
+        return levels.index[(levels - base).abs() < max(_LEAST, clear)]
 
     @cached_property
     def levels(self) -> pd.DataFrame:

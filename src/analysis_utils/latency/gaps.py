@@ -6,7 +6,7 @@ from analysis_utils.latency.statistics import FEWEST
 from analysis_utils.wording import count, duration, listing, number, percent
 
 
-def parts(results: LatencyResults) -> list[Unjudged]:
+def unjudged(results: LatencyResults) -> list[Unjudged]:
     finders = (_small_groups, _order, _open_pairs, failed, _cut_off, _unmatched, _columns)
     return [part for finder in finders if (part := finder(results))]
 
