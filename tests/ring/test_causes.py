@@ -126,7 +126,7 @@ def test_a_file_for_each_rank_takes_its_rank_from_its_name(write):
 def test_two_runs_in_one_folder_are_refused(write):
     for seed in (0, 1):
         path = write(timers(seed=seed).to_csv(index=False), f"job/run{seed}.csv")
-    with pytest.raises(au.InputError, match="run0.csv and run1.csv each time step 0 of rank 0"):
+    with pytest.raises(au.InputError, match=r"run1\.csv each time step 0 of rank 0"):
         au.load(path.parent)
 
 

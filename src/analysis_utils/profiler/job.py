@@ -110,7 +110,7 @@ def _by_operation(work: pd.DataFrame, steps: pd.DataFrame) -> pd.DataFrame:
 
 
 def _chores(by_op: pd.DataFrame) -> pd.Series:
-    """The seconds of the operations that a rank runs in some steps only, while most ranks do not."""
+    """The seconds of what a rank runs in some steps only, while most ranks do not run it."""
     runs = by_op.drop(columns=[UNRECORDED, OTHER], errors="ignore") > 0
     is_occasional = runs.groupby(level=0).transform("mean") < 0.75
     is_its_own = runs.groupby(level=1).transform("mean") <= 0.5
