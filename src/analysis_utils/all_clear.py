@@ -49,8 +49,8 @@ class AllClear(Finding):
 
     question: str = field(kw_only=True)
     """What the claim answers. It completes "These data cannot tell": "whether a rank is slow"."""
-    in_part: str = field(default="Nothing stands out in the part that was judged.", kw_only=True)
-    """What can still be said if the claim is withheld."""
+    in_part: str = field(default="", kw_only=True)
+    """What can still be said if the claim is withheld, where that deserves its own words."""
 
 
 def important(parts: Sequence[Unjudged]) -> list[Unjudged]:
@@ -100,7 +100,8 @@ def _withheld(finding: Finding, gaps: Sequence[Unjudged]) -> Finding:
     return Finding(
         CANNOT_TELL,
         f"These data cannot tell {finding.question}",
-        finding.in_part if has_a_rest else "",
+        finding.in_part
+        or ("Nothing stands out in the part that was judged." if has_a_rest else ""),
         {"withheld": finding.key},
     )
 

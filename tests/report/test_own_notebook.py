@@ -227,7 +227,7 @@ def test_a_column_can_be_added_to_the_lookup():
 def test_a_few_shapes_get_no_all_clear():
     few = pd.DataFrame({"m": [512, 4096], "n": [2048, 1024], "k": [8192, 768], "tflops": 180.0})
     analysis = au.analyse(au.load(few))
-    assert "cannot tell" in analysis.change.html()
+    assert "Not judged" in analysis.change.html()
     assert set(every_shape(analysis).cause) == {"too few shapes to tell"}
 
 

@@ -30,7 +30,12 @@ class JobComparison(StepComparison):
     def __init__(self, baseline: Run, other: Run, threshold: float) -> None:
         runs = (baseline, other)
         self.has_steps = all(run.context["job"].get("has_steps", True) for run in runs)
-        self._timers = [pd.DataFrame(run.context["job"]["steps"], dtype=float) for run in runs]
+        self._timers = [
+            pd.DataFrame(
+                run.context["job"]["steps"], columns=["rank", "step", "length", "work"], dtype=float
+            )
+            for run in runs
+        ]
         self._timers = [table.astype({"rank": int, "step": int}) for table in self._timers]
         self._calls = [run.table for run in runs]
         self.rank_counts = [table["rank"].nunique() for table in self._timers]

@@ -354,6 +354,9 @@ def _who_waits(job: Stragglers) -> list[Finding]:
         "In a pipeline, filling and draining make some waiting unavoidable."
         if job.is_pipeline
         else "",
+        "Waiting for a rank that was not recorded counts as transfer."
+        if job.context["missing"]
+        else "",
         "The records do not say which ranks share a call, so who is waited for is unknown."
         if job.waited_for.empty
         else "",

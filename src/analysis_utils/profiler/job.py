@@ -2,8 +2,8 @@
 
 The context that `assembled` returns holds these tables, each as a dictionary of columns:
 
-- `steps`: the `length` and the `work` of each `rank` and `step` that can be compared, the seconds
-  of that work which are `chores`, and the `op` that took most beyond its usual time there;
+- `steps`: the `length`, `work`, `wait` and `transfer` of each `rank` and `step` that can be
+  compared; how much of that work is `chores`; and the `op` that took most beyond its usual time;
 - `work`: for each `rank` and `op`, the mean `seconds` in a step, and the median as `usual`;
 - `waits`: the `wait` and `transfer` of each `rank`, by the rank that it `waited_for`, or -1;
 - `waited`: the `seconds` for which each rank was `waited_for` in each `step`;
@@ -74,9 +74,11 @@ def assembled(
     per_rank = by_op.groupby(level=0)
     means = pd.DataFrame({"seconds": per_rank.mean().stack(), "usual": per_rank.median().stack()})
     counted = calls[is_whole | calls.is_matched]
+    in_calls = counted.groupby(_CELL)[["wait", "transfer"]].sum().reindex(whole.index, fill_value=0)
     attributed = counted[counted.waited_for >= 0]
     tables = {
         "steps": whole[["length", "work"]]
+        .join(in_calls)
         .assign(chores=_chores(by_op), op=beyond.idxmax(axis=1))
         .reset_index(),
         "work": means[means.seconds > 0].rename_axis(["rank", "op"]).reset_index(),
@@ -152,7 +154,10 @@ def _bubble(calls: pd.DataFrame, stages: dict[int, int]) -> float:
 def completed(context: dict[str, Any]) -> dict[str, Any]:
     """A context with every key. Tables that were saved with format 1 may lack some."""
     steps, work, links = context["steps"], context["work"], context["links"]
-    rows = len(steps["rank"])
+    # Such a table holds only each rank's totals, so its steps get equal parts.
+    ranks = pd.Series(steps["rank"], dtype=int)
+    totals = pd.DataFrame(context["waits"]).groupby("rank")[["wait", "transfer"]].sum()
+    cells = totals.div(ranks.value_counts(), axis=0).reindex(ranks).fillna(0)
     absent = {
         "waited": {"waited_for": [], "step": [], "seconds": []},
         "incomplete": {"rank": [], "step": []},
@@ -163,7 +168,7 @@ def completed(context: dict[str, Any]) -> dict[str, Any]:
         "bubble": 0.0,
     } | {key: [] for key in ("hosts", "names", "missing")}
     return (absent | context) | {
-        "steps": {"op": [UNRECORDED] * rows, "chores": [0.0] * rows} | steps,
+        "steps": cells.assign(op=UNRECORDED, chores=0.0).to_dict("list") | steps,
         "work": {"usual": work["seconds"]} | work,
         "links": {"role": links["op"]} | links,
     }

@@ -138,11 +138,11 @@ class Stragglers(Waiting):
         is_unlike = members[1:] and factors.max() > _UNLIKE * factors.min()
         return "unlike_factors" if is_unlike else ""
 
-    def _marked(self, is_pause: bool) -> pd.DataFrame:
-        """Like `work`: whether a cell is a pause, or else whether it is in a passing pattern."""
+    def _marked(self, *kinds: str) -> pd.DataFrame:
+        """Like `work`: whether a cell is in a pattern of one of these kinds."""
         marks = np.zeros(self.work.shape, bool)
         for own, pattern in self.patterns:
-            if pattern.kind != "steady" and (pattern.kind == "pause") == is_pause:
+            if pattern.kind in kinds:
                 rows, columns = self.work.index.get_indexer(own), self.work.columns
                 marks[np.ix_(rows, columns.get_indexer(pattern.steps))] = True
         return pd.DataFrame(marks, self.work.index, self.work.columns)
@@ -150,7 +150,7 @@ class Stragglers(Waiting):
     @cached_property
     def pauses(self) -> pd.DataFrame:
         """For each `step` with one: the `rank` of its longest pause, and the `seconds` it added."""
-        is_pause = self._marked(is_pause=True)
+        is_pause = self._marked("pause")
         own = self.work.where(is_pause).dropna(how="all", axis=1)
         usual = self.work.mask(is_pause).median(axis=1).fillna(self.work.min(axis=1))
         beyond = own.sub(usual, axis=0)
@@ -160,6 +160,13 @@ class Stragglers(Waiting):
             {"rank": beyond.idxmax(), "seconds": np.minimum(beyond.max(), added).clip(lower=0)}
         )
         return found.rename_axis("step").reset_index().query("seconds > 0")
+
+    @cached_property
+    def calm_steps(self) -> pd.Index:
+        """Those without a pause, if enough remain. The others may wait for one a step later."""
+        steps = self.work.columns
+        calm = steps[~steps.isin([*self.pauses.step, *self.pauses.step + 1])]
+        return calm if len(calm) >= max(2, len(steps) / 3) else steps
 
     def share_of(self, own: list[int], pattern: Pattern) -> float:
         """The share of the recorded time that this pattern's extra work takes."""
@@ -171,7 +178,7 @@ class Stragglers(Waiting):
         """The share of a step that goes to whichever rank happens to be slowest in it."""
         if not self.can_judge:
             return 0.0
-        work = self.work.mask(self._marked(is_pause=False))
+        work = self.work.mask(self._marked("spell", "periodic", "often"))
         usual = work.median(axis=1)
         level = work.div(usual, axis=0).median()  # what all ranks share in a step
         beyond = work - np.outer(usual, level)
@@ -224,11 +231,8 @@ class Stragglers(Waiting):
         """
         if not self.can_judge:
             return None
-        work = self.work.loc[:, self.work.count() > 1]
-        # The others may wait for a pause in the step after it.
-        is_calm = ~work.columns.isin([*self.pauses.step, *self.pauses.step + 1])
-        if is_calm.sum() >= max(2, len(is_calm) / 3):
-            work = work.loc[:, is_calm]
+        work = self.work[self.calm_steps]
+        work = work.loc[:, work.count() > 1]
         of_the_slowest = self.cells.sort_values("work", kind="stable").groupby("step").length.last()
         lengths = np.maximum(self.lengths, of_the_slowest)[work.columns]
         usual = work.drop(self.stragglers)
@@ -245,8 +249,13 @@ class Stragglers(Waiting):
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each `rank` and `step`: the seconds of `work`, without calls to other ranks."""
-        return self.work.stack().dropna().reset_index(name="work")
+        """For each `rank` and `step`: the seconds of `work`, and whether they were `ordinary`.
+
+        A pause or a periodic chore is not.
+        """
+        is_odd = self._marked("pause", "periodic")
+        cells = pd.DataFrame({"work": self.work.stack(), "ordinary": ~is_odd.stack()})
+        return cells.dropna().reset_index()
 
     @cached_property
     def regressions(self) -> dict[str, Any]:
@@ -255,7 +264,7 @@ class Stragglers(Waiting):
 
         terms = self.work.size * sum(self.work.shape)
         is_possible = self.can_judge and terms <= _MOST_TERMS
-        return {"work": smf.ols(FORMULA, self.table).fit()} if is_possible else {}
+        return {"work": smf.ols(FORMULA, self.table.query("ordinary")).fit()} if is_possible else {}
 
     def details(self) -> dict[str, Any]:
         """For a summary."""

@@ -36,10 +36,11 @@ class Waiting:
     @cached_property
     def by_rank(self) -> pd.DataFrame:
         """The mean seconds in a step: `work`, `wait` and `transfer`."""
-        own = self.cells.groupby("rank").work
-        calls = self.waits.groupby("rank")[["wait", "transfer"]].sum()
-        calls = calls.reindex(own.size().index, fill_value=0.0).div(own.size(), axis=0)
-        return calls.assign(work=own.mean())[["work", "wait", "transfer"]]
+        return self.means_in(self.lengths.index)
+
+    def means_in(self, steps: pd.Index) -> pd.DataFrame:
+        cells = self.cells[self.cells.step.isin(steps)]
+        return cells.groupby("rank")[["work", "wait", "transfer"]].mean().astype(float)
 
     @property
     def waiting_share(self) -> float:

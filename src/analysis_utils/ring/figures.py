@@ -6,6 +6,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from analysis_utils.profiler.pace import SLOWER
 from analysis_utils.profiler.stragglers import NOTABLE
@@ -22,19 +23,26 @@ def step_of_each(analysis: Any) -> ReportFigure | None:
     """The ranks side by side: the measured work, waiting and transfer of each."""
     if not (job := analysis.ranks) or job.by_rank.empty:
         return None
-    unit, factor = ("s", 1.0) if job.lengths.mean() > 2 else ("ms", 1e3)
-    each = job.by_rank.loc[_shown(job)] * factor
+    # One long pause would hide the slow rank that the first finding names.
+    is_calm = bool(job.named) and len(job.calm_steps) < job.work.shape[1]
+    steps = job.calm_steps if is_calm else job.lengths.index
+    every, length = job.means_in(steps), job.lengths[steps].mean()
+    unit, factor = ("s", 1.0) if length > 2 else ("ms", 1e3)
+    each = every.reindex(_shown(job), fill_value=0) * factor
     places, is_slow = np.arange(len(each)), each.index.isin(job.named)
-    title = f"The ranks wait for {percent(job.waiting_share)} of the time"
-    if len(top := job.waited_for.head(1).query("share > 0.5")) and job.waiting_share >= NOTABLE:
-        title += f", mostly for rank {top['rank'].iloc[0]}"
-    if not each.wait.any():
-        title = "No waiting was recorded apart from the ranks' work"
+    title = "No waiting was recorded apart from the ranks' work"
+    if every.wait.any():
+        title = f"{'Between pauses, the' if is_calm else 'The'} ranks wait "
+        title += _for_whom(job, steps, every.wait.mean() / length)
     parts = (
         (each.work.mask(is_slow, 0), style.BLUE, "work"),
         (each.work.where(is_slow, 0), style.RED, "longer work"),
         (each.wait, style.ORANGE, "waiting"),
-        (each.transfer, style.GREY, "transfer"),
+        (
+            each.transfer,
+            style.GREY,
+            "transfer, or a missing rank" if job.context["missing"] else "transfer",
+        ),
     )
 
     def draw(canvas: Any) -> None:
@@ -43,9 +51,9 @@ def step_of_each(analysis: Any) -> ReportFigure | None:
             if heights.any():
                 ax.bar(places, heights, bottom=bottom, color=colour, label=name, linewidth=0)
                 bottom = bottom + heights.to_numpy()
-        every = -(-len(places) // 16)
-        ticks = {*places[::every]} if every == 1 or not is_slow.any() else _around(is_slow, every)
-        ax.set_xticks(sorted(ticks), each.index[sorted(ticks)])
+        apart = -(-len(places) // 16)
+        ticks = places[is_slow.argmax() % apart :: apart]  # the first slow rank gets a label
+        ax.set_xticks(ticks, each.index[ticks])
         of_all = f" ({len(each)} of {len(job.by_rank):,})" if len(each) < len(job.by_rank) else ""
         span = "mean step" if job.has_steps else "whole recording"
         ax.set(
@@ -57,9 +65,12 @@ def step_of_each(analysis: Any) -> ReportFigure | None:
     return style.figure("ranks", title, draw, 3.2)
 
 
-def _around(is_slow: np.ndarray, every: int) -> set[int]:
-    """Evenly spaced places, of which the first slow rank's is one."""
-    return set(range(int(is_slow.argmax()) % every, len(is_slow), every))
+def _for_whom(job: Any, steps: pd.Index, share: float) -> str:
+    waited = pd.DataFrame(job.context["waited"])
+    seconds = waited[waited.step.isin(steps)].groupby("waited_for").seconds.sum()
+    text = f"for {'each other for ' * bool(job.context['missing'])}{percent(share)} of the time"
+    is_one = share >= NOTABLE and seconds.max() > seconds.sum() / 2
+    return f"{text}, mostly for rank {seconds.idxmax()}" if is_one else text
 
 
 def _shown(job: Any) -> list[int]:

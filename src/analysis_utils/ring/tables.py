@@ -56,7 +56,7 @@ def extra_work(analysis: Any) -> Table | None:
             "extra": duration(op.extra),
         }
         for rank in [own[0] for own, found in job.patterns if found.kind == "steady"][:_MOST_RANKS]
-        for op in job.extra_work(rank).head(_MOST_OPERATIONS).itertuples()
+        for op in job.extra_work(rank).query("mine > 0").head(_MOST_OPERATIONS).itertuples()
     ]
     return table(rows)
 
