@@ -179,8 +179,8 @@ def test_sm_counts_that_a_file_states(device, stated, expected):
 
 def test_only_contiguous_sizes_are_called_misaligned():
     odd_m, odd_n = case("column_major_odd_m"), case("column_major_odd_n")
-    found = assert_finding(odd_m, "alignment_unknown", has_misaligned_shapes=True)
-    assert "m, which is contiguous" in found.detail
+    assert_finding(odd_m, "alignment_unknown", has_misaligned_shapes=True)
+    assert keys(odd_m)[0] == "cannot_tell" and "misaligned m" in odd_m.unjudged[0].what
     assert keys(odd_n) == ["no_dip", "alignment_unknown", "hardware"]
     assert_finding(odd_n, "alignment_unknown", has_misaligned_shapes=False)
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from analysis_utils.all_clear import Unjudged
 from analysis_utils.gemm.read.plausibility import exchanged_operations
-from analysis_utils.gemm.report import findings
+from analysis_utils.gemm.report import findings, gaps
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import copies
 from analysis_utils.report.analysis import Analysis
@@ -62,15 +64,20 @@ class GemmAnalysis(GemmResults, Analysis):
 
         return changes.next_steps(self)
 
-    def _change(self) -> Change:
+    def _change(self) -> Change | None:
         from analysis_utils.gemm.report import changes
 
         return changes.first_change(self, self.conclusions)
 
     def _conclude(self) -> list[Finding]:
-        return findings.in_order(
-            self._fit, self.rows.assign(period_loss=self.period_loss), self.regimes
-        )
+        rows = self.rows.assign(period_loss=self.period_loss)
+        first, *rest = findings.in_order(self._fit, rows, self.regimes)
+        if gaps.order_matters(self):
+            first = replace(first, title=f"{first.title}, if n and k are not exchanged")
+        return [first, *rest]
+
+    def _unjudged(self) -> list[Unjudged]:
+        return gaps.of(self)
 
     def _figures(self) -> Iterator[ReportFigure | None]:
         from analysis_utils.gemm import figures

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure as Canvas
 
 from analysis_utils.gemm import plots
 from analysis_utils.gemm.model.fitting import Device, Fit
-from analysis_utils.gemm.report import alignment, findings, hardware, slowdowns, tiles
+from analysis_utils.gemm.report import alignment, findings, gaps, hardware, slowdowns, tiles
 from analysis_utils.gemm.report.phrases import rival_names, rivals_among, within
 from analysis_utils.gemm.results import GemmResults, of_a_sweep
 from analysis_utils.report import style
@@ -109,7 +109,7 @@ def headline(analysis: GemmResults) -> ReportFigure:
     if name == "tile steps":
         return _tile_steps(fit)
     if cause is None:
-        return by_cause(f"No dip stands out{within(fit, frames[0].series)}", frames[:1])
+        return by_cause(_without_a_dip(analysis) + within(fit, frames[0].series), frames[:1])
     worst = rows[cause][rows.cause == cause].groupby(rows.sweep).sum().idxmax()
     frame = frames[0] if len(frames[0]) == len(rows) else rows[rows.sweep == worst]
     lost = percent(frame.loss[frame.cause == cause].max())
@@ -117,6 +117,14 @@ def headline(analysis: GemmResults) -> ReportFigure:
     if plots.is_of_a_regime(frame)[frame.cause == cause].mean() > 0.5:
         title = f"A slow regime holds dips of up to {percent(frame.loss[frame.in_regime].max())}"
     return by_cause(title + within(fit, frame.series), [frame])
+
+
+def _without_a_dip(analysis: GemmResults) -> str:
+    """A title that claims no more than the findings do."""
+    is_swept = (analysis.rows.along != "").any()
+    if is_swept and gaps.are_small(analysis):
+        return "No dip stands out"
+    return "These timings cannot rule out a dip"
 
 
 @of_a_sweep
@@ -142,7 +150,7 @@ def causes(analysis: GemmResults) -> ReportFigure | None:
     rows = analysis.modelled_rows
     tally = plots.cause_of(rows[rows.cause.notna()]).value_counts()
     each = listing((f"{n:,} {cause}" for cause, n in tally.items()), limit=7)
-    title = f"{count(tally.sum(), 'dip')}: {each}" if len(tally) else "The model leaves no dip"
+    title = f"{count(tally.sum(), 'dip')}: {each}" if len(tally) else _without_a_dip(analysis)
     if len(tally) == 1:
         title = f"Every dip is of one kind: {tally.index[0]}"
         if tally.index[0] == plots.CAUSE_NAMES["kernel_switch"]:

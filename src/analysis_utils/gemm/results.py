@@ -10,7 +10,7 @@ import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.model import causes, cost
+from analysis_utils.gemm.model import blind_spots, causes, cost
 from analysis_utils.gemm.model.fitted_model import fit
 from analysis_utils.gemm.model.hardware import Hardware
 from analysis_utils.gemm.shapes import (
@@ -73,6 +73,12 @@ class GemmResults(Results):
         in_regime = rows.series.isin(self.regimes.series) & rows.cause.isin(causes.SLOW)
         found = causes.rivals_of(self._fit, rows.cause, in_regime.to_numpy())
         return rows.join(found).assign(in_regime=in_regime)
+
+    @cached_property
+    def blind_spots(self) -> pd.Series:
+        """By position among the shapes: why a loss would not have shown there; else empty."""
+        has_dip = self.rows.cause.notna().groupby(self.rows["shape"]).any().to_numpy()
+        return blind_spots.find(self._fit, has_dip)
 
     @cached_property
     def instead(self) -> pd.DataFrame:

@@ -30,6 +30,10 @@ FEWEST_FOR_A_TICK = 12
 """Fewer times can all be round by chance."""
 COARSE = 0.03
 """A timer's step above this share of the time makes steps of its own."""
+HIDDEN_LOSS = 0.2
+"""Where rounding or noise could hide a loss this large, finding no dip is no all-clear."""
+OWN_NOISE = 3.0
+"""A series that is this many times as noisy or as quiet as the run is judged by its own noise."""
 
 # Sweeps and grids
 

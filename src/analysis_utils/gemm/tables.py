@@ -5,9 +5,8 @@ import pandas as pd
 from scipy.stats import norm
 
 from analysis_utils.gemm.plots import cause_of
-from analysis_utils.gemm.report import findings, hardware, slowdowns, tiles
+from analysis_utils.gemm.report import findings, gaps, hardware, slowdowns, tiles
 from analysis_utils.gemm.report.changes import causes_in_words, padding, what_remains
-from analysis_utils.gemm.report.findings import no_dip
 from analysis_utils.gemm.report.phrases import within
 from analysis_utils.gemm.results import GemmResults, of_a_sweep
 from analysis_utils.gemm.shapes import SETUP, SHAPE, SIZES, TIDY_COLUMNS, shape_text
@@ -111,9 +110,8 @@ def every_shape(analysis: GemmResults) -> Lookup:
     )
     listed["TFLOP/s"] = shapes.tflops
     listed["loss"] = shapes.loss.clip(lower=0).round(4)
-    listed["cause"] = causes_in_words(analysis, shapes)
-    if analysis.dips.empty and no_dip(analysis.model.internals).key == "too_few_shapes":
-        listed["cause"] = "too few shapes to tell"
+    unjudged = analysis.blind_spots.map(gaps.LABELS).reindex(shapes.index)
+    listed["cause"] = causes_in_words(analysis, shapes).mask(unjudged.notna(), unjudged)
     listed["use instead"] = _new_sizes(shapes)
     left = what_remains(analysis, shapes)
     listed["use instead"] += left.mask(left != "", ". " + left)

@@ -114,11 +114,16 @@ _GRID = 512
 _NEIGHBOURS = 7
 _WINDOW = 9
 _USED = ["along", "size", "seconds", "ideal", "padding", "misalignment", "variant", "penalty"]
-_USED += ["kernel", "starts_tile", "rounding", "family", *SIZES]
+_USED += ["kernel", "starts_tile", "rounding", "family", "series", *SIZES]
 
 
-def trace(shapes: pd.DataFrame, noise: Noise) -> tuple[pd.DataFrame, list[tuple[int, int]]]:
-    """Per shape, `baseline`, `switch` and `stretch`; and the shapes around each switch."""
+def trace(
+    shapes: pd.DataFrame, usual: Noise, own: dict[str, Noise]
+) -> tuple[pd.DataFrame, list[tuple[int, int]]]:
+    """Per shape, `baseline`, `switch` and `stretch`; and the shapes around each switch.
+
+    `own` has the noise of each series that differs from the `usual`.
+    """
     # As arrays, since a grid has thousands of sweeps.
     every = {name: column.to_numpy() for name, column in shapes[_USED].items()}
     every["work"] = np.log(flops(shapes).to_numpy())
@@ -127,6 +132,7 @@ def trace(shapes: pd.DataFrame, noise: Noise) -> tuple[pd.DataFrame, list[tuple[
     stretch, found = np.full(len(shapes), -1), []
     for rows in shapes.groupby("sweep").indices.values():
         sweep = take(every, rows)
+        noise = own.get(sweep["series"][0], usual)
         if sweep["along"][0] == "":
             baseline[rows] = _among_neighbours(sweep, noise)
             continue
@@ -145,7 +151,7 @@ def trace(shapes: pd.DataFrame, noise: Noise) -> tuple[pd.DataFrame, list[tuple[
         switch[rows] = np.where(stretch[rows] >= 0, losses, 0)
         level = _along_a_sweep(reference, lost, noise)
         baseline[rows] = np.interp(sweep["size"], reference["size"], level)
-    baseline = _at_any_batch(shapes, baseline, noise)
+    baseline = _at_any_batch(shapes, baseline, usual)
     return pd.DataFrame({"baseline": baseline, "switch": switch, "stretch": stretch}), found
 
 

@@ -27,18 +27,27 @@ def explain(fit: Fit, table: pd.DataFrame) -> pd.DataFrame:
 
 def split(fit: Fit, query: pd.DataFrame) -> pd.DataFrame:
     """For located shapes with their `seconds` and `kernel`."""
+    if not fit.own_noise:
+        return _split(fit, query, fit.noise)
+    noise = [fit.noise_of(series) for series in fit.series.index]
+    code = query.series.map(dict(zip(fit.series.index, map(noise.index, noise), strict=True)))
+    parts = [_split(fit, alike, noise[i]) for i, alike in query.groupby(code)]
+    return pd.concat(parts).loc[query.index]
+
+
+def _split(fit: Fit, query: pd.DataFrame, noise: proofs.Noise) -> pd.DataFrame:
     seconds, is_measured = query.seconds.to_numpy(), query.distance.to_numpy() == 0
     near = fit.shapes[["baseline", "larger", "rounding", "class_gap"]].iloc[query.nearest]
     stages = fit.cost.stages(query)
     larger = np.where(is_measured, near.larger, -1)
-    proven = proofs.excess(fit.shapes, larger, seconds, fit.noise)
+    proven = proofs.excess(fit.shapes, larger, seconds, noise)
     shortfall = np.log(seconds) - stages.ideal.to_numpy() - near.baseline.to_numpy()
     total = np.maximum(shortfall, proven)
-    parts = _parts(fit, query, stages, total, proven)
+    parts = _parts(fit, query, stages, total, proven, noise)
 
     # Noise alone fills the last two, so they must stand out further.
     sigmas = [settings.CAUSE_SIGMAS] * 4 + [settings.DIP_SIGMAS] * 2
-    least = np.maximum(list(map(fit.noise.threshold, sigmas)), 1.5 * near[["rounding"]].to_numpy())
+    least = np.maximum(list(map(noise.threshold, sigmas)), 1.5 * near[["rounding"]].to_numpy())
     stands_out = parts >= least
     is_matched = np.isin(query.nearest, fit.matches.index) & is_measured
     stands_out["alignment"] &= fit.cost.penalties.is_material(query) | is_matched
@@ -61,7 +70,12 @@ def split(fit: Fit, query: pd.DataFrame) -> pd.DataFrame:
 
 
 def _parts(
-    fit: Fit, query: pd.DataFrame, stages: pd.DataFrame, total: Floats, proven: Floats
+    fit: Fit,
+    query: pd.DataFrame,
+    stages: pd.DataFrame,
+    total: Floats,
+    proven: Floats,
+    noise: proofs.Noise,
 ) -> pd.DataFrame:
     """The log time `total`, given to the model's terms for as long as it lasts."""
     near = fit.shapes[["seconds", "switch", "larger", "kernel"]].iloc[query.nearest]
@@ -88,7 +102,7 @@ def _parts(
 
     rest = np.maximum(left - switch - padding.sum(axis=1), 0)
     spread = _disagreement(fit, query)
-    erratic = max(settings.ERRATIC, fit.noise.threshold(settings.DIP_SIGMAS))
+    erratic = max(settings.ERRATIC, noise.threshold(settings.DIP_SIGMAS))
     varies = (spread > 0) & (spread >= np.minimum(rest / 2, erratic))
     columns = [alignment, *padding.T, switch, rest * varies, rest * ~varies]
     return pd.DataFrame(dict(zip(CAUSES, columns, strict=True)), query.index)

@@ -65,6 +65,8 @@ class Fit:
     """In a grid, the step past each aligned size, from `boundaries.measure`."""
     matches: pd.DataFrame
     """Misaligned shapes and their aligned matches, from `proofs.matched_pairs`."""
+    own_noise: dict[str, Noise]
+    """For each series that is much noisier or quieter than the run."""
     trees: dict[tuple[str, ...], KDTree] = field(default_factory=dict)
     """Those that `nearest` has built so far."""
 
@@ -78,6 +80,10 @@ class Fit:
         """For each row, its position in `shapes`."""
         positions = self.shapes[SHAPE].assign(position=np.arange(len(self.shapes)))
         return self.rows[SHAPE].merge(positions, "left", SHAPE).position.to_numpy()
+
+    def noise_of(self, series: str) -> Noise:
+        """The run's, unless this series is much noisier or quieter."""
+        return self.own_noise.get(series, self.noise)
 
     def nearest(
         self, query: pd.DataFrame, keys: list[str], leave_out: bool = False
@@ -132,12 +138,13 @@ def fit_table(table: pd.DataFrame, pinned: Kernel) -> Fit:
     edges = proofs.measure_boundaries(shapes)
     shapes["starts_tile"] = proofs.starts_tile(shapes, edges)
     floor = proofs.estimate_noise(rows, shapes)
-    levels, switches = baselines.trace(shapes, floor)
+    own_noise = proofs.unlike_noise(rows, shapes, floor)
+    levels, switches = baselines.trace(shapes, floor, own_noise)
     if switches:
         unswitched = shapes.assign(seconds=shapes.seconds / np.exp(levels.switch))
         cost = fitted(cost, unswitched, regressed.is_compared)
         shapes = _with_terms(shapes, cost)
-        levels, switches = baselines.trace(shapes, floor)
+        levels, switches = baselines.trace(shapes, floor, own_noise)
     shapes = shapes.join(levels).assign(larger=proofs.fastest_larger(shapes, floor))
     shapes["class_gap"] = baselines.class_gaps(shapes, floor)
     shapes = shapes[list(FITTED_COLUMNS)]
@@ -148,7 +155,7 @@ def fit_table(table: pd.DataFrame, pinned: Kernel) -> Fit:
     }
     jumps = baselines.locate_steps(shapes, cost, floor, switches)
     pairs = proofs.matched_pairs(shapes, regressed.effects, floor)
-    return Fit(rows, shapes, regressed, cost, devices, floor, jumps, edges, pairs)
+    return Fit(rows, shapes, regressed, cost, devices, floor, jumps, edges, pairs, own_noise)
 
 
 def _search(

@@ -61,6 +61,26 @@ def estimate_noise(rows: pd.DataFrame, shapes: pd.DataFrame) -> Noise:
     return Noise(None, None)
 
 
+def unlike_noise(rows: pd.DataFrame, shapes: pd.DataFrame, usual: Noise) -> dict[str, Noise]:
+    """By series, the noise of those that the run's figure would misjudge.
+
+    One figure would hide a quiet GPU's dips, or make dips of a noisy one's scatter.
+    """
+    found: dict[str, Noise] = {}
+    if shapes.series.nunique() < 2:
+        return found
+    rows_of = rows.groupby("series")
+    for series, own_shapes in shapes.groupby("series"):
+        if len(own_shapes) < settings.MANY_SHAPES:
+            continue
+        own = estimate_noise(rows_of.get_group(series), own_shapes)
+        low, high = sorted([own.judged, usual.judged])
+        # Neighbours also differ by fine structure, so they are no match for repeats.
+        if own.sigma is not None and own.source == usual.source and high > settings.OWN_NOISE * low:
+            found[str(series)] = own
+    return found
+
+
 def _deviation(differences: pd.Series) -> float:
     return float(differences.abs().median() / norm.ppf(0.75))
 

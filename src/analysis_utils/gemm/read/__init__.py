@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
-from analysis_utils.errors import Hint
+from analysis_utils.all_clear import Unjudged
+from analysis_utils.errors import Hint, InputError
 from analysis_utils.files import records
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import join_files
-from analysis_utils.gemm.read import log, plausibility, sizes, suggestions
+from analysis_utils.gemm.read import kernel_types, log, plausibility, sizes, suggestions
 from analysis_utils.gemm.read import table as tables
 from analysis_utils.gemm.read.columns import by_role, parse_mapping
 from analysis_utils.gemm.read.layouts import TableOptions, find_tables, has_table
@@ -25,7 +26,7 @@ from analysis_utils.gemm.shapes import (
     TIDY_COLUMNS,
     flops,
 )
-from analysis_utils.runs import Reading, dropped
+from analysis_utils.runs import Reading, Run, dropped
 
 _LABELS = ["op", *LABEL_COLUMNS]
 _SMS = re.compile(r"multi_processor_count=([1-9]\d{0,3})\b")  # as PyTorch prints a device
@@ -74,19 +75,42 @@ def read(
     pattern: object = None,
 ) -> Reading:
     given = _table_options({"columns": columns, "unit": unit, "pattern": pattern})
-    table, notes = join_files(
-        sources, lambda source: _read_one(source, order, given), skip_bad=True
-    )
+    context: dict[str, Any] = {}
+
+    def read_one(source: Source) -> tuple[pd.DataFrame, list[str]]:
+        try:
+            table, notes, is_order_assumed = _read_one(source, order, given)
+        except InputError:
+            context.setdefault("skipped_files", []).append(source.name)
+            raise
+        if is_order_assumed and (table.n != table.k).any():
+            context["is_order_assumed"] = True
+        return table, notes
+
+    table, notes = join_files(sources, read_one, skip_bad=True)
     if "file" in table:
         table = table.fillna({name: "" for name in _LABELS if name in table})
         table, note = plausibility.files_apart(table)
         notes.insert(0, note)
-    return table, notes, {}
+    return table, notes, context
+
+
+def assumed_order(run: Run) -> list[Unjudged]:
+    """For a log in which nothing shows whether a label AxBxC is m, k, n or m, n, k."""
+    if not run.context.get("is_order_assumed"):
+        return []
+    why = (
+        "PyTorch and CUTLASS logs print them in opposite orders, and this log does not show which "
+        "it is. If the notes assume the wrong one, n and k change places in every finding."
+    )
+    remedy = "Say which back end ran: --order pytorch or --order cutlass."
+    return [Unjudged("which size is n and which is k", why, remedy)]
 
 
 def _read_one(
     source: Source, order: str | None, given: TableOptions
-) -> tuple[pd.DataFrame, list[str]]:
+) -> tuple[pd.DataFrame, list[str], bool]:
+    is_order_assumed = False
     if given.pattern or not log.recognises(source):
         if order:
             raise source.error("a table names its m, n and k, so `order` does not apply.")
@@ -94,7 +118,7 @@ def _read_one(
     elif given.mapping or given.unit:
         raise source.error("a log has no columns, so `columns` and `unit` do not apply.")
     else:
-        table, notes = log.read(source, order)
+        table, notes, is_order_assumed = log.read(source, order)
 
     valid = table.tflops.between(*TFLOPS_RANGE)
     for size in (table[name] for name in SIZES):
@@ -117,8 +141,11 @@ def _read_one(
     for name in filter(table.__contains__, _LABELS):
         codes, texts = pd.factorize(table[name])  # each distinct text is converted only once
         table[name] = texts.astype(str).array.take(codes)
+    table, typed = kernel_types.types_apart(table)
+    notes += typed
     table["seconds"] = flops(table) / table.tflops / 1e12
     table = table[[*TIDY_COLUMNS, *(name for name in table if name not in TIDY_COLUMNS)]]
     notes[1:1] = plausibility.misleading_names(table)  # after the note on how it was read
     notes += plausibility.pasted_again(table)
-    return table, notes + plausibility.beyond_the_peak(table) + plausibility.second_setup(table)
+    notes += plausibility.beyond_the_peak(table) + plausibility.second_setup(table)
+    return table, notes, is_order_assumed

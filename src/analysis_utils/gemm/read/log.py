@@ -20,8 +20,8 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
-from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
+from analysis_utils.gemm.read import log_order
 from analysis_utils.gemm.shapes import flops
 from analysis_utils.runs import dropped
 
@@ -56,27 +56,33 @@ def recognises(source: Source) -> bool:
     return is_marked or (b"TF/s" in data and bool(_PROFILED.search(source.text)))
 
 
-def read(source: Source, order: str | None) -> tuple[pd.DataFrame, list[str]]:
-    if order not in (None, "pytorch", "cutlass"):
-        raise InputError(f"order is 'pytorch' or 'cutlass', not {order!r}.")
+def read(source: Source, chosen: str | None) -> tuple[pd.DataFrame, list[str], bool]:
+    """The table, the notes, and whether the order of n and k had to be assumed."""
+    log_order.check(chosen)
     log = _Log()
     for line, text in enumerate(io.BytesIO(source.utf8), start=1):
         log.read_line(text.decode(), line)
     notes = log.notes() + _unfinished_configuration(source.text)
+    is_named = log_order.names_cutlass(source.text)
     source.release()
     if not log.rows:
         raise source.error(" ".join(["holds no GEMM measurement.", *notes]))
 
-    order, why = _choose_order(order, log.first_echo)
-    n, k = ("second", "third") if order == "cutlass" else ("third", "second")
-    table = log.table().rename(columns={"first": "m", n: "n", k: "k"})
+    table = log.table().rename(columns={"first": "m"})
     table["m"] *= table.fold
-    notes = [why, *notes]
+    order = log_order.choose(table, chosen, log.first_echo, log.is_profiled, is_named)
+    n, k = ("second", "third") if order.name == "cutlass" else ("third", "second")
+    table = table.rename(columns={n: "n", k: "k"})
+    notes = [order.note, *notes]
     notes += _repair_concat(table)
     notes += _contradicted_times(table)
     if log.kernels:
         table["kernel"] = _kernel_names(table, log.kernels)
-    return table.drop(columns=["fold", "printed_seconds", "printed_decimals"]), notes
+    return (
+        table.drop(columns=["fold", "printed_seconds", "printed_decimals"]),
+        notes,
+        order.is_assumed,
+    )
 
 
 @dataclass
@@ -86,6 +92,7 @@ class _Log:
     rows: list[tuple[Any, ...]] = field(default_factory=list)
     configuration: tuple[int | None, int | None] = (None, None)
     first_echo: int | None = None
+    is_profiled: bool = False
     kernels: dict[int, tuple[int, str]] = field(default_factory=dict)
     """By line: the swept size and the kernel's name."""
     waiting: dict[_Label, list[tuple[str, int]]] = field(default_factory=lambda: defaultdict(list))
@@ -113,6 +120,7 @@ class _Log:
     def _read_unmarked(self, text: str, line: int) -> None:
         if "B=" in text:
             profiled = _PROFILED.findall(text)
+            self.is_profiled |= bool(profiled)
             for shape, fold, tflops in profiled:
                 self._add_row(("gemm", shape, fold), tflops, line, may_be_cut=False)
             if len(_PROFILED_START.findall(text)) > len(profiled):
@@ -209,22 +217,6 @@ def _unfinished_configuration(text: str) -> list[str]:
         f"The log is truncated: it ends on line {last_line}, in the middle of a "
         "configuration. Every whole row was kept."
     ]
-
-
-def _choose_order(chosen: str | None, first_echo: int | None) -> tuple[str, str]:
-    reading = {"pytorch": "m, k, n (PyTorch's order)", "cutlass": "m, n, k (CUTLASS's order)"}
-    if chosen:
-        return chosen, f"Read each label AxBxC as {reading[chosen]}, as you asked."
-    if first_echo:
-        order, other = "cutlass", "pytorch"
-        evidence = f"the log echoes its shapes as CUTLASS runs do, first on line {first_echo}"
-    else:
-        order, other = "pytorch", "cutlass"
-        evidence = "the log has none of the echo lines that CUTLASS runs print"
-    return order, (
-        f"Read each label AxBxC as {reading[order]}, with k the reduction dimension, because "
-        f"{evidence}. To override that, set order to {other} (--order {other})."
-    )
 
 
 def _agrees_with_time(table: pd.DataFrame, tflops: pd.Series) -> pd.Series:

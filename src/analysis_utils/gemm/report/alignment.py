@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from analysis_utils.all_clear import AllClear
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.alignment import NOT_MISALIGNMENT
 from analysis_utils.gemm.alignment.contrasts import sizes_of
+from analysis_utils.gemm.model.blind_spots import lacks_an_aligned_match
 from analysis_utils.gemm.model.cost import contiguous_sizes, sufficient_alignment
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.report.phrases import (
@@ -29,10 +31,11 @@ from analysis_utils.gemm.shapes import (
     element_bytes,
 )
 from analysis_utils.runs import Finding
-from analysis_utils.wording import count, listing, percent, percent_interval, sentences
+from analysis_utils.wording import listing, percent, percent_interval, sentences
 
 _MOST_FINDINGS = 2
 _UNCONFIRMED = 0.1
+_QUESTION = "whether alignment matters for all of these shapes"
 
 
 def costly(fit: Fit) -> list[pd.DataFrame]:
@@ -184,13 +187,11 @@ def no_loss(fit: Fit, dips: pd.DataFrame) -> Finding:
             why = "These sizes cannot separate it from size and tile padding."
         if any(NOT_MISALIGNMENT in text for text in caveats(fit)):
             why = f"Some less aligned sizes are slower on average, {NOT_MISALIGNMENT}."
-        misaligned = _below_a_vector(fit.shapes)
-        detail = sentences(why, misaligned)
         return Finding(
             "alignment_unknown",
             "These data cannot tell what alignment costs",
-            detail,
-            {"has_misaligned_shapes": bool(misaligned)},
+            why,
+            {"has_misaligned_shapes": bool(lacks_an_aligned_match(fit).any())},
         )
     most = max(-effects.low.min(), 0)
     numbers = {"largest_possible_loss": most}
@@ -206,42 +207,18 @@ def no_loss(fit: Fit, dips: pd.DataFrame) -> Finding:
             f"{sizes_of(worst)}{within(fit, worst.series)}. {bound}"
         )
         title = "Alignment hardly matters here" if not among else f"Alignment costs little{among}"
+        numbers |= {"effect": worst.effect, "among_multiples_of": lowest}
         if len(dips := dips[dips.cause == "alignment"]):
             title = f"Alignment costs little on average{among}, but causes {dips_text(dips)}"
-        return Finding(
-            "small_alignment_loss",
-            title,
-            detail,
-            numbers | {"effect": worst.effect, "among_multiples_of": lowest},
-        )
+            return Finding("small_alignment_loss", title, detail, numbers)
+        return AllClear("small_alignment_loss", title, detail, numbers, question=_QUESTION)
     names = listing((name for name in DIMENSIONS if name in effects.dimensions.sum()), "or")
-    return Finding(
+    return AllClear(
         "no_alignment_loss",
         f"No loss from the alignment of {names} was found{among}",
         bound,
         numbers | {"among_multiples_of": lowest},
-    )
-
-
-def _below_a_vector(shapes: pd.DataFrame) -> str:
-    """The usual rule, for a run that cannot test it."""
-    width = shapes.dtype.map({name: element_bytes(name) for name in shapes.dtype.unique()})
-    layout = shapes.contiguous.replace("", LINEAR)
-    is_below = pd.DataFrame(
-        {
-            name: layout.str.contains(name)
-            & (shapes[f"align_{name}"] * width.astype(float) < VECTOR_BYTES)
-            for name in DIMENSIONS
-        }
-    )
-    if not is_below.any(axis=None):
-        return ""
-    names, which = is_below.columns[is_below.any()], ""
-    if (shapes.contiguous != "").all():
-        which = ", which is contiguous in memory here,"
-    return (
-        f"In {count(is_below.any(axis=1).sum(), 'shape')} {listing(names, 'or')}{which} is no "
-        f"multiple of {VECTOR_BYTES} bytes, which often costs speed."
+        question=_QUESTION,
     )
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.plots import REGIME, cause_of, is_of_a_regime
-from analysis_utils.gemm.report import alignment, findings, hardware, slowdowns
+from analysis_utils.gemm.report import alignment, findings, gaps, hardware, slowdowns
 from analysis_utils.gemm.report.phrases import main_part, regime_cause, rival_names, within
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import DIMENSIONS, RIVALS, SIZES, flops
@@ -31,9 +31,9 @@ def next_steps(results: GemmResults) -> list[str]:
             "To time the proposed sizes and what is left open on your GPU: analysis-utils measure "
             "RUN -o again.csv"
         )
-    if dips.empty and (clear := findings.no_dip(fit)).key != "no_dip":
-        return texts or [clear.detail]
-    return texts or ["No size needs changing."]
+    if dips.empty and (fit.shapes.along == "").all():
+        texts.insert(0, gaps.SWEEP_IT)
+    return texts
 
 
 def padding(shape: Any) -> str:
@@ -49,7 +49,7 @@ def going_down(shape: Any) -> str:
     )
 
 
-def first_change(results: GemmResults, conclusions: list[Finding]) -> Change:
+def first_change(results: GemmResults, conclusions: list[Finding]) -> Change | None:
     """The rule for the costliest cause, with a dip whose gain is typical of it."""
     fit, shapes = results.model.internals, results.by_shape
     for cause in [*findings.by_cost(fit, results.rows), "unexplained"]:
@@ -81,15 +81,18 @@ def first_change(results: GemmResults, conclusions: list[Finding]) -> Change:
     return Change("No larger size is clearly faster. Measure the slow shapes again first.")
 
 
-def _without_a_dip(results: GemmResults, conclusions: list[Finding]) -> Change:
+def _without_a_dip(results: GemmResults, conclusions: list[Finding]) -> Change | None:
     """A loss over a whole class of sizes may show where no single row stands out."""
     fit = results.model.internals
     causes = findings.ACTIONABLE.values()
     if rules := [rule for cause in causes for rule in cause.advice(fit, results.dips)]:
         return Change(rules[0])
-    if any(finding.key == "no_dip" for finding in conclusions):
+    if conclusions[0].key == "no_dip":
         return Change("Nothing, as far as these timings show.")
-    return Change("These shapes cannot tell. Sweep one size in small steps.")
+    if conclusions[0].key == "impossible_speed":
+        return Change(conclusions[0].detail, "What to do:")
+    # An important gap has its own remedy in the box.
+    return Change(f"These shapes cannot tell. {gaps.SWEEP_IT}") if gaps.are_small(results) else None
 
 
 def _typical_gain(alike: pd.DataFrame, which: str = "such shapes") -> str:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from analysis_utils.all_clear import AllClear
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.report import alignment, hardware, slowdowns, tiles
@@ -50,11 +51,11 @@ def in_order(fit: Fit, rows: pd.DataFrame, slow_regimes: pd.DataFrame) -> list[F
     findings += slowdowns.clock_findings(rows)
     calm = dips[dips.period_loss == 0]
     findings += [item for cause in UNKNOWN.values() for item in cause.findings(fit, calm)]
-    findings = (findings or [no_dip(fit)]) + bound_findings(fit, rows)
+    findings = (findings or _impossible(fit) or [no_dip(fit)]) + bound_findings(fit, rows)
     if not (by_cause["alignment"] or unconfirmed):
         findings += tiles.steps_inside(fit) or [alignment.no_loss(fit, dips)]
     return [
-        *_impossible(fit),
+        *(found for found in _impossible(fit) if found not in findings),
         *findings,
         *_rounded(fit),
         *hardware.findings(fit, tiles.multiples_named(fit, dips)),
@@ -76,8 +77,7 @@ def _rounded(fit: Fit) -> list[Finding]:
     title = f"The times come in steps of {duration(step)}, which hides small dips"
     detail = (
         f"A step is up to {percent(fit.shapes.rounding.max())} of a time, so the search for tiles "
-        f"and waves left out {count(is_coarse.sum(), 'shape')}. Record more digits, or time more "
-        "calls."
+        f"and waves left out {count(is_coarse.sum(), 'shape')}."
     )
     return [
         Finding("coarse_timer", title, detail, {"step_seconds": step, "shapes": is_coarse.sum()})
@@ -85,31 +85,21 @@ def _rounded(fit: Fit) -> list[Finding]:
 
 
 def no_dip(fit: Fit) -> Finding:
+    """For a run without a dip. `gaps` says which shapes could not have shown one."""
     if (fit.shapes.along != "").any():
-        least = percent(-np.expm1(-fit.noise.threshold(settings.DIP_SIGMAS)))
-        limit = "Noise hides" if fit.noise.sigma is not None else "These few rows cannot show"
-        limit = (
-            f"{limit} a smaller loss."
-            if fit.noise.threshold(settings.DIP_SIGMAS) > fit.noise.threshold(0)
-            else ""
+        noise = max(map(fit.noise_of, fit.series.index), key=lambda noise: noise.judged)
+        least = noise.threshold(settings.DIP_SIGMAS)
+        limit = "Noise hides" if noise.sigma is not None else "These few rows cannot show"
+        detail = sentences(
+            f"No row falls {percent(-np.expm1(-least))} short of its neighbours.",
+            f"{limit} a smaller loss." if least > noise.threshold(0) else "",
         )
-        return Finding(
-            "no_dip",
-            "No dip stands out",
-            sentences(f"No row falls {least} short of its neighbours.", limit),
-        )
+        question = "whether a shape is slower than it should be"
+        return AllClear("no_dip", "No dip stands out", detail, question=question)
     if fit.shapes.series.value_counts().max() < 12:
-        return Finding(
-            "too_few_shapes",
-            "There are too few shapes to look for dips",
-            "No shape takes clearly longer than a larger one. "
-            "Sweep one size in small steps, over 30 values or more, and keep the others fixed.",
-        )
-    return Finding(
-        "shapes_far_apart",
-        "No dip stands out, but these shapes lie too far apart to show small ones",
-        "Sweep one size in small steps, and keep the others fixed.",
-    )
+        title = "There are too few shapes to look for dips"
+        return Finding("too_few_shapes", title, "No shape takes clearly longer than a larger one.")
+    return Finding("shapes_far_apart", "These shapes lie too far apart to show small dips")
 
 
 def bound_findings(fit: Fit, rows: pd.DataFrame, notable_only: bool = True) -> list[Finding]:
@@ -137,7 +127,20 @@ def _bound_finding(fit: Fit, bound: str, shapes: pd.DataFrame) -> Finding:
         intensity = (flops(shapes) / elements(shapes)).median()
         why = f"Each number that is moved typically serves only {number(intensity)} FLOPs."
     detail = f"{why} {its} low throughput is no dip, and padding will not save time."
-    return Finding(f"{bound}_bound", title, detail, {"bound": bound, "shapes": len(shapes)})
+    if is_assumed := _is_narrow(fit, shapes):
+        title = title.replace(f" {waits} mostly ", " may wait mostly ")
+        detail = (
+            "That is so on a usual GPU with tensor cores. These sizes are too alike to show it."
+        )
+    numbers = {"bound": bound, "shapes": len(shapes), "assumed": is_assumed}
+    return Finding(f"{bound}_bound", title, detail, numbers)
+
+
+def _is_narrow(fit: Fit, shapes: pd.DataFrame) -> bool:
+    """Whether their setups span so little work that the priors decide what a shape waits for."""
+    work = flops(fit.shapes).groupby(fit.shapes.setup)
+    span = (work.max() / work.min())[shapes.setup.unique()]
+    return bool((span < settings.WIDE_WORK).all())
 
 
 def waits_for(bound: str) -> str:
