@@ -134,7 +134,7 @@ def test_an_untimed_model_is_never_kept_and_is_still_flagged():
     assert pd.isna(flagged["saving"]) and pd.isna(flagged["cause"])
     partly = au.advise(run, config=GPT2 | {"vocab_size": 50304})
     assert 0 < partly.summary["coverage"] < 1
-    assert keys(partly)[0] == "no_clear_gain" and "keep" not in keys(partly)
+    assert keys(partly)[0] == "cannot_tell" and "keep" not in keys(partly)
 
 
 @pytest.mark.parametrize(

@@ -153,6 +153,10 @@ def advise(
         prices, provenance = prices_from(run, gpu, setup)
         options = workload | _given(tensor_parallel=tensor_parallel, dtype=dtype)
         advice = _for_a_config(prices, config, sizes, bool(training), options)
+    if isinstance(run, Run) and run.kind == "gemm":
+        from analysis_utils.advice.run_prices import doubts_about
+
+        advice.add(gaps=doubts_about(run, prices))
     subject = advice.subject
     if isinstance(config, str | os.PathLike):
         file = Path(redact(str(Path(config).absolute())))
@@ -181,7 +185,7 @@ def _for_a_config(
         from analysis_utils.advice.module import advise_by_transformers
 
         return advise_by_transformers(prices, content, refusal, training, options)
-    return advise_config(prices, understood, training=training, **workload)
+    return advise_config(prices, understood, content, training=training, **workload)
 
 
 def pad(

@@ -1,5 +1,6 @@
 """A PyTorch model as a table of priced calls."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -7,14 +8,15 @@ import pandas as pd
 
 from analysis_utils.advice.configs.read import KEYS
 from analysis_utils.advice.pytorch import with_pytorch
-from analysis_utils.advice.whole import PricedModel
+from analysis_utils.advice.whole import PROFILE_IT, PricedModel
+from analysis_utils.all_clear import Unjudged
 from analysis_utils.errors import InputError
 from analysis_utils.gemm.model.profiles import USUAL_TYPE
-from analysis_utils.gemm.shapes import DIMENSIONS
+from analysis_utils.gemm.shapes import DIMENSIONS, vector_length
 from analysis_utils.gemm.sizing import calls
 from analysis_utils.gemm.sizing.calls import Size
 from analysis_utils.gemm.sizing.prices import Prices
-from analysis_utils.wording import folded
+from analysis_utils.wording import folded, listing, modules_text, shorten
 
 _WIDE_TYPES = ("float32", "float64")
 _MLP_KEYS = [*KEYS["mlp"], *KEYS["expert_mlp"], "d_ff"]
@@ -46,6 +48,31 @@ class CapturedModel(PricedModel):
         self.calls = rows
         """Every call, with the full path of its `module`."""
         super().__init__(prices.price(self._grouped(rows)), prices)
+
+    def unseen(self) -> list[Unjudged]:
+        """The model's work that is not among the calls, so that not even its FLOPs are known."""
+        found = []
+        if operators := self.captured.unknown_operators:
+            what = f"the calls of {listing(map(shorten, operators), limit=4)}"
+            why = "They may hold matrix products, whose sizes could not be read."
+            found.append(Unjudged(what, why, PROFILE_IT))
+        if unused := self.captured.unused_weights:
+            modules = dict.fromkeys(folded(name.rpartition(".")[0] or name) for name in unused)
+            multiple = vector_length(USUAL_TYPE)
+            sizes = {size for shape in unused.values() for size in shape[:2]}
+            odd = [f"{size:,}" for size in sorted(sizes) if size > multiple and size % multiple]
+            why = "These inputs never use them."
+            why += f" They have misaligned sizes: {listing(odd, limit=4)}." if odd else ""
+            found.append(
+                Unjudged(
+                    f"the weights of {modules_text(list(modules))}",
+                    why,
+                    "Give inputs that reach every part of the model that you run.",
+                    sum(map(math.prod, unused.values())) / self.captured.parameters,
+                    is_decisive=bool(odd),
+                )
+            )
+        return found
 
     def _grouped(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Repeated layers as one row, with a `Size` for each dimension."""

@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from analysis_utils.advice.configs import designs
+from analysis_utils.advice.configs import designs, unread
 from analysis_utils.advice.configs.read import Config, from_config
 from analysis_utils.advice.configs.workload import SEQUENCE, Workload, best_covered
-from analysis_utils.advice.result import Advice, around, gain_text, source_of_times
+from analysis_utils.advice.result import Advice, around, gain_text, keep, source_of_times
 from analysis_utils.advice.whole import PricedModel
 from analysis_utils.errors import InputError
 from analysis_utils.gemm.shapes import (
@@ -61,6 +61,7 @@ def understand(
 def advise_config(
     prices: Prices,
     config: Config,
+    content: dict[str, Any],
     *,
     training: bool = False,
     sequence_length: int | None = None,
@@ -93,11 +94,12 @@ def advise_config(
     said = {*padded["size"], *(-(-size // split) for size in padded["size"])}
     # A design mends the sizes that follow from others, such as the width of qkv.
     flags = [f for f in misaligned if f["size"] not in said and (f["name"] or not redesigns)]
+    unpriced = unread.parts(content, config)
     findings = [
         *changes,
         *(_misalignment(flag, model) for flag in flags),
         *([] if has_a_gain else _no_change(prices, model.priced, budget, not misaligned)),
-        *model.about_the_time(),
+        *model.about_the_time(is_whole=not unpriced),
         *size_words.how_to_measure(padded),
         _about(workload, model.priced, sequence_length, micro_batch),
         *source_of_times(prices, model.priced),
@@ -114,6 +116,7 @@ def advise_config(
     details = workload.settings | model.details() | about
     curves = partial(_curves, workload)
     shown: dict[str, Any] = {"shares": model.shares(), "subject": f"Sizes for {config.name}"}
+    shown["gaps"] = [*unpriced, *model.unjudged()]
     return Advice(findings, candidates, model.to_measure(), tables, details, curves, **shown)
 
 
@@ -273,23 +276,14 @@ def _no_change(
 ) -> list[Finding]:
     if not priced.covered.any():
         title = f"{capital(prices.name)} holds nothing like this model's GEMMs"
-        return [
-            Finding("not_covered", title, "Measure its shapes, or ask a bundled GPU with --gpu.")
-        ]
+        return [Finding("not_covered", title)]
     if dips := _measured_dips(prices, priced):
         return dips
     detail = f"Of the sizes within {percent(budget)} of the parameters, none is shown to gain."
-    title = "No change is clearly faster for the GEMMs that were timed"
-    if priced.covered.all():
-        title = "Keep these sizes" if is_aligned else "No change of the config is clearly faster"
-    return [
-        Finding(
-            "keep" if priced.covered.all() and is_aligned else "no_clear_gain",
-            title,
-            detail,
-            {"budget": budget},
-        )
-    ]
+    if is_aligned:
+        return [keep("Keep these sizes", detail, budget=budget)]
+    title = "No change of the config is clearly faster"
+    return [Finding("no_clear_gain", title, detail, {"budget": budget})]
 
 
 def _measured_dips(prices: Prices, priced: pd.DataFrame) -> list[Finding]:

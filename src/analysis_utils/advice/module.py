@@ -1,20 +1,23 @@
 """Advice for a PyTorch model: the sizes to change, and where they are."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from analysis_utils.advice import padding
 from analysis_utils.advice.captured import CapturedModel
+from analysis_utils.advice.configs import unread
 from analysis_utils.advice.configs.read import positive
 from analysis_utils.advice.pytorch import with_pytorch
-from analysis_utils.advice.result import Advice, source_of_times
+from analysis_utils.advice.result import Advice, keep, source_of_times
+from analysis_utils.all_clear import Unjudged, important
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.sizing import gains
 from analysis_utils.gemm.sizing import words as size_words
 from analysis_utils.gemm.sizing.prices import Prices
 from analysis_utils.runs import Finding
-from analysis_utils.wording import count, duration, percent, sentences
+from analysis_utils.wording import count, duration, sentences
 
 _MOST_SIZES = 5
 
@@ -26,7 +29,9 @@ def advise_module(
     training: bool,
     dtype: str | None,
     run_for_real: bool = False,
+    not_built: Sequence[Unjudged] = (),
 ) -> Advice:
+    """`not_built` are the parts of a config that this module lacks."""
     model = CapturedModel(prices, module, inputs, training, dtype, run_for_real)
     first, rest = model.sizes[:_MOST_SIZES], model.sizes[_MOST_SIZES:]
     plan = padding.predicted_plan(model) if prices.bandwidth and len(first) else None
@@ -34,7 +39,7 @@ def advise_module(
     changes += size_words.more_sizes(rest, model.whole)
     float32, saving = _float32(model) if not dtype else ([], 0)
     is_first = saving > max(model.sizes.saving.fillna(0), default=0)
-    changes = changes or [_no_change(model)]
+    changes = changes or [keep("Keep these sizes", "No padding is shown to gain.")]
     work = "training" if training else "a forward pass"
     about = sentences(
         f"The model has {model.captured.parameters:,} parameters.", *model.captured.notes
@@ -42,7 +47,7 @@ def advise_module(
     findings = [
         *(float32 + changes if is_first else changes + float32),
         *_already_padded(model),
-        *model.about_the_time(),
+        *model.about_the_time(is_whole=not important([*not_built, *model.unseen()])),
         *size_words.how_to_measure(model.sizes),
         Finding("workload", f"This is for {work} on the given inputs", about),
         *source_of_times(prices, model.priced),
@@ -60,6 +65,7 @@ def advise_module(
     shown: dict[str, Any] = {
         "shares": model.shares(),
         "subject": f"Sizes for {type(module).__name__}",
+        "gaps": [*not_built, *model.unseen(), *model.unjudged()],
     }
     return Advice(findings, candidates, model.to_measure(), tables, details, **shown)
 
@@ -134,30 +140,17 @@ def advise_by_transformers(
             "With PyTorch and transformers installed, it is built and run." if is_absent else error
         )
         raise InputError(f"{refusal} {why}") from None
-    advice = advise_module(prices, model, inputs, training, options.get("dtype"))
+    not_built = unread.beside_the_text_model(content)
+    advice = advise_module(
+        prices, model, inputs, training, options.get("dtype"), not_built=not_built
+    )
     title = (
         f"transformers built the model, for a sequence of {length:,} and a micro-batch of {batch:,}"
     )
-    advice.conclusions.append(
-        Finding(
-            "built_by_transformers", title, "Without its optional kernels, it may run other calls."
-        )
-    )
+    detail = "Without its optional kernels, it may run other calls."
+    advice.add([Finding("built_by_transformers", title, detail)])
     advice.facts |= {"sequence_length": length, "micro_batch": batch}
     return advice
-
-
-def _no_change(model: CapturedModel) -> Finding:
-    title = "Keep these sizes"
-    if model.coverage < 1 - settings.MATERIAL:
-        title = (
-            f"No size needs to change in the {percent(model.coverage)} of the work that was timed"
-        )
-    return Finding(
-        "no_clear_gain" if model.coverage < 1 - settings.MATERIAL else "keep",
-        title,
-        "No padding is shown to gain.",
-    )
 
 
 def _float32(model: CapturedModel) -> tuple[list[Finding], float]:

@@ -11,6 +11,7 @@ from analysis_utils.advice import copies
 from analysis_utils.advice.captured import CapturedModel
 from analysis_utils.advice.copies import LAYER_GAINS, LayerWork
 from analysis_utils.advice.pytorch import with_pytorch
+from analysis_utils.all_clear import Unjudged, important, settled
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.profiles import USUAL_TYPE
@@ -50,6 +51,8 @@ class Padding:
     left: pd.DataFrame
     """A row for each `size` that was left as it is, with its `modules` and the `reason`."""
     conclusions: list[Finding]
+    unjudged: list[Unjudged]
+    """The parts of the model whose sizes were not looked at."""
     _padded: list[Any] = field(default_factory=list)
 
     @property
@@ -101,7 +104,8 @@ def pad_module(
         (path, *change) for path in plan.gains.index for change in plan.changes(path).items()
     ]
     left = _left_table(plan)
-    findings = _findings(model, plan, left, is_timed, training)
+    gaps = [*model.unseen(), *model.unpriced()]
+    findings = settled(_findings(model, plan, left, gaps, is_timed, training), gaps)
 
     padded = []
     for path, layer in model.captured.layers.items():
@@ -115,7 +119,7 @@ def pad_module(
         elif earlier := layers.padding_of(layer.module):
             earlier.remove()
     table = pd.DataFrame(changes, columns=["module", "size", "instead"])
-    return Padding(table, left, findings, padded)
+    return Padding(table, left, findings, gaps, padded)
 
 
 def _multiple(size: int, instead: int) -> int:
@@ -238,7 +242,12 @@ def what_pad_does(plan: Plan, size: int) -> str:
 
 
 def _findings(
-    model: CapturedModel, plan: Plan, left: pd.DataFrame, is_timed: bool, training: bool
+    model: CapturedModel,
+    plan: Plan,
+    left: pd.DataFrame,
+    gaps: list[Unjudged],
+    is_timed: bool,
+    training: bool,
 ) -> list[Finding]:
     alike = defaultdict(list)
     for path in plan.gains.index:
@@ -254,7 +263,7 @@ def _findings(
             )
         )
     if not padded:
-        why = "" if len(left) else "No linear layer has a misaligned size."
+        why = "" if len(left) or important(gaps) else "No linear layer has a misaligned size."
         padded = [Finding("nothing_padded", "Nothing was padded", why)]
     advised = {size.size: size for size in model.sizes.itertuples()}
     first = sorted(left["size"].unique().tolist(), key=lambda size: [*advised, size].index(size))

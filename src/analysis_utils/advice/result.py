@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from analysis_utils.all_clear import AllClear, Unjudged, important
 from analysis_utils.gemm.shapes import SIZES
 from analysis_utils.gemm.sizing.prices import Prices, ProfilePrices
 from analysis_utils.report.analysis import Analysis
-from analysis_utils.report.blocks import Findings, Heading, show
+from analysis_utils.report.blocks import Change, Findings, Heading, show
 from analysis_utils.report.tables import Table, table
 from analysis_utils.runs import Finding, Run
 from analysis_utils.wording import listing, printable, sentences
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from analysis_utils.report.style import ReportFigure
 
 
+_CHANGES = ("change_size", "try_size", "redesign", "not_divisible", "measured_dip")
 _UNSEEN = (
     "A profile is smooth between the sizes that it was fitted to, so it cannot see a wave or a "
     "slow kernel at one particular size. Only a measurement on your GPU shows those."
@@ -37,12 +39,14 @@ class Advice(Analysis):
         curves: Callable[[], list[pd.DataFrame]] = list,
         shares: pd.DataFrame | None = None,
         subject: str = "Sizes for one GEMM",
+        gaps: Sequence[Unjudged] = (),
     ) -> None:
         self.facts = facts or {}
         """The further keys of its summary."""
         notes = self.facts.pop("notes", [])
         super().__init__(Run("advice", pd.DataFrame(candidates), notes, subject), {})
         self._findings, self.tables, self.to_measure = findings, tables, to_measure
+        self._gaps = list(gaps)
         self.candidates = candidates
         """Best first: the sizes, and `speedup` (old time over new) with a 90% interval."""
         self.curves = curves
@@ -56,6 +60,11 @@ class Advice(Analysis):
     def subject(self) -> str:
         return self.run.name
 
+    def add(self, findings: Sequence[Finding] = (), gaps: Sequence[Unjudged] = ()) -> None:
+        """What only the caller knows. This must come before anyone reads the findings."""
+        self._findings = [*self._findings, *findings]
+        self._gaps += gaps
+
     def table(self, title: str) -> Table | None:
         """One of `tables`, to display. None if this advice has no row for it."""
         return table(self.tables.get(title), most_rows=60)
@@ -68,6 +77,15 @@ class Advice(Analysis):
 
     def _conclude(self) -> list[Finding]:
         return self._findings
+
+    def _unjudged(self) -> list[Unjudged]:
+        return self._gaps
+
+    def _change(self) -> Change | None:
+        """The first finding is the change, so a box needs it only beside what was not judged."""
+        first = self.conclusions[0]
+        is_needed = first.key in _CHANGES and important(self.unjudged)
+        return Change(f"{first.title}.") if is_needed else None
 
     def _figures(self) -> Iterator[ReportFigure | None]:
         from analysis_utils.advice import figures
@@ -92,6 +110,10 @@ class Advice(Analysis):
         return [
             part for title, rows in found if rows is not None for part in (Heading(title, 3), rows)
         ]
+
+
+def keep(title: str, detail: str, **numbers: Any) -> AllClear:
+    return AllClear("keep", title, detail, numbers, question="whether every size can stay")
 
 
 def gain_text(candidate: dict[str, Any]) -> str:

@@ -6,13 +6,16 @@ import numpy as np
 import pandas as pd
 from scipy.stats import norm
 
+from analysis_utils.all_clear import Unjudged
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.model import proofs
+from analysis_utils.gemm.model import blind_spots, proofs
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.model.prediction import locate, predict
+from analysis_utils.gemm.read import assumed_order
 from analysis_utils.gemm.shapes import DIMENSIONS, SETUP, SIZES
 from analysis_utils.gemm.sizing import remedies
 from analysis_utils.gemm.sizing.prices import Prices
+from analysis_utils.runs import Run
 from analysis_utils.wording import percent
 
 
@@ -151,3 +154,9 @@ class RunPrices(Prices):
             slower, axis=0
         )
         return predicted.assign(seconds=predicted.seconds * slower)
+
+
+def doubts_about(run: Run, prices: Prices) -> list[Unjudged]:
+    """What the reading of a log left open, and the fit behind these prices has not settled."""
+    is_settled = isinstance(prices, RunPrices) and blind_spots.steps_show_n(prices.fit)
+    return [] if is_settled else assumed_order(run)

@@ -14,12 +14,15 @@ from analysis_utils.advice.result import (
     around,
     gain_sentence,
     gain_text,
+    keep,
     size_records,
     source_of_times,
 )
+from analysis_utils.all_clear import Unjudged
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.shapes import (
+    ALIGNMENTS,
     DIMENSIONS,
     SIZES,
     VECTOR_BYTES,
@@ -36,6 +39,7 @@ from analysis_utils.runs import Finding
 from analysis_utils.wording import capital, duration, listing
 
 _SHOWN = 5
+_MEASURE_PADDED = "Measure the shape beside its paddings, or ask a bundled GPU with --gpu."
 
 
 def advise_shape(
@@ -60,14 +64,13 @@ def advise_shape(
         reason = f"{capital(prices.name)} never changed the sizes of {name} apart"
         return _no_advice(reason, asked, flagged)
 
-    verdict = f"No padding is clearly faster for {name}" if flagged else f"Keep {name}"
     tried = f"The padded shapes that {prices.name} covers were tried."
     kept = f"It takes {duration(call.seconds)}. {tried}"
-    first = (
-        _padding(call, faster)
-        or _worth_a_try(call, options[options.follows])
-        or Finding("no_clear_gain" if flagged else "keep", verdict, kept, {"seconds": call.seconds})
-    )
+    unchanged: Finding = keep(f"Keep {name}", kept, seconds=call.seconds)
+    if flagged:
+        verdict = f"No padding is clearly faster for {name}"
+        unchanged = Finding("no_clear_gain", verdict, kept, {"seconds": call.seconds})
+    first = _padding(call, faster) or _worth_a_try(call, options[options.follows]) or unchanged
     findings = [
         first,
         *batch_note,
@@ -80,7 +83,23 @@ def advise_shape(
     details = {"shape": dict(zip(SIZES, asked, strict=True)), "seconds": call.seconds}
     tables = {"Faster shapes": _table(call, candidates)}
     curves = partial(_curves, prices, priced)
-    return Advice(findings, candidates, [], tables, details, curves)
+    gaps = _untried(prices, call, options[options.follows])
+    return Advice(findings, candidates, [], tables, details, curves, gaps=gaps)
+
+
+def _untried(prices: Prices, call: Any, options: pd.DataFrame) -> list[Unjudged]:
+    """The sizes that could be rounder, but of which no padding has a time."""
+    names = [
+        f"{name} = {size:,}"
+        for name in DIMENSIONS
+        if (size := getattr(call, name)) > ALIGNMENTS[-1]
+        and size % ALIGNMENTS[-1]
+        and (options[name] == size).all()
+    ]
+    if not names:
+        return []
+    why = f"{capital(prices.name)} holds no such padded shape."
+    return [Unjudged(f"any padding of {listing(names)}", why, _MEASURE_PADDED)]
 
 
 def _parse(shape: str | Sequence[int]) -> list[int]:
@@ -234,8 +253,10 @@ def _no_advice(reason: str, asked: list[int], flagged: list[Finding]) -> Advice:
         for multiple in (1, 8, 64, 128)
     )
     wanted = pd.DataFrame(padded, columns=SIZES).drop_duplicates()
-    finding = Finding("not_covered", f"{reason}, so it gives no advice", "Measure the sizes below.")
-    return Advice([finding, *flagged], [], size_records(wanted), {"Sizes to measure": wanted})
+    finding = Finding("not_covered", f"{reason}, so it gives no advice")
+    gaps = [Unjudged("this shape", "It has no price.", "Measure the sizes below.", share=1)]
+    tables = {"Sizes to measure": wanted}
+    return Advice([finding, *flagged], [], size_records(wanted), tables, gaps=gaps)
 
 
 def _table(call: Any, candidates: list[dict[str, Any]]) -> pd.DataFrame:

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from analysis_utils.advice.result import size_records
+from analysis_utils.all_clear import Unjudged
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.shapes import SIZES, shape_text
 from analysis_utils.gemm.sizing import calls, sizes, step
@@ -16,6 +17,7 @@ from analysis_utils.wording import capital, count, duration, listing, percent, s
 
 _KIND_NAMES = {"matmul": "matmuls", "softmax": "attention's softmax"}
 _TILE = 128
+PROFILE_IT = "To see what the rest costs, profile a step and analyse the trace."
 
 
 class PricedModel:
@@ -46,10 +48,38 @@ class PricedModel:
         """From a speed-up of the timed calls, the share of the whole that it saves."""
         return self.timed_seconds * (1 - 1 / speedup) / self.whole.seconds
 
-    def about_the_time(self) -> list[Finding]:
-        return [*self._token_step(), *self._step(), *self._coverage()]
+    def unjudged(self) -> list[Unjudged]:
+        """The calls that got no time, each sort with its share of the FLOPs."""
+        priced, found = self.priced, []
+        share = calls.work(priced) / calls.work(priced).sum()
+        if (is_uncovered := ~priced.covered & (priced.kind != "unpriced")).any():
+            what = listing(priced.layer[is_uncovered].unique(), limit=4)
+            why = (
+                f"{capital(self.prices.name)} holds nothing like those shapes, which have "
+                f"{percent(share[is_uncovered].sum())} of the FLOPs."
+            )
+            remedy = "Measure the shapes that were not timed, or ask a bundled GPU with --gpu."
+            if self.prices.bandwidth:
+                remedy = PROFILE_IT
+            # A small matmul with a bad size can take as long as a large one.
+            lacking = float(share[is_uncovered].sum()) if self.coverage else 1
+            found.append(Unjudged(what, why, remedy, lacking, is_decisive=True))
+        return found + self.unpriced()
 
-    def _step(self) -> list[Finding]:
+    def unpriced(self) -> list[Unjudged]:
+        """The operators that no source of times covers, such as convolutions."""
+        work, rows = calls.work(self.priced), self.priced.kind == "unpriced"
+        if not rows.any():
+            return []
+        what = f"the FLOPs of {listing(self.priced.layer[rows].unique(), limit=3)}"
+        why = "Only matmuls and attention are judged."
+        return [Unjudged(what, why, PROFILE_IT, float(work[rows].sum() / work.sum()))]
+
+    def about_the_time(self, is_whole: bool) -> list[Finding]:
+        """`is_whole` is false if the model has parts that are not even among the calls."""
+        return [*self._token_step(), *self._step(is_whole), *self._coverage(is_whole)]
+
+    def _step(self, is_whole: bool) -> list[Finding]:
         if not self.step:
             return []
         seconds, low, high = self.step
@@ -61,10 +91,11 @@ class PricedModel:
         parts.append(f"other kernels such as norms ({percent(1 - by_kind.sum() / seconds)})")
         detail = sentences(
             f"Its 90% interval is {duration(low)} to {duration(high)}.",
-            f"It divides into {listing(parts)}.",
+            f"It divides into {listing(parts)}." if is_whole else "",
             "Communication and the optimizer are not included.",
         )
         title = f"A step should take {duration(seconds)} for one micro-batch"
+        title += "" if is_whole else ", without what was not judged"
         return [Finding("step", title, detail, self.step._asdict())]
 
     def _token_step(self) -> list[Finding]:
@@ -95,18 +126,12 @@ class PricedModel:
             )
         ]
 
-    def _coverage(self) -> list[Finding]:
-        priced, numbers = self.priced, {"coverage": self.coverage}
-        if priced.covered.all():
-            title = "The times cover all of the model's matmuls"
-            detail = f"Together they take {duration(self.timed_seconds)} for a micro-batch."
-            return [] if self.step else [Finding("full_coverage", title, detail, numbers)]
-        missing = listing(priced.layer[~priced.covered].unique(), "or", limit=8)
-        share = percent(self.coverage) if self.coverage else "None"
-        detail = f"{capital(self.prices.name)} holds nothing like {missing}."
-        return [
-            Finding("partial_coverage", f"{share} of the model's FLOPs were timed", detail, numbers)
-        ]
+    def _coverage(self, is_whole: bool) -> list[Finding]:
+        if self.step or not (is_whole and self.priced.covered.all()):
+            return []
+        title = "The times cover all of the model's matmuls"
+        detail = f"Together they take {duration(self.timed_seconds)} for a micro-batch."
+        return [Finding("full_coverage", title, detail, {"coverage": self.coverage})]
 
     def details(self) -> dict[str, Any]:
         """For the summary, in which a call's `seconds` are those of one call."""

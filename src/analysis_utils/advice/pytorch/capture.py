@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import sys
 import warnings
 from bisect import bisect_right
@@ -29,6 +30,11 @@ from analysis_utils.wording import modules_text, shorten
 
 _ATTENTION = nn.functional.scaled_dot_product_attention
 _OTHER_PRODUCTS = {"mv", "addmv", "addbmm", "_trilinear", "mkldnn_rnn_layer", "_cudnn_rnn"}
+_MAY_MULTIPLY = re.compile(
+    r"mm$|mm_(?!reduce)|matmul|attention|transformer|(?:^|_)linear(?:_|$)|linalg_(?!vector_norm|cross)"
+    r"|fft_|cdist|euclidean_dist|rnn|lstm|gru|(?:^|_)conv(?!ert)|cholesky|_solve"
+)
+_OWN_OPERATORS = re.compile(r"prims?|profiler|fsdp|inductor|_?c10d.*|_?dtensor")
 _next_node = torch.autograd._get_sequence_nr  # noqa: SLF001 (PyTorch has no public name for these)
 _running_node = torch._C._current_autograd_node  # noqa: SLF001
 
@@ -46,6 +52,10 @@ class Capture:
     output_sizes: set[int]
     """The last size of each output, such as the vocabulary."""
     parameters: int
+    unknown_operators: list[str]
+    """Those that may hold matrix products and have no row, such as an extension's."""
+    unused_weights: dict[str, tuple[int, ...]]
+    """By name, the shape of each matrix that the pass never read, nor one of the same shape."""
     notes: list[str]
 
 
@@ -137,6 +147,8 @@ def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Captu
     layers, weights = linear_layers(model, training), list(stand_in.parameters())
     others = (module for path, module in stand_in.named_modules() if path not in layers)
     vectors = [w for module in others for w in module.parameters(recurse=False) if w.ndim == 1]
+    matrices = {name: w for name, w in stand_in.named_parameters() if w.ndim > 1}
+    used = {tuple(w.shape) for w in matrices.values() if id(w) in recorder.read_weights}
     return Capture(
         recorder.rows,
         layers,
@@ -145,6 +157,10 @@ def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Captu
         input_sizes={size for tensor in tensors_in(given) for size in tensor.shape},
         output_sizes={output.shape[-1] for output in tensors_in(outputs) if output.ndim},
         parameters=sum(weight.numel() for weight in weights),
+        unknown_operators=sorted(recorder.unknown_operators),
+        unused_weights={
+            n: tuple(w.shape) for n, w in matrices.items() if tuple(w.shape) not in used
+        },
         notes=[],
     )
 
@@ -166,6 +182,9 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.is_real, self._flops_left = is_real, most_flops
         self._meta = None if is_real else MetaDevice()
         self.rows: list[dict[str, Any]] = []
+        self.unknown_operators: set[str] = set()
+        self.read_weights: set[int] = set()
+        """The `id` of each parameter that an operation took."""
         self._failure: tuple[BaseException | None, str] = (None, "")
         self._open: list[tuple[str, Any]] = []
         self._is_cast = False
@@ -248,6 +267,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             output = op(*arguments, **named)
         if not (fused or row):
             self._spend(row := _unpriced(op, arguments, output))
+        self.read_weights.update(id(x) for x in inputs if isinstance(x, nn.Parameter))
         # With checkpointing, a forward pass runs again inside a node, and with gradients on.
         is_forward = torch.is_grad_enabled() or bool(self._open)
         if is_backward := node is not None and not is_forward:
@@ -258,6 +278,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             if fused and id(fused) not in self._differentiated:
                 self._differentiated.add(id(fused))
                 self.rows.append(fused | {"is_backward": True})
+        if not (fused or row) and _may_multiply(op) and all(x.numel() for x in inputs):
+            self.unknown_operators.add(op.name().partition(".")[0])
         if row and not fused:
             self.rows.append(
                 row | {"module": path, "is_backward": is_backward, "is_cast": self._is_cast}
@@ -273,6 +295,14 @@ def _matmul(op: Any, arguments: Any) -> dict[str, Any] | None:
     shapes, strides = [list(x.shape) for x in given], [list(x.stride()) for x in given]
     row = product(name, Inputs(shapes, [], strides, types))
     return row and row | {"kind": "matmul"}
+
+
+def _may_multiply(op: Any) -> bool:
+    """By its name, if it is PyTorch's own. Anyone else's operator may do anything."""
+    library, _, name = op.name().partition(".")[0].partition("::")
+    if library == "aten":
+        return bool(_MAY_MULTIPLY.search(name))
+    return not _OWN_OPERATORS.fullmatch(library)
 
 
 def _unpriced(op: Any, arguments: Any, output: Any) -> dict[str, Any] | None:

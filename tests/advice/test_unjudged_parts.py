@@ -1,0 +1,120 @@
+"""Advice never says "Keep" of a part that it skipped."""
+
+import json
+import random
+
+import pandas as pd
+import pytest
+from samples import assert_finding, keys, shared
+
+import analysis_utils as au
+from analysis_utils.advice.configs import unread
+from analysis_utils.advice.configs.read import NotModelled, from_config, read_config
+from analysis_utils.all_clear import LEAD
+
+pytestmark = pytest.mark.slow
+
+LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
+TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 2730}
+
+
+def ask(config):
+    return au.advise(config=config, gpu="h100")
+
+
+def gaps(config):
+    content = read_config(config)
+    return unread.parts(content, from_config(content))
+
+
+def test_a_vision_tower_is_not_kept_and_its_misaligned_size_is_named():
+    advice = ask({"text_config": LLAMA, "vision_config": TOWER})
+    assert "2,730" in assert_finding(advice, "cannot_tell", at=0, withheld="keep").detail
+    assert advice.change.lead == LEAD and "vision_config" in advice.change.text
+
+
+def test_an_indexer_is_not_priced():
+    advice = ask(LLAMA | {"index_topk": 1024, "index_n_heads": 16})
+    assert keys(advice)[0] == "cannot_tell"
+    assert "index_topk" in advice.summary["unjudged"][0]["what"]
+    assert "not judged" in assert_finding(advice, "step").title
+
+
+def test_a_sure_change_still_comes_first():
+    advice = ask(LLAMA | {"vocab_size": 50257, "audio_config": TOWER})
+    assert_finding(advice, "change_size", at=0, size=50257)
+    assert "50,304" in advice.change.text and "audio_config" in advice.change.unjudged
+
+
+def test_a_part_stays_unjudged_however_it_is_named_cut_or_placed():
+    rng = random.Random(0)
+    for _ in range(50):
+        name = "".join(rng.choices("bcdfghjk", k=6))
+        part = dict(rng.sample(sorted(TOWER.items()), rng.randint(1, 3)))
+        placed = [{name: part}, {name: {"inner": part}}, {name: [part, part]}, {name: 2730}]
+        items = list((LLAMA | rng.choice(placed)).items())
+        config = dict(rng.sample(items, len(items)))
+        (gap,) = gaps(rng.choice([config, {"text_config": config}]))
+        assert name in gap.what and gap.is_important
+
+
+def test_public_configs_have_a_gap_only_for_a_tower():
+    folder, found = shared("corpus/configs"), {}
+    for name in json.loads((folder / "PARAMETERS.json").read_text()):
+        try:
+            found[name] = gaps(folder / name)
+        except NotModelled:
+            found[name] = unread.beside_the_text_model(read_config(folder / name))
+    assert [name for name in found if found[name]] == ["Qwen--Qwen3.5-27B.json"]
+
+
+def test_a_size_whose_paddings_were_never_timed_is_not_kept():
+    def first_key(m):
+        run = au.load(pd.DataFrame({"m": m, "n": [4096, 4160, 4224], "k": 4096, "tflops": 200.0}))
+        return keys(au.advise(run, f"{m}x4096x4096"))[0]
+
+    assert (first_key(4096), first_key(4104)) == ("keep", "cannot_tell")
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch", reason="PyTorch is optional: pip install torch")
+
+
+def around(torch, forward, **parts):
+    """An aligned linear layer, and whatever else `forward` does with these parts."""
+    model = torch.nn.ModuleDict({"main": torch.nn.Linear(1024, 1024), **parts})
+    model.__class__ = type("Model", (torch.nn.ModuleDict,), {"forward": forward})
+    return model.bfloat16(), (torch.zeros(8, 1024, 1024, dtype=torch.bfloat16, device="meta"),)
+
+
+def test_a_model_is_kept_only_if_its_convolutions_are_small(torch):
+    def first_key(groups):
+        conv = torch.nn.Conv1d(1024, 1024, 1, groups=groups)
+        model = around(torch, lambda self, x: self.main(self.conv(x)), conv=conv)
+        advice = au.advise(*model, gpu="h100")
+        assert advice.unjudged[0].share == pytest.approx(1 / (1 + groups))
+        return keys(advice)[0]
+
+    assert (first_key(1), first_key(1024)) == ("cannot_tell", "keep")
+
+
+def test_a_layer_that_the_inputs_do_not_reach_is_not_kept(torch):
+    def first_key(size):
+        model = around(torch, lambda self, x: self.main(x), tower=torch.nn.Linear(1024, size))
+        return keys(au.advise(*model, gpu="h100"))[0]
+
+    assert (first_key(2730), first_key(1024)) == ("cannot_tell", "keep")
+
+
+def test_an_extensions_operator_is_not_judged_by_advise_or_pad(torch):
+    @torch.library.custom_op("mine::project", mutates_args=())
+    def project(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    project.register_fake(torch.empty_like)
+    model = around(torch, lambda self, x: project(self.main(x)))
+    assert keys(au.advise(*model, gpu="h100"))[0] == "cannot_tell"
+    padding = au.pad(*model, gpu="h100")
+    assert "mine::project" in padding.unjudged[0].what
+    assert padding.conclusions[0].detail.startswith(LEAD)
