@@ -21,7 +21,7 @@ from analysis_utils.errors import InputError
 from analysis_utils.gemm import figures
 from analysis_utils.gemm.model.profiles import profiles
 from analysis_utils.gemm.plots import cause_of, size_label
-from analysis_utils.gemm.report import changes, findings
+from analysis_utils.gemm.report import changes, findings, gaps
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import SETUP, SIZES, shape_text
 from analysis_utils.latency import plots as latency_plots
@@ -199,6 +199,9 @@ class CurveView(View):
 
     def _measured(self, row: Any) -> Finding:
         speed = f"It ran at {number(row.tflops)} of an attainable {number(row.attainable)} TFLOP/s"
+        if blind_spot := self._analysis.blind_spots[row.shape]:
+            title = f"{shape_text(row)} was not judged: {gaps.LABELS[blind_spot]}"
+            return Finding("cannot_tell", title, f"It ran at {number(row.tflops)} TFLOP/s.")
         if not isinstance(row.cause, str):
             detail = sentences(f"{speed}.", findings.waits_for(row.bound))
             return Finding("no_dip", f"{shape_text(row)} is no dip", detail)
@@ -240,7 +243,7 @@ class CurveView(View):
 
 
 def _operation_label(worst: Any) -> str:
-    loss = f"up to {percent(worst.loss)} lost" if isinstance(worst.cause, str) else "no dip"
+    loss = f"up to {percent(worst.loss)} lost" if isinstance(worst.cause, str) else "no dip found"
     return f"{worst.series} ({loss})"
 
 
