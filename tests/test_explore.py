@@ -34,7 +34,7 @@ def test_controls_redraw_without_fitting_again(monkeypatch):
         assert curve.image.value != before
     assert "Pad n from 50,257" in curve.text.value and "Pad vocab_size from" in advice.text.value
     advice.controls["vocab_size"].value = 50272
-    assert "No change is clearly faster for the GEMMs that were timed" in advice.text.value
+    assert "Not judged" in advice.text.value
     advice.controls["num_attention_heads"].value = 7
     assert "do not divide" in advice.text.value
 

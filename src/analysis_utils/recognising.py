@@ -14,6 +14,11 @@ _ONLY_IN_TIDY_TABLES = {
     "a trace": {"in_attention", "result_leading", "neighbours"},
     "a hung job": {"p2p_seq", "pending", "created_ns", "line"},
 }
+_OF_TIMERS = [r"rank\W{0,3}\d", r"step|iter", r"\dms|\bms\b"]
+_TIMERS = (
+    "If it logs each rank's timers, put them into a table with the columns rank, step, op and "
+    "duration_ms."
+)
 _NCCL_TESTS = (
     "It is the output of nccl-tests, which is not supported. To see where a job waits, save a "
     "profiler trace from each of its ranks instead."
@@ -93,6 +98,8 @@ def _seen_in(source: Source, options: dict[str, Any]) -> tuple[str, list[Hint]]:
     if _is_nccl_tests(source):
         return _NCCL_TESTS, []
     texts, hints = [], []
+    if source.frame is None and all(re.search(word, source.top, re.I) for word in _OF_TIMERS):
+        texts.append(_TIMERS)
     with suppress(InputError):  # too broken for a hint, which the general message covers
         if options["kind"] != "gemm" and (summary := reader("latency").as_a_summary(source)):
             return summary, []  # that needs another run of its tool, and no option helps

@@ -141,7 +141,8 @@ def test_dropped_data_is_a_finding(write):
     blank = au.load(write("m,n,k,ms\n8,8,8,1\n8,8,9,?\n8,8,10,1\n", "blank.csv"))
     for run in (missed, blank):
         analysis = au.analyse(run)
-        assert "line 3" in analysis.findings[0]
+        assert "1 line that looked like data" in analysis.findings[0]
+        assert "line 3" in " ".join(analysis.findings)
         assert analysis.unjudged[-1].share == pytest.approx(1 / 3)
     assert sum("line 3" in part.why for part in au.compare(missed, blank).unjudged) == 2
 

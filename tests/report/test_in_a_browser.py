@@ -125,7 +125,7 @@ def test_two_gpus_are_compared_on_one_figure(page, write, tmp_path):
     slow = write(table.assign(gpu="A100", tflops=table.tflops / 2).to_csv(index=False), "new.csv")
     opened(page, tmp_path, "compare", fast, slow)
     text = page.inner_text("body")
-    assert "A100 typically has 0.50 times the speed of H100" in text and "regress" not in text
+    assert "A100 typically has 0.50 times the speed of H100" in text and "Not judged" in text
     (ax,) = au.compare(au.load(fast), au.load(slow)).figures()["headline"].axes
     before, after = (np.asarray(line.get_ydata()) for line in ax.get_lines())
     assert after == pytest.approx(before / 2) and len(after) == len(table)

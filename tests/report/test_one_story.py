@@ -63,8 +63,8 @@ def test_a_traces_figure_saves_what_its_findings_do():
 
 def test_waiting_comes_before_fine_matmuls_where_communication_takes_the_time():
     found = analysed("corpus/traces/dlrm_8_ranks").conclusions
-    assert [found[i].key for i in (0, 2, 3)] == ["breakdown", "waiting", "matmuls_fine"]
-    assert max(found[0].numbers["others"].items(), key=lambda pair: pair[1])[0] == "communication"
+    assert [each.key for each in found[:3]] == ["unexplained_waiting", "breakdown", "cannot_tell"]
+    assert max(found[1].numbers["others"].items(), key=lambda pair: pair[1])[0] == "communication"
 
 
 def test_two_blocks_on_each_sm_stay_possible():

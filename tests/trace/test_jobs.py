@@ -27,8 +27,8 @@ def public(name):
 
 
 def share_of(purpose, analysis):
-    """Of all GPU time, as the first finding has it."""
-    others = assert_finding(analysis, "breakdown", at=0).numbers["others"]
+    """Of all GPU time, as the breakdown has it."""
+    others = assert_finding(analysis, "breakdown").numbers["others"]
     return others[purpose] / analysis.gpu_seconds
 
 
@@ -270,5 +270,5 @@ def test_overlapping_streams_count_once(job):
 def test_the_first_finding_is_where_most_can_be_gained():
     training, ranks = public("training_a100"), analysed("corpus/traces/dlrm_8_ranks")
     assert share_of("communication", training) == pytest.approx(0.37, abs=0.005)
-    assert "no_modules" in keys(training)
+    assert keys(training)[0] == "breakdown" and "no_modules" in keys(training)
     assert share_of("communication", ranks) == pytest.approx(0.85, abs=0.005)

@@ -54,7 +54,7 @@ def compare(baseline: Run, run: Run, *, threshold: float = THRESHOLD) -> Analysi
 
 
 def _of_their_kind(baseline: Run, run: Run, threshold: float) -> Analysis:
-    from analysis_utils.comparing import findings, hangs, jobs, requests, traces
+    from analysis_utils.comparing import findings, hangs, jobs, requests, traces, waits
 
     if run.kind == "trace":
         return traces.TraceComparison(baseline, run, threshold)
@@ -66,6 +66,8 @@ def _of_their_kind(baseline: Run, run: Run, threshold: float) -> Analysis:
             f"{baseline.name} and {run.name}: one has a job's steps and the other only a ring's "
             "waits, so there is nothing to compare."
         )
+    if run.kind == "ring":
+        return waits.WaitComparison(analyse(baseline), analyse(run), threshold)
     if run.kind == "collectives":
         return hangs.HangComparison(analyse(baseline), analyse(run), threshold)
     if run.kind == "latency":

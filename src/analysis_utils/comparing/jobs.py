@@ -8,6 +8,7 @@ import pandas as pd
 
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.comparing import step_times
+from analysis_utils.comparing.base import within
 from analysis_utils.comparing.steps import (
     NOTABLE,
     StepComparison,
@@ -15,10 +16,11 @@ from analysis_utils.comparing.steps import (
     stragglers_changed,
 )
 from analysis_utils.kinds import analyse
+from analysis_utils.profiler.gaps import of_the_record
 from analysis_utils.profiler.job import completed
 from analysis_utils.report.style import ReportFigure
 from analysis_utils.runs import Finding, Run
-from analysis_utils.wording import listing, shorten
+from analysis_utils.wording import duration, listing, shorten
 
 _UNCOVERED = "what no timer covers"
 _TIME_STEPS = "Add a timer named step around each whole step."
@@ -103,7 +105,36 @@ class JobComparison(StepComparison):
         return self._moved("operations_changed", self.operations[is_real], "Within the work")
 
     def _unjudged(self) -> list[Unjudged]:
-        return [*super()._unjudged(), *self._lost_timers()]
+        own = [*self._lost_timers(), *self._beside_the_step(), *self._other_load()]
+        for run in self.runs:
+            own += [within(part, run) for part in of_the_record(completed(run.context["job"]))]
+        return [*super()._unjudged(), *own]
+
+    def _beside_the_step(self) -> list[Unjudged]:
+        """Timers that add up to more than the step's own lie outside it, or else overlap."""
+        if not self.is_timed or self.has_fault:
+            return []
+        old, new = (
+            ((calls.seconds + calls.transfer).sum() + timers.work.sum() - timers.length.sum())
+            / len(timers)
+            for timers, calls in zip(self._timers, self._calls, strict=True)
+        )
+        if (grown := new - max(old, 0)) < self.threshold * self.speed["before"]:
+            return []
+        what = f"{duration(grown)} a step by which the other timers grew beyond the step's own"
+        why = "If they lie outside that timer, the job got slower."
+        return [Unjudged(what, why, "Let the timer named step enclose all that the loop does.")]
+
+    def _other_load(self) -> list[Unjudged]:
+        old, new = (completed(run.context["job"])["loads"] for run in self.runs)
+        changed = [
+            name for name in old if name in new and abs(new[name] - old[name]) > 0.1 * old[name]
+        ]
+        if not changed:
+            return []
+        name = changed[0]
+        why = f"{shorten(name)} went from {old[name]:,.0f} to {new[name]:,.0f}."
+        return [Unjudged("whether a step does the same work", why, "Give both runs the same load.")]
 
     def _lost_timers(self) -> list[Unjudged]:
         """Where a step is the sum of its timers, one timer fewer looks like a gain."""

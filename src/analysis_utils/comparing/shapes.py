@@ -33,6 +33,7 @@ class PairedShapes:
         old = before.loc[pairs.before].reset_index(drop=True)
         new = after.loc[pairs.after].reset_index(drop=True)
         self.length_ratio = length_ratio or calls_ratio(old.calls, new.calls, old.seconds)
+        self.call_ratios = (new.calls / old.calls).tolist()
         self.rows = _judged(old, new)
         """The paired shapes, the largest saving or loss first."""
         after[["seconds", "spread"]] /= self.length_ratio or 1

@@ -210,9 +210,13 @@ class StepComparison(BaseComparison):
         )
 
     def _dearer_pauses(self) -> Unjudged | None:
-        """Pauses that may recur: there are two, or the baseline paused in the same step."""
+        """Pauses that may recur or last: there are two, the run ends in one, or the baseline
+        paused in the same step. Beside a pause, a long first step may be another."""
         old, new = (step_times.excess(steps, PAUSE) for steps in self.steps)
-        if len(new) < 2 and not new.index.isin(old.index).any():
+        roles = [steps.role[steps.role != CUT_OFF] for steps in self.steps]
+        has_new_warm_up = (roles[1] == WARM_UP).any() and not (roles[0] == WARM_UP).any()
+        may_recur = len(new) + has_new_warm_up > 1 or new.index.isin(old.index).any()
+        if new.empty or not (may_recur or roles[1].iloc[-1] == PAUSE):
             return None
         before, after = old.sum() / self._counted[0], new.sum() / self._counted[1]
         # One checkpoint may well take half as long again as another.

@@ -9,7 +9,7 @@ import pandas as pd
 
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.comparing import step_times
-from analysis_utils.comparing.base import Speed, names_differ
+from analysis_utils.comparing.base import Speed, names_differ, within
 from analysis_utils.comparing.shapes import PairedShapes, calls_ratio
 from analysis_utils.comparing.step_times import Estimate
 from analysis_utils.comparing.steps import (
@@ -22,6 +22,7 @@ from analysis_utils.gemm import kernel_names
 from analysis_utils.kinds import analyse
 from analysis_utils.report.style import ReportFigure
 from analysis_utils.runs import Finding, Run
+from analysis_utils.trace.gaps import lost_steps
 from analysis_utils.wording import count, number, sentences
 
 _PARTS = {"matmul": "matmuls", "other": "other kernels", "idle": "idling"}
@@ -63,7 +64,7 @@ class TraceComparison(StepComparison):
         self._divisors = []
         """What turns each trace's totals into the time of one step on one rank."""
         for table, steps in zip(tables, self.steps, strict=True):
-            ran = table.step.isin(steps.index[steps.role != step_times.CUT_OFF])
+            ran = table.step.isin(steps.index[steps.role != step_times.CUT_OFF]) & ~table.is_lost
             self._divisors.append(max(float(ran.sum()), 1))
         return self._divisors[1] / self._divisors[0]
 
@@ -184,7 +185,10 @@ class TraceComparison(StepComparison):
         return stragglers_changed(*(analyse(run).summary["job"]["stragglers"] for run in self.runs))
 
     def _unjudged(self) -> list[Unjudged]:
-        parts = super()._unjudged()
+        parts = super()._unjudged() + self._more_calls()
+        parts += [
+            within(part, run) for run in self.runs for part in lost_steps(run.context["trace"])
+        ]
         if self.is_timed and not self._knows_idling:
             why = "A saved table has only its kernels' times."
             parts.append(Unjudged("the idle time", why, "Compare the traces themselves."))
@@ -200,6 +204,19 @@ class TraceComparison(StepComparison):
             why = "Most of the matmuls' time is in shapes that have no partner."
             return [*parts, Unjudged(what, why, remedy)]
         return parts
+
+    def _more_calls(self) -> list[Unjudged]:
+        """Without steps, only calls that all grew alike show a longer recording."""
+        if self.has_steps or self.length_ratio == 1:
+            return []
+        old, new = (kernels.groupby("kernel").launches.sum() for kernels in self._kernels)
+        ratios = [*(new / old).dropna(), *self.shapes.call_ratios]
+        kinds = max(len((new / old).dropna()), len(self.shapes.call_ratios))
+        is_alike = np.isclose(ratios, self.length_ratio, rtol=0.1)
+        if kinds > 1 and is_alike.mean() > 0.9:
+            return []
+        why = "The traces count no steps, and hold unlike numbers of some calls."
+        return [Unjudged("whether a step does the same work", why, RECORD_STEPS, share=1)]
 
     def _figures(self) -> Iterator[ReportFigure | None]:
         from analysis_utils.comparing import figures

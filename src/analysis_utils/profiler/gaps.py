@@ -1,11 +1,14 @@
 """What the verdicts on a job's ranks leave unjudged."""
 
+from typing import Any
+
 import pandas as pd
 
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.profiler.job import UNRECORDED
 from analysis_utils.profiler.pace import FEWEST_STEPS, SLOWER
 from analysis_utils.profiler.stragglers import LARGE, NOTABLE, Stragglers
+from analysis_utils.profiler.timeline import without_kernels
 from analysis_utils.wording import count, duration, percent, ranges
 
 SCHEDULE = (
@@ -19,12 +22,23 @@ _BARELY = 0.005
 
 
 def unjudged(job: Stragglers) -> list[Unjudged]:
-    gaps = _missing_ranks(job) + _partial_ranks(job)
+    gaps = _missing_ranks(job) + _partial_ranks(job) + of_the_record(job.context)
     if nothing := _nothing_judged(job):
         return gaps + nothing
     if job.named:  # the rest could only hide a cause, and one was found
         return gaps
-    return gaps + (_no_waits(job) or _untimed(job) or _unseen_rank(job)) + _too_noisy(job)
+    return gaps + _untimed(job) + (_no_waits(job) or _unseen_rank(job)) + _too_noisy(job)
+
+
+def of_the_record(context: dict[str, Any]) -> list[Unjudged]:
+    """What limits any use of the job's times. `context` is from `job.completed`."""
+    gaps = []
+    if context["are_running_means"]:
+        why = "The times move less and less, like running means. Those hide a late change."
+        gaps.append(Unjudged("each step's own time", why, "Log each step's own times."))
+    if lost := context["lost_steps"]:
+        gaps.append(without_kernels(lost, len({*lost, *context["steps"]["step"]})))
+    return gaps
 
 
 def _missing_ranks(job: Stragglers) -> list[Unjudged]:
@@ -114,14 +128,12 @@ def _no_waits(job: Stragglers) -> list[Unjudged]:
 
 def _untimed(job: Stragglers) -> list[Unjudged]:
     """A rank whose timers add up to less than the others' spends the rest somewhere."""
-    lengths = job.cells.groupby("rank").length.median()
-    short = (lengths.median() - lengths).loc[lambda gap: gap >= LARGE * lengths.median()]
-    if short.empty or job.context["from_traces"]:
+    if (short := job.shortfall).empty:
         return []
     return [
         Unjudged(
             f"{duration(short.max())} of each step on {job.who(short.index.tolist())}",
-            "No timer covers that time.",
+            "The other ranks' timers add up to that much more, so they may be waiting for it.",
             "Add a timer for the whole step, and one for loading the data.",
         )
     ]

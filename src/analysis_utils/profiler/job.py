@@ -166,6 +166,9 @@ def completed(context: dict[str, Any]) -> dict[str, Any]:
         "has_steps": True,
         "is_size_stated": "has_steps" in context,
         "bubble": 0.0,
+        "are_running_means": False,
+        "loads": {},
+        "lost_steps": [],
     } | {key: [] for key in ("hosts", "names", "missing")}
     return (absent | context) | {
         "steps": cells.assign(op=UNRECORDED, chores=0.0).to_dict("list") | steps,

@@ -47,6 +47,7 @@ class Timings:
     """`matching.CALL_COLUMNS` but the rank, and the `local_peer`: a place in the call's group."""
     steps: dict[int, float]
     """The length of each step; empty if the profiler counted none."""
+    lost_steps: list[int]
     span: float
     work: pd.DataFrame
     """The `seconds` of its longest operations, by `step` and `op`."""
@@ -76,6 +77,7 @@ def timings_of(timeline: Timeline) -> Timings:
         [members for members in groups if timeline.rank in members],
         pd.DataFrame(rows, columns=columns).assign(blocked=blocked / 1e6),
         timeline.step_lengths,
+        timeline.lost_steps,
         span / 1e6,
         _work(working, timeline),
     )
@@ -95,7 +97,12 @@ def _calls_and_work(timeline: Timeline) -> tuple[Asked, Asked, list[Event]]:
     marks = [event for event in timeline.annotations if _CALL.match(event.name)]
     on_host = [(mark, mark) for mark in marks if mark.name.startswith("gloo")]
     if calls or (working and not on_host):
-        return calls, working, [kernel for kernel, _ in working]
+        activity = [kernel for kernel, _ in working]
+        return (
+            calls,
+            working + [(copy, launch or copy) for copy, launch in timeline.launched_copies],
+            activity,
+        )
     named = {*map(id, marks), *map(id, timeline.steps)}
     activity = [e for e in timeline.annotations + timeline.operations if id(e) not in named]
     around = Spans(activity)
@@ -108,7 +115,8 @@ def _work(working: Asked, timeline: Timeline) -> pd.DataFrame:
     seconds: dict[tuple[int | None, str], float] = defaultdict(float)
     for event, asked in working:
         name = event.name.replace("(anonymous namespace)::", "").removeprefix("void ")
-        seconds[timeline.step_of(_start(asked)), re.split("[<(]", name)[0][:80]] += event.dur / 1e6
+        name = name if event is asked else re.split("[<(]", name)[0].strip()  # without its C++
+        seconds[timeline.step_of(_start(asked)), name[:80]] += event.dur / 1e6
     rows = [(step, op, total) for (step, op), total in seconds.items()]
     work = pd.DataFrame(rows, columns=["step", "op", "seconds"]).astype({"seconds": float})
     longest = work.groupby("op").seconds.sum().nlargest(_MOST_NAMES).index
@@ -201,7 +209,13 @@ def job_of(traces: list[Timings]) -> tuple[pd.DataFrame, dict[str, Any]]:
         members=members,
     )
     matched, context = job.assembled(every, by_step, by_op, roster)
-    return matched, context | {"has_steps": has_steps, "from_traces": True}
+    # A step that only some ranks lost shows as a gap of those ranks.
+    lost = {step for timings in traces for step in timings.lost_steps} - set(by_step.step)
+    return matched, context | {
+        "has_steps": has_steps,
+        "from_traces": True,
+        "lost_steps": sorted(lost),
+    }
 
 
 def _readings_of_peers(

@@ -86,7 +86,15 @@ class Stragglers(Waiting):
         """The factors of the ranks, or of the stages' ranks, that work less than the usual."""
         stages = self._stage_pace.lighter
         whole = {rank: f for first, f in stages.items() for rank in self._members[first]}
-        return pd.Series(whole | self.pace.lighter.to_dict(), dtype=float).sort_index()
+        lighter = pd.Series(whole | self.pace.lighter.to_dict(), dtype=float).sort_index()
+        return lighter.drop(self.shortfall.index, errors="ignore")
+
+    @cached_property
+    def shortfall(self) -> pd.Series:
+        """For the ranks whose timers add up to far less than the others': by how many seconds."""
+        lengths = self.cells.groupby("rank").length.median()
+        short = lengths.median() - lengths
+        return short[(short >= NOTABLE * lengths.median()) & (not self.context["from_traces"])]
 
     def peers(self, rank: int) -> pd.Index:
         """The usual ranks of its stage; or all others, if it is alone there."""
@@ -234,7 +242,8 @@ class Stragglers(Waiting):
         work = self.work[self.calm_steps]
         work = work.loc[:, work.count() > 1]
         of_the_slowest = self.cells.sort_values("work", kind="stable").groupby("step").length.last()
-        lengths = np.maximum(self.lengths, of_the_slowest)[work.columns]
+        # Some timers may lie outside the one for the whole step.
+        lengths = np.maximum(np.maximum(self.lengths, of_the_slowest)[work.columns], work.max())
         usual = work.drop(self.stragglers)
         typical = usual.quantile(0.5, interpolation="lower").fillna(work.min())
         shared_out = np.maximum(work.mean(), typical) * (1 + self.context["bubble"])

@@ -6,13 +6,15 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
+from statistics import median
 from typing import NamedTuple
 
+from analysis_utils.all_clear import Unjudged
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.profiler.events import Autograd, Device, Event, Launch, Trace, args_of, decode
 from analysis_utils.profiler.numbering import ranks_in_names
-from analysis_utils.wording import folded
+from analysis_utils.wording import folded, ranges
 
 _OPERATIONS = ("cpu_op", "operator")
 _LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime")
@@ -63,6 +65,7 @@ class Timeline:
         self.copies = [event for name in _COPIES for event in by_category[name]]
         """The GPU's transfers of memory, which are no kernels."""
         launches = [event for name in _LAUNCHES for event in by_category[name]]
+        self._launches = launches
         self.kernels, self.restarts = _with_launches(by_category["kernel"], launches)
         """`restarts` holds the time at which each further recording of a merged file begins."""
         self.device = _device(trace, self.kernels)
@@ -86,6 +89,11 @@ class Timeline:
         """What copies of one trace share, however they were packed or formatted."""
         events = [*self.operations, *self.annotations, *(each.kernel for each in self.kernels)]
         return self.rank, len(events), hash(frozenset((e.name, e.pid, e.ts, e.dur) for e in events))
+
+    @property
+    def launched_copies(self) -> list[Launched]:
+        copying = [launch for launch in self._launches if "Mem" in launch.name]
+        return _with_launches(self.copies, copying)[0]
 
     def step_of(self, event: Event) -> int | None:
         """The profiler's step in which this event ran, if the profiler counted steps."""
@@ -113,9 +121,20 @@ class Timeline:
             if not lengths:  # the GPU may still be busy with a step from before the recording
                 earlier = (at for at in unowned if at <= first_kernel.get(number, -math.inf))
                 reached = max(earlier, default=reached)
+            if number - 1 in lengths:  # what lies between two steps belongs to the second
+                start = reached
             end = max(end, last_kernel.get(number, end))
             lengths[number], reached = max(end - max(start, reached), 0) / 1e6, max(reached, end)
         return lengths
+
+    @cached_property
+    def lost_steps(self) -> list[int]:
+        """The steps with no kernel on a GPU, as when the profiler's buffer ran full."""
+        if not self.kernels or not (lengths := self.step_lengths):
+            return []
+        held = {self.step_of(launch) for _, launch in self.kernels if launch} - {None}
+        usual = median(lengths.values())  # a last, short step was begun as the profiler stopped
+        return [step for step in lengths if held and step not in held and lengths[step] > usual / 2]
 
     def module_of(self, event: Event) -> str:
         """The innermost module's path, with * for an index, if the trace was annotated with paths.
@@ -217,6 +236,16 @@ def each_timeline(sources: list[Source], notes: list[str]) -> Iterator[tuple[int
     if not seen:
         raise refusals[0]
     notes += [f"Skipped {error}" for error in refusals]
+
+
+def without_kernels(lost: list[int], steps: int) -> Unjudged:
+    """For `Timeline.lost_steps`, of so many steps in all."""
+    return Unjudged(
+        f"the GPU's work in {'steps' if lost[1:] else 'step'} {ranges(lost, 4)}",
+        "No kernel was recorded there, as when the profiler's buffer runs full.",
+        "Record fewer steps.",
+        min(len(lost) / steps, 0.99),
+    )
 
 
 def sequence_of(event: Event) -> int | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from analysis_utils.all_clear import AllClear, Unjudged
@@ -66,7 +66,10 @@ def analyse_waits(run: Run, options: dict[str, Any]) -> Analysis:
 
 
 def _findings(results: RingResults) -> list[Finding]:
-    origins = [origin for origin in results.origins if origin not in results.from_beyond]
+    unplaced = results.from_beyond + [
+        o for o in results.origins if o.sender is None and o.kind == "straggler_or_link"
+    ]
+    origins = [origin for origin in results.origins if origin not in unplaced]
     senders = {o.sender: o for o in reversed(origins) if o.kind.startswith("straggler")}
     slow = sorted(senders.values(), key=lambda origin: -origin.seconds)
     findings = [_straggler(origin) for origin in slow[:3]]
@@ -77,21 +80,23 @@ def _findings(results: RingResults) -> list[Finding]:
         findings.append(_links(links, results.ranks_per_node))
     if one_offs := [origin for origin in origins if origin.kind == "one_off"]:
         findings.append(_one_offs(one_offs))
-    findings += map(_from_beyond, results.from_beyond[:1])
+    findings += map(_unplaced, unplaced[:1])
     findings.append(_spikes(results))
-    if not (slow or links or results.from_beyond):
+    if not (slow or links or unplaced):
         if shared := _node_ends(results) or _all_wait(results):
             findings = shared + findings
         else:
-            findings.insert(0 if results.rings and not one_offs else len(findings), _NO_STRAGGLER)
+            seen = "No straggler or slow link shows in the waits that were recorded."
+            clear = replace(_NO_STRAGGLER, in_part=seen if results.rings else "")
+            findings.insert(0 if results.rings and not one_offs else len(findings), clear)
     return [*findings, _typical(results)]
 
 
-def _from_beyond(origin: Origin) -> Finding:
-    detail = (
-        f"It waits an extra {duration(origin.seconds)} a step. The delay comes from rank "
-        f"{origin.sender}, from the link between them, or from a rank that was not recorded."
-    )
+def _unplaced(origin: Origin) -> Finding:
+    source = "the rank before it, or from the link between them"
+    if origin.sender is not None:
+        source = f"rank {origin.sender}, from its link, or from a rank that was not recorded"
+    detail = f"It waits an extra {duration(origin.seconds)} a step. The delay comes from {source}."
     title = f"Delay enters the ring at rank {origin.receiver}"
     return Finding("delay_enters", title, detail, asdict(origin))
 

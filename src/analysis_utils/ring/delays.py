@@ -90,7 +90,9 @@ def origins(waits: pd.DataFrame, phase: str, resolution: float) -> list[Origin]:
         if is_steady and travels:
             kind = _rank_or_link(excess.loc[second], excess.loc[sender], delay)
         elif is_lasting[receiver]:
-            kind = "slow_link"
+            # A slow link delays the first step too. A slow rank first uses up the ring's slack.
+            is_late = received.iloc[:2].max() < delay / 4
+            kind = "straggler_or_link" if is_late else "slow_link"
         elif travels and excess.loc[third].shift(-2)[steps].mean() > delay / 4:
             kind = "one_off"
         else:

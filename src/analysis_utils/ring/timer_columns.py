@@ -30,7 +30,7 @@ _NAMES = {
     "batchid batch",
     "op": "op optype operation opname name event timer timername phase section region label tag",
     "duration": "duration dur elapsed elapsedtime time seconds latency",
-    "start": "start startts starttime ts begin",
+    "start": "start startts starttime begin",
     "stage": "stage pprank ppstage pipelinestage pipelinerank",
     "group": "group processgroup",
     "peer": "peer",
@@ -39,10 +39,16 @@ _NAMES = {
     "world_size": "worldsize nranks numranks",
     "size": "bytes nbytes numel size msgsize",
     "unit": "unit units",
+    "clock": "timestamp ts datetime date unixtime",
 }
 _AN_OPERATION = re.compile(r"^(?:forward|backward|fwd|bwd|optim|compute|data(?:load|wait))")
 _A_TIME = {"time", "duration", "elapsed", "latency"}
 _NO_SPAN = {"per", "start", "end", "timestamp", "ts", "unix", "eta", "cumulative", "uptime", "at"}
+_LOAD = re.compile(r"batchsize|tokens|samples|seqlen|sequencelength")
+LOAD = "load: "
+"""Begins the name of a column that says how much a step does, such as its batch size."""
+_A_DATE = 1e8
+"""No timer is as long in any unit but nanoseconds, while every Unix time is."""
 _MENTION = re.compile("rank|worker|gpu|device|proc", re.IGNORECASE)
 
 
@@ -56,7 +62,7 @@ def _roles(names: list[str]) -> dict[str, str]:
     bare = {"".join(words(name)[:-1]): name for name in names if _unit(name)} | bare
     roles = {}
     for role, aliases in _NAMES.items():
-        is_a_time = role in ("duration", "start")
+        is_a_time = role in ("duration", "start", "clock")
         known = (bare[alias] for alias in aliases.split() if alias in bare)
         if fitting := [name for name in known if is_a_time or not _unit(name)]:
             roles[role] = fitting[0]
@@ -86,7 +92,10 @@ def _is_a_timer(name: str) -> bool:
 
 def _is_header(source: Source, names: list[str]) -> bool:
     roles, timers = _roles(names), _timers(names)
-    if "step" not in roles or not (timers or roles.keys() >= {"op", "duration"}):
+    if "step" not in roles:  # then each row of a rank is its next step
+        is_a_rank = "rank" in key(roles.get("rank", ""))
+        return is_a_rank and len(timers) > 1 and any(map(communication.is_a_call, timers))
+    if not (timers or roles.keys() >= {"op", "duration"}):
         return False
     if key(roles.get("rank", "")) in _RANKS.split() and (
         not timers or "rank" in key(roles["rank"])
@@ -140,23 +149,51 @@ def read_one(source: Source, unit: str | None) -> tuple[pd.DataFrame, list[str]]
             "needs, so save it as .parquet."
         )
     roles, timers = _roles(list(cells)), _timers(list(cells))
+    if dates := [name for name in timers if _holds_dates(source, cells[name])]:
+        roles, timers = {"clock": dates[0]} | roles, [name for name in timers if name not in dates]
+        if not timers:
+            raise source.error(f"holds no timer: {dates[0]} is a time of day.")
     table = _places(source, cells, roles)
+    if "step" not in roles:
+        table["step"] = table.groupby("rank", dropna=False).cumcount()
+        notes.append(
+            premise("There is no column of steps, so each row of a rank is taken for one.")
+        )
     columns = timers or [roles["duration"]]
-    stated = {_unit(name) for name in columns} - {None}
-    shared = unit or (stated.pop() if len(stated) == 1 else None)
+    units = labels(cells[roles["unit"]]) if "unit" in roles else None
+    bare = [name for name in columns if _states_no_unit(cells[name], units)]
+    if bare and not unit and len(bare) < len(columns):
+        raise source.error(
+            f"the column {bare[0]} states no unit, while others do. Put the unit into its name, "
+            "as in data_time_s, or give it with --unit."
+        )
+    if bare and not unit:
+        notes.append(premise("The times state no unit, and are read as seconds."))
+    if (
+        unit
+        and not bare
+        and (other := [n for n in columns if _per(_unit(n) or unit) != _per(unit)])
+    ):
+        raise source.error(f"the column {other[0]} states its unit, and that is not {unit}.")
     parts = []
     for name in columns:
-        units = labels(cells[roles["unit"]]) if "unit" in roles else None
-        seconds = _seconds(source, cells[name], units, unit, shared, notes)
         op = _without_unit(name) if timers else labels(cells[roles["op"]]).astype(str)
-        part = table.assign(op=op, duration=seconds)
+        part = table.assign(op=op, duration=_seconds(source, cells[name], units, unit))
         parts.append(part[~is_blank(cells[name])] if timers else part)  # it did not run there
     table = pd.concat(parts).sort_values("line", kind="stable")
     if "start" in roles and not timers:
-        per_unit = SECONDS_PER[_unit(roles["start"]) or shared or "s"]
-        table["start"] = numbers(cells[roles["start"]], source) * per_unit
-    if unused := [name for name in cells if timers and name not in [*timers, *roles.values()]]:
-        notes.append(f"Took {wording.listing(map(wording.shorten, unused))} for no timer.")
+        per_unit = _per(_unit(roles["start"]) or _unit(columns[0]) or unit)
+        table["start"] = table.start * per_unit
+    elif "start" in table:  # of the whole row
+        table["clock"] = table.pop("start")
+    if unused := [name for name in cells if name not in [*timers, *dates, *roles.values()]]:
+        notes.append(f"Not used: {wording.listing(map(wording.shorten, unused))}.")
+    for name in unused:
+        is_a_rate = "/" in name or ("per" in words(name) and _unit(name))
+        if _LOAD.search(key(name)) and not is_a_rate:
+            sizes = pd.to_numeric(cells[name], errors="coerce")
+            if sizes.max() < 2 * sizes.quantile(0.25):  # or else it counts all tokens so far
+                table[LOAD + name] = sizes.median()
     counts = table[["rank", "step"]]
     is_valid = ((counts >= 0) & (counts < 2**31) & (counts % 1 == 0)).all(axis=1)
     is_valid &= table.duration.between(0, limits.SECONDS)
@@ -174,6 +211,8 @@ def _places(source: Source, cells: pd.DataFrame, roles: dict[str, str]) -> pd.Da
         if role == "rank" and column.dtype.kind not in "iuf":  # such as rank3 or cuda:3
             column = labels(column).astype(str).str.replace(r"^[A-Za-z]+[-_: ]?", "", regex=True)
         table[role] = numbers(column, source, whole=role != "epoch")
+    for role in roles.keys() & {"start", "clock"}:
+        table[role] = _moments(source, cells[roles[role]])
     for role in roles.keys() & {"group", "host", "stage"}:
         table[role] = labels(cells[roles[role]]).astype(str)
     return table
@@ -183,24 +222,37 @@ def _without_unit(name: str) -> str:
     return re.sub(r"[\W_]+[^\W_]+\W*$|(?<=[a-z])[A-Z][a-z]*$", "", name) if _unit(name) else name
 
 
+def _per(unit: str | None) -> float:
+    return SECONDS_PER[unit or "s"]
+
+
+def _moments(source: Source, cells: pd.Series) -> pd.Series:
+    """Numbers in any unit, or dates as seconds."""
+    if cells.dtype.kind in "iuf" or not labels(cells.head(20)).str.contains(r"\d:\d").any():
+        return numbers(cells, source)
+    dates = pd.to_datetime(labels(cells), errors="coerce", format="ISO8601", utc=True)
+    return (dates - dates.min()).dt.total_seconds()
+
+
+def _holds_dates(source: Source, cells: pd.Series) -> bool:
+    if labels(cells.head(20)).str.contains(r"\d-\d\d[ T]\d\d:").any():
+        return True
+    is_in_ns = _per(_unit(str(cells.name))) == _per("ns")
+    return not is_in_ns and bool(numbers(split_units(cells)[0], source).min() > _A_DATE)
+
+
+def _states_no_unit(cells: pd.Series, units: pd.Series | None) -> bool:
+    return not _unit(str(cells.name)) and units is None and split_units(cells)[1] is None
+
+
 def _seconds(
-    source: Source,
-    cells: pd.Series,
-    units: pd.Series | None,
-    given: str | None,
-    shared: str | None,
-    notes: list[str],
+    source: Source, cells: pd.Series, units: pd.Series | None, given: str | None
 ) -> pd.Series:
-    """A cell's own unit comes first, then its column's, and then the one that the table shares."""
-    stated = _unit(str(cells.name))
-    if given and stated and SECONDS_PER[given] != SECONDS_PER[stated]:
-        raise source.error(f"the column {cells.name} states its unit, and that is not {given}.")
+    """A cell's own unit comes first, and then its column's. Among cells with one, it needs one."""
     texts, own = split_units(cells)
     own = units if own is None else own
-    per_unit = pd.Series(SECONDS_PER[stated or shared or "s"], cells.index)
-    is_own = pd.Series(False, cells.index) if own is None else own.notna() & (own != "")
-    if own is not None:
-        per_unit = per_unit.mask(is_own, own.str.lower().map(SECONDS_PER))
-    if not (stated or given or (is_own | is_blank(cells)).all()):
-        notes.append(premise(f"Times that state no unit are read as {shared or 'seconds'}."))
-    return numbers(texts, source) * per_unit
+    stated = _unit(str(cells.name)) or given
+    if own is None:
+        return numbers(texts, source) * _per(stated)
+    own = own.fillna("").str.lower().replace("", stated or "")
+    return numbers(texts, source) * own.map(SECONDS_PER).astype(float)

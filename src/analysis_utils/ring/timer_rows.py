@@ -9,6 +9,7 @@ from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.profiler.job import Roster
 from analysis_utils.profiler.matching import MOST_RANKS
+from analysis_utils.runs import premise
 
 _CELL = ["rank", "step"]
 _USUALLY = 0.75
@@ -86,6 +87,32 @@ def without_copies(table: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
             f"rank {wording.ranges(table['rank'][is_copy], 4)}."
         )
     return table[~is_copy]
+
+
+def in_one_series(table: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    """Where a rank's steps begin again, as after a restart, the later ones are numbered on."""
+    series = [table["rank"], table.op, table.get("file", table.op)]
+    goes_back = table.step.groupby(series).diff() < 0
+    attempt = goes_back.groupby(series).cumsum()
+    per_op = attempt.groupby(series).max().groupby(level=0).quantile(0.25, interpolation="lower")
+    # Rows in any other order, such as by their time, go back far more often.
+    is_restarted = per_op.between(1, max(1, table.step.nunique() / 5))
+    attempt = attempt.where(table["rank"].map(is_restarted), 0).clip(
+        upper=table["rank"].map(per_op)
+    )
+    if not (attempt.groupby([table["rank"], table.step]).nunique() > 1).any():
+        return table
+    steps = table.step.groupby(attempt).agg(["min", "max"])
+    lengths = steps["max"] - steps["min"] + 1
+    shift = steps["min"].iloc[0] + lengths.cumsum() - lengths - steps["min"]
+    notes.append(
+        premise(
+            f"The steps begin again at {steps['min'].iloc[1]}, as after a restart, so the later "
+            f"ones are numbered on from {steps['max'].iloc[0] + 1}. If they are another host's, add "
+            "a column host."
+        )
+    )
+    return table.assign(step=table.step + attempt.map(shift))
 
 
 def check_one_run(table: pd.DataFrame, folder: Path) -> None:

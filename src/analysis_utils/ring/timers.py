@@ -1,26 +1,16 @@
 """The waits of a whole job, from a profiler trace of each rank or from a table of timers."""
 
-import re
-
-import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import SECONDS_PER, join_files
-from analysis_utils.profiler import communication, job, matching, ranks
+from analysis_utils.profiler import job, matching, ranks
 from analysis_utils.profiler.timeline import each_timeline
-from analysis_utils.ring import timer_columns, timer_rows
+from analysis_utils.ring import timer_columns, timer_roles, timer_rows, timer_steps
+from analysis_utils.ring.timer_roles import CALL, SUM, WHOLE, WORK
 from analysis_utils.runs import Reading
-
-_WHOLE_STEP = re.compile(
-    r"(?:(?:train(?:ing)?|total|full|whole|time)[-_ /]?)?"
-    r"(?:step|iter|iteration|total|wall(?:[-_ ]?clock)?|batch|loop|e2e|time|duration|elapsed)"
-    r"(?:[-_ ]?(?:time|total|duration))?",
-    re.IGNORECASE,
-)
-_CELL = ["rank", "step"]
 
 
 def of_traces(sources: list[Source]) -> Reading:
@@ -52,19 +42,37 @@ def of_tables(sources: list[Source], unit: str | None) -> Reading:
     table, roster = timer_rows.numbered(table.reset_index(drop=True), notes)
     table = timer_rows.without_copies(table, notes)
     timer_rows.check_one_run(table, sources[0].path.parent)
+    table = timer_rows.in_one_series(table, notes)
+    grid = timer_roles.by_step(table)
+    if totals := timer_roles.running_totals(grid):
+        table = timer_roles.each_steps_own(table, totals)
+        grid = timer_roles.by_step(table)
+        notes.append(
+            f"Took {_listed(totals)} for a running total, and used its rise in each step. That "
+            "leaves out the first step."
+        )
+    role = table.op.map(roles := timer_roles.roles(table, grid))
+    for kind in (CALL, WHOLE, SUM, WORK):
+        if names := [op for op, own in roles.items() if own == kind]:
+            notes.append(f"Took {_listed(names)} for {kind}.")
+    table = table.assign(role=role)[role != SUM]
     table = table.sort_values("start", kind="stable") if "start" in table else table
-    is_call = table.op.isin(list(filter(communication.is_a_call, table.op.unique())))
-    is_whole = table.op.isin(_whole_steps(table))
-    work = table[~is_call & ~is_whole].rename(columns={"duration": "seconds"})
-    steps = _steps(table, is_call, is_whole, roster.stages)
-    calls = _calls(table[is_call], roster)
+    steps = timer_steps.steps_of(table, table.role == CALL, table.role == WHOLE, roster.stages)
+    work = table[table.role == WORK].rename(columns={"duration": "seconds"})
+    calls = _calls(table[table.role == CALL], roster)
     calls, context = job.assembled(calls, steps, work, roster, timer_rows.cut_short(table))
-    kinds = ("calls to other ranks", is_call), ("the whole step", is_whole)
-    for role, rows in (*kinds, ("work", ~is_call & ~is_whole)):
-        if rows.any():
-            listed = wording.listing(map(wording.shorten, table.op[rows].unique()), limit=12)
-            notes.append(f"Took {listed} for {role}.")
-    return _as_waits(calls), notes, {"job": context | {"has_steps": True, "from_traces": False}}
+    loads = table.filter(like=timer_columns.LOAD).median().dropna()
+    context |= {
+        "has_steps": True,
+        "from_traces": False,
+        "are_running_means": timer_roles.are_running_means(grid),
+        "loads": {name.removeprefix(timer_columns.LOAD): size for name, size in loads.items()},
+    }
+    return _as_waits(calls), notes, {"job": context}
+
+
+def _listed(names: list[str]) -> str:
+    return wording.listing(map(wording.shorten, names), limit=12)
 
 
 def _calls(rows: pd.DataFrame, roster: job.Roster) -> pd.DataFrame:
@@ -85,59 +93,3 @@ def _calls(rows: pd.DataFrame, roster: job.Roster) -> pd.DataFrame:
         pairs = zip(calls.group, given, strict=True)
         readings.append(pd.Series([places.get(pair, -1) for pair in pairs], rows.index))
     return calls.assign(peer=matching.best_peers(calls, readings))
-
-
-def _whole_steps(table: pd.DataFrame) -> list[str]:
-    """The timers that are named like a whole step, and last as long as any other one.
-
-    So a short timer called "step" is the optimizer's.
-    """
-    totals = table.groupby([*_CELL, "op"]).duration.sum().groupby("op")
-    usual = totals.median()[totals.size() >= totals.size().max() / 2]
-    named = [op for op in usual.index if _WHOLE_STEP.fullmatch(op)]
-    longest_part = usual.drop(named).max()
-    return [op for op in named if not usual[op] < max(longest_part, usual[named].max() / 2)]
-
-
-def _steps(
-    table: pd.DataFrame, is_call: pd.Series, is_whole: pd.Series, stages: dict[int, int]
-) -> pd.DataFrame:
-    """The `length` and the `work` of each rank's steps, from whichever timers there are."""
-    keys = [table["rank"], table.step]
-    blocked = table.duration.where(is_call, 0).groupby(keys).sum()
-    work = table.duration.mask(is_call | is_whole, 0).groupby(keys).sum()
-    length = work + blocked
-    if is_whole.any():
-        length = table.duration.where(is_whole).groupby(keys).max().fillna(length)
-        work = np.maximum(work, length - blocked)
-    else:
-        if "start" in table:
-            ends = table.start + table.duration
-            length = np.fmax(ends.groupby(keys).max() - table.start.groupby(keys).min(), work)
-            blocked = np.minimum(blocked, length - work)  # a send and a receive may overlap
-        untimed = _untimed(work, blocked, stages)
-        work, length = (
-            work + untimed,
-            np.maximum(length, (work + blocked + untimed) * (untimed > 0)),
-        )
-    return pd.DataFrame({"length": length, "work": work}).reset_index()
-
-
-def _untimed(work: pd.Series, blocked: pd.Series, stages: dict[int, int]) -> pd.Series:
-    """For each rank's step, the time that it spent on something which no timer covers.
-
-    Ranks keep step with each other. So that time shows as less waiting than its peers have, with
-    timers that add up to less than theirs.
-    """
-    rank, step = (work.index.get_level_values(level) for level in (0, 1))
-    peers = [rank.map(lambda rank: stages.get(rank, 0)), step]
-
-    def below_peers(seconds: pd.Series) -> pd.Series:
-        return seconds.groupby(peers).transform("quantile", 0.5, interpolation="higher") - seconds
-
-    total = work + blocked
-    # What a rank does after a step's last call, such as logging, the others wait for in the next.
-    surplus = total - total.groupby(peers).transform("quantile", 0.5, interpolation="lower")
-    carried = surplus.clip(lower=0).groupby(level=0).shift(fill_value=0)
-    untimed = np.minimum(below_peers(total) - carried, below_peers(blocked))
-    return untimed.where((untimed > 0.02 * total) & (work > 0), 0)

@@ -1,8 +1,11 @@
 """What a trace's findings leave unjudged: calls, kernels, time and ranks."""
 
+from typing import Any
+
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.gemm import kernel_names
 from analysis_utils.profiler.ranks import NAME_THEM
+from analysis_utils.profiler.timeline import without_kernels
 from analysis_utils.trace.findings import RECORDING
 from analysis_utils.trace.results import TraceResults
 from analysis_utils.wording import count, duration, listing, shorten
@@ -11,7 +14,19 @@ _MOST_OF_IT = 0.5
 
 
 def unjudged(job: TraceResults) -> list[Unjudged]:
-    return _ranks(job) + _unread(job) + _plain_float32(job) + _rest_of_the_step(job)
+    return (
+        _ranks(job)
+        + lost_steps(job.trace) * (not job.ranks)
+        + _unread(job)
+        + _plain_float32(job)
+        + _rest_of_the_step(job)
+    )
+
+
+def lost_steps(trace: dict[str, Any]) -> list[Unjudged]:
+    steps = trace.get("step_lengths", [])
+    lost = sorted({step["step"] for step in steps if step["is_lost"]})
+    return [without_kernels(lost, len({step["step"] for step in steps}))] if lost else []
 
 
 def _ranks(job: TraceResults) -> list[Unjudged]:
@@ -54,9 +69,9 @@ def _unread(job: TraceResults) -> list[Unjudged]:
 def _plain_float32(job: TraceResults) -> list[Unjudged]:
     """Only their shapes are judged, though their type costs far more."""
     shapes = job.shapes
-    is_plain = (shapes.dtype == "fp32") & ~shapes.kernel.map(kernel_names.uses_tensor_cores).astype(
-        bool
-    )
+    is_plain = (shapes.dtype == "float32") & ~shapes.kernel.map(
+        kernel_names.uses_tensor_cores
+    ).astype(bool)
     if not job.is_measured or not (seconds := shapes.seconds[is_plain].sum()) > 0:
         return []
     why = "They use no tensor cores, and this report does not price another type."

@@ -61,6 +61,7 @@ class Rank:
     """The name and the seconds of each call that multiplies matrices, but gave no row."""
     breakdown: dict[str, float] = field(default_factory=dict)
     step_lengths: dict[int, float] = field(default_factory=dict)
+    lost_steps: list[int] = field(default_factory=list)
     world_size: int = 0
     has_shapes: bool = False
     has_paths: bool = False
@@ -95,7 +96,7 @@ def read_rank(timeline: Timeline, number: int = 0) -> Rank:
     rank = Rank(number, timeline.device, bool(timeline.kernels), *counts)
     rank.has_paths, rank.step_lengths = timeline.has_paths, timeline.step_lengths
     rank.has_shapes = any(args_of(event, Inputs).dims for event in timeline.operations[:200])
-    rank.world_size = timeline.world_size or 0
+    rank.world_size, rank.lost_steps = timeline.world_size or 0, timeline.lost_steps
     products = operations.matmuls(timeline)
     purposes, in_attention = _add_attention(rank, timeline, products)
     judged = _add_rows(rank, timeline, products, in_attention, purposes)
@@ -260,7 +261,12 @@ def _context(found: list[Rank]) -> dict[str, Any]:
         "files": len(found),
         "steps": sum(rank.steps for rank in found),
         "step_lengths": [
-            {"rank": rank.number, "step": step, "seconds": seconds}
+            {
+                "rank": rank.number,
+                "step": step,
+                "seconds": seconds,
+                "is_lost": step in rank.lost_steps,
+            }
             for rank in found
             for step, seconds in rank.step_lengths.items()
         ],
