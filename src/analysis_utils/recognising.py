@@ -44,6 +44,10 @@ def kind_of(
     hung = found.get("collectives", [])
     if len(hung) < len(sources) and any(map(reader("collectives").is_a_log, hung)):
         return "collectives", sources
+    if hung:
+        taken = {source for files in found.values() for source in files}
+        others = [source for source in sources if source not in taken]
+        hung += [source for source in others if reader("collectives").bears_on(hung, source)]
     if "trace" in found:
         found.pop("gemm", None)  # such as the profiler's own table of that trace
     if len(found) == 1:

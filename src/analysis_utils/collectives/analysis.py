@@ -45,6 +45,8 @@ class HangAnalysis(HangResults, Analysis):
         job = self.job
         if job.is_pasted:
             return f"A pasted table of {count(len(job.entries), 'pending collective')}."
+        if job.log.get("source") == "stated":
+            return "A job's log, which tells of a hang but names no call."
         if job.log:
             ranks = count(len(job.dumps), "rank")
             if job.without_dump:
@@ -69,7 +71,7 @@ class HangAnalysis(HangResults, Analysis):
         return gaps.unjudged(self)
 
     def _next_steps(self) -> list[str]:
-        if not self.causes and not self.errors and important(self.unjudged):
+        if not self.has_fault and important(self.unjudged):
             return []
         return _next_steps(self)
 
@@ -91,15 +93,19 @@ def _next_steps(results: HangResults) -> list[str]:
             else ""
         )
         steps.append(f"Fix the error{on} first: see line {first['line']:,} of {first['file']}.")
-    elif not causes:
+    elif not results.has_fault:
         return [
             "If the job hung all the same, it did so outside these collectives. Take each rank's "
             "Python stack, for instance with py-spy dump."
         ]
     elif "mismatch" not in str(results.fault):
         steps += dict.fromkeys(_FOR_CHORES[chore["chore"]] for chore in results.chores)
-    if results.is_first_call:
+    if results.is_first_call or results.is_networks:
         steps.append(_CHECK_THE_NETWORK)
+    if not causes and not results.errors:
+        suspects = results.suspect_ranks
+        target = who(job, suspects) if suspects else "every rank"
+        steps.append(f"When it hangs again, take the Python stack of {target} with py-spy dump.")
     if results.is_unseen_mismatch:
         return [*steps, *_steps(results, "order", [])]
     by_remedy: dict[str, list[int]] = {}

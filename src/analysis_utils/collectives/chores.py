@@ -7,10 +7,10 @@ import re
 from typing import Any
 
 from analysis_utils import wording
-from analysis_utils.collectives.log_lines import Line
+from analysis_utils.collectives.log_lines import LOOK_BACK, Line, last_lines
+from analysis_utils.collectives.progress import steps_in
 from analysis_utils.files.sources import Source
 
-_LOOK_BACK = 2**18
 _STARTS = {
     "checkpoint": re.compile(
         r"\b(?:saving|writing|dumping|uploading)\b.{0,60}?"
@@ -38,10 +38,6 @@ _ENDS = {
     ),
 }
 _ONLY_PLANNED = re.compile(r"\bevery\b|\bwill be\b|\b(?:not|skip\w*) (?:sav|compil)|disabled")
-_STEP = re.compile(
-    r"\b(?:global_)?(?:step|iter|iteration|batch)\b[\s:=#'\"\[]{1,12}(\d+)"
-    r"|(\d+)/\d+ \[\d|'epoch': '?([\d.]+)"
-)
 
 
 def before_timeout(sources: list[Source], events: list[Line]) -> list[dict[str, Any]]:
@@ -51,19 +47,9 @@ def before_timeout(sources: list[Source], events: list[Line]) -> list[dict[str, 
 
 
 def _last_lines(source: Source, event: Line | None) -> list[Line]:
-    """Up to the first timeout. The log of the node that held the others up may have none."""
-    data = source.utf8
-    end = event.end if event else len(data)
-    start = max(end - _LOOK_BACK, 0)
-    lowered = data[start:end].lower()
-    if not any(stem in lowered for stem in _STEMS.split()):
-        return []
-    texts = data[start:end].decode(errors="replace").split("\n")
-    return [
-        Line(source, number, redrawn[:1000])
-        for number, text in enumerate(texts, start=data.count(b"\n", 0, start) + 1)
-        for redrawn in text.split("\r")
-    ]
+    end = event.end if event else len(source.utf8)
+    lowered = source.utf8[max(end - LOOK_BACK, 0) : end].lower()
+    return last_lines(source, event) if any(stem in lowered for stem in _STEMS.split()) else []
 
 
 def _under_way(source: Source, event: Line | None) -> list[dict[str, Any]]:
@@ -71,7 +57,7 @@ def _under_way(source: Source, event: Line | None) -> list[dict[str, Any]]:
     steps = set[str]()
     for line in _last_lines(source, event):
         text = line.text.lower()
-        own_steps = {"".join(groups) for groups in _STEP.findall(text)}
+        own_steps = steps_in(text)
         if (chore := _begins(text)) is not None:
             begun[chore, line.rank] = line
         elif own_steps - steps:  # a bar that is redrawn, or another rank's echo, is no new step

@@ -5,6 +5,7 @@ from typing import Any
 
 from analysis_utils import wording
 from analysis_utils.collectives.log_lines import Line
+from analysis_utils.collectives.progress import Progress
 
 NEEDLES = [b"rror: ", b"xception", b"Traceback ("]
 _FATAL = re.compile(r"out of memory|(?:CUDA|HIP) error: |Segmentation fault", re.IGNORECASE)
@@ -12,46 +13,69 @@ _RAISED = re.compile(r"(?:^|[:)] ?)((?:\w+\.)*(?:\w*(?:Error|Exception)|exceptio
 _CONSEQUENCE = re.compile(
     r"NCCL (?:error|communicator|timeout)|ncclRemote|Watchdog|monitoredBarrier|ChildFailed|Signal"
     r"|Connection (?:closed|reset)|Broken pipe|FingerPrint|TCPStore|Warning|WARN"
-    r"|KeyboardInterrupt",
+    r"|KeyboardInterrupt|Timed out waiting \d+ ?ms|watchdog got stuck|Heartbeat monitor",
 )
 _IN_DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,6})\]")
+_PREFIXES = re.compile(r"^.*(?:\[rank\d+\]: ?|with exception: )(?:\[[EWF]\d[^]]*\] )?")
 _TRACEBACK = "Traceback (most recent call last)"
 _ANY_EXCEPTION = re.compile(r"(?:(?:[\w<>]+\.)+\w+|_?[A-Z]+[a-z]\w*)(?:: .*|:)?")
 _LONGEST_TRACEBACK = 2**17
 """In bytes, with the lines of other ranks in between."""
 
 
-def errors_before(lines: list[Line], events: list[Line]) -> list[dict[str, Any]]:
-    """For each process, its first fatal error or else its last exception."""
+def errors_before(
+    lines: list[Line], events: list[Line], progress: Progress
+) -> list[dict[str, Any]]:
+    """For each process, its first fatal error or else its last exception.
+
+    One that the job outlived `is_survived`, and gives way to any later one.
+    """
     ends = {line.file: line.number for line in reversed(events)}
     found: dict[object, dict[str, Any]] = {}
     for line in lines:
         is_late = line.number >= ends.get(line.file, line.number + 1)
-        if is_late or not (error := _error(line)):
+        if is_late or not (error := _error(line, progress)):
             continue
         process = error["rank"] if error["rank"] is not None else (line.file, line.launcher)
-        if not found.get(process, {}).get("is_fatal"):
+        if process not in found or not is_deadly(found[process]):
             found[process] = error
     return list(found.values())
 
 
-def _error(line: Line) -> dict[str, Any] | None:
-    if _TRACEBACK in line.text and (last := _end_of_traceback(line)):
+def is_deadly(error: dict[str, Any]) -> bool:
+    return bool(error["is_fatal"] and not error.get("is_survived"))
+
+
+def writer(line: Line) -> int | None:
+    in_group = _IN_DEFAULT_GROUP.search(line.text)
+    return int(in_group[1]) if in_group else line.rank
+
+
+def quoted(line: Line, text: str = "") -> dict[str, Any]:
+    """By default, the line without its prefixes."""
+    text = text or _PREFIXES.sub("", line.text)
+    place = {"line": line.number, "file": line.file.name}
+    return {"rank": writer(line), "text": wording.shorten(text.strip(), 200)} | place
+
+
+def last_line_of(line: Line) -> Line:
+    """Of the traceback that it starts, if it starts one."""
+    last = _end_of_traceback(line) if _TRACEBACK in line.text else None
+    return last[0] if last else line
+
+
+def _error(line: Line, progress: Progress) -> dict[str, Any] | None:
+    if last := _end_of_traceback(line) if _TRACEBACK in line.text else None:
         line, raised = last
     else:
         raised = named[1] if (named := _RAISED.search(line.text[:2000])) else ""
     is_fatal = bool(_FATAL.search(line.text))
     if not is_fatal and (not raised or _CONSEQUENCE.search(line.text)):
         return None
-    in_group = _IN_DEFAULT_GROUP.search(line.text)
-    text = raised or re.sub(r"^.*(?:\[rank\d+\]: ?|with exception: )", "", line.text)
-    return {
-        "rank": int(in_group[1]) if in_group else line.rank,
-        "text": wording.shorten(text.strip(), 200),
-        "line": line.number,
-        "file": line.file.name,
-        "is_fatal": is_fatal,
-    }
+    # A process that dies prints the steps in its buffer last, so steps alone do not undo these.
+    is_final = is_fatal and (last or "out of memory" not in line.text.lower())
+    survived = {"is_survived": True} if not is_final and progress.outlived(line) else {}
+    return quoted(line, raised) | {"is_fatal": is_fatal} | survived
 
 
 def _end_of_traceback(header: Line) -> tuple[Line, str] | None:

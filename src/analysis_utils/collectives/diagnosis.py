@@ -46,6 +46,8 @@ class Cause:
     is_cycle: bool = False
     unanswered: list[Transfer] = field(default_factory=list)
     """The sends and receives involved that have no partner."""
+    totals: tuple[int, int] | None = None
+    """The elements sent and awaited in an all_to_all, if those differ."""
 
 
 def diagnose(job: Job, waits: list[Wait]) -> list[Cause]:
@@ -75,11 +77,26 @@ def diagnose(job: Job, waits: list[Wait]) -> list[Cause]:
     causes += [_absence(job, pairs[0][1], [rank for rank, _ in pairs]) for pairs in absent.values()]
     if job.log:
         causes = _as_far_as_a_log_shows(job, waits, causes)
+    causes = [_with_totals(job, cause) for cause in causes]
     # A lost dump may be a victim's, so evidence inside the dumps comes first.
     return sorted(
         causes,
         key=lambda c: (not c.suspects and not c.is_cycle, c.fault == "no_dump", c.suspects, c.call),
     )
+
+
+def _with_totals(job: Job, cause: Cause) -> Cause:
+    """The ranks' parts of an all_to_all may differ, but all that is sent must be received."""
+    group, seq = cause.call.group, cause.call.seq
+    if cause.fault != "stalled" or cause.entry.received < 0 or not job.knows_every_member(group):
+        return cause
+    totals = job.totals(group)
+    unequal = totals[totals.sent != totals.received]
+    # If a call finished with unequal totals, this release does not record all the tensors.
+    if seq not in unequal.index or not unequal.pending.all():
+        return cause
+    both = int(unequal.sent[seq]), int(unequal.received[seq])
+    return replace(cause, fault="size_mismatch", is_ambiguous=True, totals=both)
 
 
 def _sides(job: Job, call: Call) -> list[Side]:

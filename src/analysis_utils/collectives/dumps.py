@@ -4,6 +4,7 @@ Nothing in them is run.
 """
 
 import io
+import math
 import pickle
 import re
 from dataclasses import dataclass
@@ -72,6 +73,8 @@ class _Dump:
     finished: dict[str, int]
     """By `pg_id`, the last call that completed."""
     clock: ages.Clock
+    unrecorded: list[int]
+    """The calls that the counters show under way, and that have no entry."""
 
 
 class _NamesAGlobal(Exception):
@@ -117,6 +120,7 @@ def read(sources: list[Source]) -> Reading:
         "finished": _finished(table, dumps, members),
         "whole": _whole_ranks(table),
         "empty": [r for r, dump in dumps.items() if not len(dump.entries) and not dump.finished],
+        "unrecorded": [[rank, seq] for rank, dump in dumps.items() for seq in dump.unrecorded],
     }
     context |= ages.judge(table, [dump.clock for dump in dumps.values()], sources)
     if inferred := set(table.group.unique()) - members.keys():
@@ -283,7 +287,21 @@ def _dump(content: dict[str, Any]) -> _Dump:
         str(int(pg_id)): int(status.get("last_completed_collective", -1))
         for pg_id, status in content.get("pg_status", {}).items()
     }
-    return _Dump(_columns(entries), members, finished, ages.clock(entries))
+    table = _columns(entries)
+    unrecorded = [
+        enqueued
+        for pg_id, status in content.get("pg_status", {}).items()
+        if (enqueued := int(status.get("last_enqueued_collective", -1)))
+        > max(finished[str(int(pg_id))], 0)
+        and not _has_entry(table, int(pg_id), enqueued)
+    ]
+    return _Dump(table, members, finished, ages.clock(entries), unrecorded)
+
+
+def _has_entry(table: pa.Table, pg_id: int, number: int) -> bool:
+    """The counters lag behind the entries, and may count sends."""
+    ids, seqs, p2p_seqs = (table[name].to_numpy() for name in ("pg_id", "seq", "p2p_seq"))
+    return bool((np.isin(ids, [pg_id, -1]) & ((seqs == number) | (p2p_seqs == number))).any())
 
 
 def _ranks(listed: str | list[int]) -> tuple[int, ...]:
@@ -328,8 +346,17 @@ def _columns(entries: list[dict[str, Any]]) -> pa.Table:
             "is_p2p": fields.field("is_p2p").fill_null(False),
             "created_ns": fields.field("time_created_ns").fill_null(0),
             "stack": _stacks(entries),
+            "received": _received(entries, fields.field("profiling_name")),
         }
     )
+
+
+def _received(entries: list[dict[str, Any]], ops: pa.Array) -> np.ndarray:
+    counts = np.full(len(entries), -1)
+    for row in np.flatnonzero(pc.match_substring(ops, "all_to_all").fill_null(False)):
+        if shapes := entries[row].get("output_sizes"):
+            counts[row] = sum(math.prod(map(float, shape)) for shape in shapes)
+    return counts
 
 
 def _bracketed(lists: pa.Array) -> pa.Array:

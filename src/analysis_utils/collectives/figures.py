@@ -27,7 +27,7 @@ def calls(analysis: HangResults) -> ReportFigure | None:
 
 def ranks(analysis: HangResults) -> ReportFigure | None:
     """Each rank's role in the hang."""
-    if not analysis.job.has_ranks:
+    if not analysis.job.has_ranks or (analysis.stated and not analysis.causes):
         return None
     job, suspects = analysis.job, analysis.suspect_ranks
     roles = plots.rank_roles(job, suspects)

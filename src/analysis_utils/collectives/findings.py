@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from analysis_utils.all_clear import AllClear
+from analysis_utils.collectives import quotes
 from analysis_utils.collectives.diagnosis import Cause, Side
-from analysis_utils.collectives.job import Job
+from analysis_utils.collectives.job import Call, Job
 from analysis_utils.collectives.results import HangResults, call_text, op_name, who
 from analysis_utils.collectives.waits import Transfer, is_send, quiet_ranks
 from analysis_utils.runs import Finding
@@ -24,9 +25,8 @@ _DIFFERS = {"size_mismatch": "size", "dtype_mismatch": "data type", "op_mismatch
 
 def write(results: HangResults) -> list[Finding]:
     job, causes, victims = results.job, results.causes, results.victims
-    findings = [_error(job, results.errors)] if results.errors else []
-    findings += [_verdict(job, cause, results) for cause in causes[:_MOST_CAUSES]]
-    findings = findings or [_no_fault(job)]
+    verdicts = [_verdict(job, cause, results) for cause in causes[:_MOST_CAUSES]]
+    findings = quotes.around(results, verdicts) or [_no_fault(job)]
     if _may_be_running(results):
         caveat = "This holds if the job did hang: the dumps do not show how long the calls waited."
         findings[0] = replace(findings[0], detail=sentences(findings[0].detail, caveat))
@@ -44,6 +44,7 @@ def write(results: HangResults) -> list[Finding]:
         if job.log and any(not wait.blockers and wait.perhaps for wait in results.stuck):
             detail = "That is inferred, since the log does not say whom every call waits for."
         findings.append(Finding("victims", title, detail, {"ranks": victims}))
+    findings += quotes.survived(results)
     if job.log:
         return findings + _limits_of_the_log(results) + _dumps_would_tell(results)
     if not job.has_ranks:
@@ -84,26 +85,13 @@ def _chore(results: HangResults, name: str) -> Finding:
     timeout = results.run.context.get("timeout_seconds")
     length = f" of {duration(timeout)}" if timeout else ""
     detail = (
-        f"On line {first['line']:,} of {first['file']}: “{first['text']}” The log does not show "
-        "that this ended. If it outlasts the timeout, the ranks that wait for it give up."
+        f"{quotes.quotation(first)} The log does not show that this ended. If it outlasts the "
+        "timeout, the ranks that wait for it give up."
     )
     numbers = {"ranks": ranks, "timeout_seconds": timeout}
     numbers |= {"file": first["file"], "line": first["line"]}
     title = f"{subject} {_DOING[name]} just before the timeout{length}"
     return Finding(name, title, detail, numbers)
-
-
-def _error(job: Job, errors: list[dict[str, Any]]) -> Finding:
-    ranks, first = sorted({logged["rank"] for logged in errors} - {None}), errors[0]
-    where = f"{'Rank' if len(ranks) == 1 else 'Ranks'} {ranges(ranks)}" if ranks else "A rank"
-    title = f"{where} failed before the hang, which is the likely root"
-    if job.log.get("source") == "crash":
-        title = f"{where} failed with a fatal error, and the log shows no timeout"
-    elif not ranks and not first["is_fatal"]:
-        title = "An exception came before the hang, and may be its root"
-    detail = f"On line {first['line']:,} of {first['file']}: “{first['text']}”"
-    numbers = {"suspect_ranks": ranks, "file": first["file"], "line": first["line"]}
-    return Finding("error", title, detail, numbers)
 
 
 def _limits_of_the_log(results: HangResults) -> list[Finding]:
@@ -135,7 +123,7 @@ def _limits_of_the_log(results: HangResults) -> list[Finding]:
 
 def _dumps_would_tell(results: HangResults) -> list[Finding]:
     is_settled = results.suspect_ranks and results.fault != "no_dump"
-    if is_settled or not results.causes:
+    if is_settled or not results.has_hung:
         return []
     return [Finding("dumps_would_tell", "Flight Recorder dumps would settle it", RECORD_DUMPS)]
 
@@ -162,6 +150,8 @@ def _verdict(job: Job, cause: Cause, results: HangResults) -> Finding:
     if results.is_unseen_mismatch:
         title = f"PyTorch found a mismatch at {call_text(job, cause.entry)}"
         detail = "The log does not show the calls that differ. Give every rank's message, whole."
+    elif cause.totals:
+        title, detail = _unequal_totals(job, cause, *cause.totals)
     elif job.log and cause.is_ambiguous and cause.fault not in _DIFFERS and len(results.stuck) > 1:
         title, detail = _unsettled(results)
     else:
@@ -187,24 +177,36 @@ def _verdict(job: Job, cause: Cause, results: HangResults) -> Finding:
         "asked_for": [
             (_asked_for(cause, side), side.ranks if job.has_ranks else [])
             for side in cause.sides
-            if cause.fault in _DIFFERS and side.entry
+            if cause.fault in _DIFFERS and side.entry and not cause.totals
         ],
         "unanswered": [
             {"rank": posted.entry.rank, "peer": posted.peer, "is_send": is_send(posted.entry)}
             for posted in cause.unanswered
         ],
     }
+    if cause.totals:
+        numbers |= dict(zip(("sent", "received"), cause.totals, strict=True))
     return Finding(fault, title, detail, numbers)
 
 
 def _unsettled(results: HangResults) -> tuple[str, str]:
-    job, waits = results.job, sorted(results.stuck, key=lambda wait: -len(wait.waiting))
-    places = (f"{who(job, wait.waiting, 4)} in {call_text(job, wait.entry)}" for wait in waits)
+    job, in_call = results.job, dict[tuple[Call, str], list[int]]()
+    for wait in results.stuck:  # a batch has a wait for each rank, as it may hold sends
+        text = call_text(job, wait.entry)
+        in_call.setdefault((wait.call, text), []).extend(wait.waiting)
     quiet = quiet_ranks(job)
+    in_no_call = f"It shows {who(job, quiet)} in no call." if quiet else ""
+    if len(in_call) == 1:
+        (((call, text), waiting),) = in_call.items()
+        return (
+            f"{capital(who(job, sorted(waiting)))} timed out in call #{call.seq}, {text}",
+            sentences("The log does not say whom such a call waits for.", in_no_call),
+        )
+    calls = sorted(in_call.items(), key=lambda item: -len(item[1]))
+    places = (f"{who(job, sorted(waiting), 4)} in {text}" for (_, text), waiting in calls)
     return (
-        f"The ranks are stuck in {len(waits):,} calls, and the log cannot tell which came first",
-        f"It shows {listing(places, limit=4)}."
-        + (f" It shows {who(job, quiet)} in no call." if quiet else ""),
+        f"The ranks are stuck in {len(calls):,} calls, and the log cannot tell which came first",
+        sentences(f"It shows {listing(places, limit=4)}.", in_no_call),
     )
 
 
@@ -269,8 +271,8 @@ def _no_dump(job: Job, cause: Cause) -> tuple[str, str]:
         )
     if job.log:
         return (
-            f"{capital(absent)} logged no timeout, and may never have made "
-            f"{call_text(job, cause.entry)}",
+            f"{capital(absent)} logged no timeout in {call_text(job, cause.entry)}, and may "
+            "never have made it",
             f"{_are_waiting(job, cause)} in it. This holds only if no output is missing.",
         )
     if cause.is_ambiguous:
@@ -303,23 +305,41 @@ def _stalled(job: Job, cause: Cause) -> tuple[str, str]:
             "The calls agree, so no rank stands out: suspect the network or a GPU.",
         )
     if not passed and job.log:
-        return (
-            f"{capital(who(job, _ranks(cause, 'waiting')))} timed out in {call}",
+        waiting = _ranks(cause, "waiting")
+        is_everyone = job.knows_every_member(cause.call.group) and len(waiting) == job.world_size
+        detail = (
             "No rank in the log stands out. Either one that it does not show never arrived, or the "
-            "network or a GPU failed.",
+            "network or a GPU failed."
+        )
+        if is_everyone:
+            detail = "Every rank of the job made the call: suspect the network or a GPU."
+        return f"{capital(who(job, waiting))} timed out in {call}", sentences(
+            detail, _splits(cause)
         )
     if not passed:
         everyone = "Every row shows" if job.is_pasted else "Every known member entered"
-        return (
-            f"{everyone} {call}, and none finished it",
-            "The calls agree, so no rank stands out: suspect the network or a GPU, or the job was "
-            "only slow.",
-        )
+        agreement = "No rank" if _splits(cause) else "The calls agree, so no rank"
+        detail = f"{agreement} stands out: suspect the network or a GPU, or the job was only slow."
+        return f"{everyone} {call}, and none finished it", sentences(detail, _splits(cause))
     stuck = capital(who(job, _ranks(cause, "waiting")))
     title = f"{stuck} never finished {call}, though {who(job, passed)} got past it"
     if cause.is_ambiguous:
         return title, "Either those that stayed are stuck, or the others skipped the call."
     return title, "That points to a GPU or a link that failed there."
+
+
+def _splits(cause: Cause) -> str:
+    if "all_to_all" not in cause.entry.op:
+        return ""
+    return "The ranks may also disagree on how they split their tensors, which is not recorded."
+
+
+def _unequal_totals(job: Job, cause: Cause, sent: int, received: int) -> tuple[str, str]:
+    return (
+        f"The ranks send {sent:,} elements in {call_text(job, cause.entry)}, but await "
+        f"{received:,}",
+        "The two totals must be equal. These data cannot tell whose split sizes are wrong.",
+    )
 
 
 def _asked_for(cause: Cause, side: Side) -> str:

@@ -27,6 +27,7 @@ DEFAULTS = {
     "stack": "",
     "p2p_seq": 0,  # the number of a send, a receive or a batch on this rank
     "batch": -1,  # shared by the calls that were coalesced into one
+    "received": -1,  # how many elements an all_to_all awaits, where that is known
 }
 COLUMNS = list(DEFAULTS)
 
@@ -93,6 +94,12 @@ class Job:
     def knows_members(self, group: str) -> bool:
         return group in self._listed or self._is_default(group)
 
+    def knows_every_member(self, group: str) -> bool:
+        """Whether the data state who is in it, so that no rank can be overlooked."""
+        if self.log:
+            return group == "0" and bool(self.log.get("states_size"))
+        return group in self._listed
+
     def members(self, group: str) -> list[int]:
         if group in self._listed:
             return self._listed[group]
@@ -158,6 +165,16 @@ class Job:
     @cached_property
     def rows_of(self) -> dict[int, np.ndarray]:
         return self.entries.groupby("rank").indices
+
+    def totals(self, group: str) -> pd.DataFrame:
+        """By `seq`, the elements `sent` and `received` in each all_to_all that all members show."""
+        rows = self.entries[(self.entries.group == group) & (self.entries.received >= 0)]
+        rows = rows.drop_duplicates(["rank", "seq"])
+        counts = (element_counts(sizes).split(",") for sizes in rows.sizes)
+        rows = rows.assign(sent=[sum(int(float(n or 0)) for n in own) for own in counts])
+        calls = rows.groupby("seq")
+        totals = calls[["sent", "received"]].sum().assign(pending=calls.pending.all())
+        return totals[calls.size() == len(self.members(group))]
 
     def _given_up(self) -> pd.DataFrame:
         """Gloo and its like retire a call that timed out. One that a member lacks is not done."""

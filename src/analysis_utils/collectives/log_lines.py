@@ -1,15 +1,17 @@
-"""The few lines of a long log that matter: who wrote each, and in which attempt."""
+"""The few lines of a long log that matter, and who wrote each."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby, pairwise, product
+from itertools import pairwise, product
 from typing import Any
 
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.files.sources import Source
 
+LOOK_BACK = 2**18
+"""So many bytes before a timeout are read in full."""
 _LONGEST = 20_000
 _WINDOW = 2**19
 """So much stays in the processor's cache while each needle is sought."""
@@ -45,8 +47,6 @@ _RESTART = re.compile(
     r"|\brestart[ _](?:attempt|count)\W{0,3}[1-9]|(?:job|group) (?:was |is )?restart",
     re.IGNORECASE,
 )
-_LIMIT = re.compile(r"Timeout\(ms\)=(\d{1,12})")
-_SHORTEST_RESTART = 60
 
 
 @dataclass(frozen=True)
@@ -77,11 +77,14 @@ class Line:
         return ((_DAYS_BEFORE[min(month, 12)] + day) * 24 + hour) * 3600 + minute * 60 + second
 
 
-def holding(source: Source, needles: Iterable[bytes]) -> list[Line]:
+def holding(
+    source: Source, needles: Iterable[bytes], since: int = 0, until: int | None = None
+) -> list[Line]:
     """Searching for plain bytes is many times faster than for an expression."""
     data, found_at = source.utf8, []
-    for window, needle in product(range(0, len(data), _WINDOW), needles):
-        at, stop = window - 1, window + _WINDOW + len(needle) - 1
+    until = len(data) if until is None else until
+    for window, needle in product(range(since, until, _WINDOW), needles):
+        at, stop = window - 1, min(window + _WINDOW + len(needle) - 1, until)
         while (at := data.find(needle, at + 1, stop)) >= 0:
             found_at.append(at)
     lines, number, counted, end = [], 1, 0, 0
@@ -94,6 +97,23 @@ def holding(source: Source, needles: Iterable[bytes]) -> list[Line]:
             text = data[start:end].decode(errors="replace").rstrip()
             lines.append(Line(source, number, text, end))
     return [message for line in _unwrapped(lines) for message in _messages(line)]
+
+
+def last_lines(source: Source, event: Line | None) -> list[Line]:
+    """Up to the first timeout. The log of the node that held the others up may have none."""
+    data = source.utf8
+    end = event.end if event else len(data)
+    start = max(end - LOOK_BACK, 0)
+    texts = data[start:end].decode(errors="replace").split("\n")
+    return [
+        Line(source, number, redrawn[:1000])
+        for number, text in enumerate(texts, start=data.count(b"\n", 0, start) + 1)
+        for redrawn in text.split("\r")
+    ]
+
+
+def is_restart(line: Line) -> bool:
+    return bool(_RESTART.search(line.text))
 
 
 def _unwrapped(lines: list[Line]) -> list[Line]:
@@ -150,7 +170,7 @@ def _messages(line: Line) -> list[Line]:
 @dataclass
 class Evidence:
     source: str
-    """One of "watchdog", "fingerprints", "ras", "nccl_debug" and "crash"."""
+    """One of "watchdog", "fingerprints", "ras", "nccl_debug", "crash" and "stated"."""
     rows: list[dict[str, Any]]
     """Of the tidy table, with `group_rank` and `line`. Without a `rank`, one for each process."""
     notes: list[str] = field(default_factory=list)
@@ -177,44 +197,3 @@ def evenly_spaced(known: dict[int, int], size: int) -> list[int] | None:
     ranks = [first + (i - low) * stride for i in range(size)]
     fits = stride > 0 and ranks[0] >= 0 and all(ranks[i] == rank for i, rank in known.items())
     return ranks if fits and ranks[-1] < 2**20 else None
-
-
-def first_hang(lines: list[Line], events: list[Line]) -> tuple[list[Line], list[Line]]:
-    """The lines of the attempt that hung first, and the events of any later one."""
-    attempt_of, is_event = _attempts(lines, set(events)), set(events)
-    stamps = [line.seconds for line in events if line.seconds]
-    # A second hang cannot time out before a whole timeout has passed again.
-    limits = [int(found[1]) / 1000 for line in events if (found := _LIMIT.search(line.text))]
-    end = min(stamps, default=0) + max(min(limits, default=600), _SHORTEST_RESTART)
-    in_time = [line for line in events if (line.seconds or 0) <= end]
-    chosen = min(attempt_of[line] for line in in_time)
-    kept, over = [], set()
-    for line in lines:
-        if line in is_event and (line.seconds or 0) > end:
-            over.add(line.file)
-        if attempt_of[line] == chosen and line.file not in over:
-            kept.append(line)
-    staying = set(kept)
-    return kept, [line for line in events if line not in staying]
-
-
-def timeout_seconds(events: list[Line]) -> float | None:
-    """Of the first call that timed out."""
-    limits = (_LIMIT.search(line.text) for line in events)
-    return next((int(found[1]) / 1000 for found in limits if found), None)
-
-
-def _attempts(lines: list[Line], events: set[Line]) -> dict[Line, int]:
-    """Counted in each file. Every node may announce the same restart."""
-    attempt_of: dict[Line, int] = {}
-    for _, file_lines in groupby(lines, key=lambda line: line.file):
-        attempt, has_hung, announcers = 0, False, set[str]()
-        for line in file_lines:
-            if line in events:
-                has_hung = True
-            elif _RESTART.search(line.text):
-                if has_hung or not announcers or line.launcher in announcers:
-                    attempt, has_hung, announcers = attempt + 1, False, set()
-                announcers.add(line.launcher)
-            attempt_of[line] = attempt
-    return attempt_of

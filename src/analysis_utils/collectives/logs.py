@@ -6,18 +6,19 @@ from typing import Any
 
 from analysis_utils import wording
 from analysis_utils.all_clear import Unjudged
-from analysis_utils.collectives import chores, crashes, job_size, nccl, ras, watchdog
-from analysis_utils.collectives.crashes import errors_before
+from analysis_utils.collectives import alarms, chores, crashes, job_size, nccl, ras, watchdog
+from analysis_utils.collectives.attempts import FirstHang, first_hang, timeout_seconds
+from analysis_utils.collectives.crashes import errors_before, is_deadly
 from analysis_utils.collectives.job import from_rows, usual_op
 from analysis_utils.collectives.log_lines import (
     RESTART_NEEDLES,
     Evidence,
     Line,
     evenly_spaced,
-    first_hang,
     holding,
-    timeout_seconds,
 )
+from analysis_utils.collectives.progress import Progress
+from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.runs import Reading, premise
 
@@ -29,6 +30,7 @@ _FINGERPRINT = re.compile(
 )
 
 _NEEDLES = [*watchdog.NEEDLES, *_FINGERPRINT_NEEDLES, *crashes.NEEDLES, *RESTART_NEEDLES]
+_NEEDLES += alarms.NEEDLES
 _SIGNS = [b"aught collective operation", b"detected by watchdog", b", last completed NCCL work: "]
 _SIGNS += [b"timed out in blocking wait", ras.MARK]
 
@@ -43,69 +45,112 @@ def recognises(source: Source) -> bool:
 def may_tell(source: Source) -> bool:
     """Whether it has weaker signs, which the log of a benchmark may have too."""
     lines = holding(source, _NEEDLES)
-    has_failed = any(e["is_fatal"] and e["rank"] is not None for e in errors_before(lines, []))
-    return has_failed or any(map(_is_event, lines)) or nccl.DEBUG_MARK in source.utf8
+    errors = errors_before(lines, [], Progress([]))
+    has_failed = any(is_deadly(error) and error["rank"] is not None for error in errors)
+    has_hung = any(_is_event(line) or alarms.is_statement(line) for line in lines)
+    return has_failed or has_hung or nccl.DEBUG_MARK in source.utf8
 
 
 def read(sources: list[Source]) -> Reading:
-    lines, notes = _first_attempt(sources)
+    hang = _first_attempt(sources)
+    lines = hang.lines
     events = list(filter(_is_mismatch, lines)) or list(filter(watchdog.is_event, lines))
+    told = _told(sources, hang, events)
     reports = (text for text in sources if ras.is_report(text) or ras.MARK in text.utf8)
     if events:
         found = _read_fingerprints(events) if _is_mismatch(events[0]) else watchdog.read(events)
     elif report := next(reports, None):
         found = ras.read(report)
-    elif any(error["is_fatal"] for error in errors_before(lines, [])):
-        found = Evidence("crash", [])
-    elif any(nccl.DEBUG_MARK in source.utf8 for source in sources):
-        found = nccl.read_debug_lines(sources)
     else:
-        raise sources[0].error("has no whole line that tells of a timeout or a mismatch.")
+        found = _without_a_timeout(sources, told)
     if events and not found.rows:
         cause = "tells of a timeout, but has no whole line of a rank that timed out."
         raise events[0].file.error(f"{cause} Add the other ranks' output.", events[0].number)
-    if events or found.source == "crash" or (found.source == "nccl_debug" and found.rows):
-        found.errors = errors_before(lines, events)
+    found.errors = found.errors or told["errors"]
+    if hang.unplaced:
+        found.is_partial = True
+        found.gaps.append(_unplaced(hang.unplaced))
     rows = sorted(found.rows, key=lambda row: row["rank"] or 0)
     table = from_rows(rows, "group_rank", "line")
-    return (
-        table,
-        [*notes, *found.notes],
-        _context(found, sources, lines) | _at_timeout(sources, events),
-    )
+    notes = [*_hung_again(hang, sources), *found.notes]
+    return table, notes, told | _context(found, sources, lines, told["alarms"])
+
+
+def _without_a_timeout(sources: list[Source], told: dict[str, Any]) -> Evidence:
+    """Of the watchdog, that is."""
+    if any(map(is_deadly, told["errors"])):
+        return Evidence("crash", [])
+    try:
+        if any(nccl.DEBUG_MARK in source.utf8 for source in sources):
+            return nccl.read_debug_lines(sources)
+    except InputError:
+        if not told["has_timed_out"]:
+            raise
+    if not told["has_timed_out"]:
+        raise sources[0].error("has no whole line that tells of a timeout or a mismatch.")
+    stated = (alarm for alarm in told["alarms"] if alarm["kind"] != "other")
+    return Evidence("stated", [], heard={alarm["rank"] for alarm in stated} - {None})
 
 
 def beside_dumps(sources: list[Source]) -> dict[str, Any]:
     """What logs add to the context of a job whose dumps tell the rest."""
-    lines, _ = _first_attempt(sources)
-    events = list(filter(_is_event, lines))
-    told = {"errors": errors_before(lines, events), "has_timed_out": bool(events)}
-    return told | _at_timeout(sources, events)
+    hang = _first_attempt(sources)
+    return _told(sources, hang, list(filter(_is_event, hang.lines)))
 
 
-def _at_timeout(sources: list[Source], events: list[Line]) -> dict[str, Any]:
-    if not any(map(watchdog.is_event, events)):
-        return {}
-    under_way = chores.before_timeout(sources, events)
-    return {"timeout_seconds": timeout_seconds(events), "chores": under_way}
+def is_alarming(source: Source) -> bool:
+    return alarms.has_any(source)
+
+
+def _told(sources: list[Source], hang: FirstHang, events: list[Line]) -> dict[str, Any]:
+    """All that a log says besides the calls."""
+    progress = Progress(events)
+    stated = (line for line in hang.lines if alarms.is_statement(line))
+    ends = events or [line for line in stated if not progress.outlived(line)]
+    told: dict[str, Any] = {
+        "errors": errors_before(hang.lines, ends, progress),
+        "alarms": alarms.read(sources, hang.lines, ends, progress),
+        "has_timed_out": bool(ends),
+    }
+    if hang.late:
+        ranks = sorted({line.rank for line in hang.late if line.rank is not None})
+        told["late"] = {"ranks": ranks, "seconds": hang.late_by}
+    if not all(map(_is_mismatch, ends)):
+        told["chores"] = chores.before_timeout(sources, ends)
+        told["timeout_seconds"] = timeout_seconds(ends)
+    return told
 
 
 def _is_event(line: Line) -> bool:
     return watchdog.is_event(line) or _is_mismatch(line)
 
 
-def _first_attempt(sources: list[Source]) -> tuple[list[Line], list[str]]:
+def _first_attempt(sources: list[Source]) -> FirstHang:
     lines = [line for source in sources for line in holding(source, _NEEDLES)]
-    if not (events := list(filter(_is_event, lines))):
-        return lines, []
-    kept, later = first_hang(lines, events)
-    if not later:
-        return kept, []
-    where = f"line {later[0].number:,}" + (f" of {later[0].file.name}" if len(sources) > 1 else "")
-    return kept, [premise(f"The job hung again from {where} on; this is its first hang.")]
+    events = list(filter(_is_event, lines)) or list(filter(alarms.is_statement, lines))
+    return first_hang(lines, events) if events else FirstHang(lines)
 
 
-def _context(found: Evidence, sources: list[Source], lines: list[Line]) -> dict[str, Any]:
+def _hung_again(hang: FirstHang, sources: list[Source]) -> list[str]:
+    if not hang.later or hang.later[0] in hang.unplaced:
+        return []
+    first = hang.later[0]
+    where = f"line {first.number:,}" + (f" of {first.file.name}" if len(sources) > 1 else "")
+    return [premise(f"The job hung again from {where} on; this is its first hang.")]
+
+
+def _unplaced(lines: list[Line]) -> Unjudged:
+    return Unjudged(
+        f"the timeouts from line {lines[0].number:,} of {lines[0].file.name} on",
+        "They are of other ranks, in other calls and at another time: either a second hang, or "
+        "this one on a host whose clock differs.",
+        "Give the output of one attempt, from hosts whose clocks agree.",
+    )
+
+
+def _context(
+    found: Evidence, sources: list[Source], lines: list[Line], alarming: list[dict[str, Any]]
+) -> dict[str, Any]:
     names = ("source", "names_groups", "is_partial", "unreadable")
     about = {name: getattr(found, name) for name in names}
     about["gaps"] = list(map(asdict, found.gaps))
@@ -115,14 +160,15 @@ def _context(found: Evidence, sources: list[Source], lines: list[Line]) -> dict[
         return context
     heard = sorted(ranks | found.heard)
     if found.source == "crash":
-        heard = sorted({error["rank"] for error in found.errors} - {None})
+        heard = sorted({error["rank"] for error in found.errors if is_deadly(error)} - {None})
     size = job_size.read(sources, lines)
     shown = [*heard, *(rank for members in found.members.values() for rank in members)]
+    shown += (rank for alarm in alarming for rank in alarm["named"])
     world_size = max(found.world_size, size.least, 1 + max(shown, default=0))
     about["states_size"] = world_size == max(found.world_size, size.least if size.is_stated else 0)
     about["shows_every_rank"] = len(size.prefixed | set(heard)) == world_size
     if found.source == "ras" and not found.rows:
-        heard = sorted(set(range(world_size)) - {error["rank"] for error in found.errors})
+        heard = sorted(set(range(world_size)) - {e["rank"] for e in found.errors if is_deadly(e)})
     return context | {"world_size": world_size, "dumps": heard, "finished": found.finished}
 
 

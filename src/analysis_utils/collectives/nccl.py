@@ -21,7 +21,8 @@ _LONGEST_MESSAGE = 400
 _STARTS_A_CALL = re.compile(r"\w+:opCount")
 _CALL = re.compile(
     r"(?P<op>\w+):opCount(?P<number>[0-9a-f]{1,12})sendbuff.{0,100}?count(?P<size>\d{1,20})"
-    r"datatype(?P<type>\d{1,2})op.{0,40}?comm(?P<comm>\w+)\[nranks=(?P<ranks>\d{1,6})\]"
+    r"datatype(?P<type>\d{1,2})op(?:(?P<reduction>-?\d{1,10})root(?P<root>\d{1,6}))?"
+    r".{0,40}?comm(?P<comm>\w+)\[nranks=(?P<ranks>\d{1,6})\]"
 )
 _LIFE = re.compile(
     r"\w*?comm(?P<comm>0x[0-9a-f]+)rank(?P<rank>\d{1,6})nranks(?P<ranks>\d{1,6})cudaDev"
@@ -32,6 +33,8 @@ _SPLIT = re.compile(r"parent(0x[0-9a-f]+?)(?:(?:split|child)Count(\d+))?color(-?
 _GIVE_ALL = (
     "Give the whole output of all ranks, with NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,COLL."
 )
+_REDUCTIONS = {"0": "sum", "1": "product", "2": "max", "3": "min", "4": "average"}
+_ROOTED = ("Broadcast", "Reduce", "Gather", "Scatter")
 _TYPES = [
     "int8",
     "uint8",
@@ -50,8 +53,14 @@ class _Call(NamedTuple):
     op: str
     size: str
     dtype: str
+    arguments: str
+    """The reduction and the root, where the operation has them."""
     number: int
     line: int
+
+    @property
+    def what(self) -> tuple[str, ...]:
+        return self.op, self.size, self.dtype, self.arguments
 
 
 @dataclass
@@ -67,6 +76,7 @@ class _Member:
     is_whole: bool = False
     """The log shows its creation, and so all its calls."""
     is_closed: bool = False
+    is_aborted: bool = False
     has_transfers: bool = False
     calls: list[_Call] = field(default_factory=list)
 
@@ -144,6 +154,12 @@ def _unseen(
         why = "NCCL prints a call as it starts, and the log does not show that every rank ended."
         remedy = "Give the log up to the job's end or its timeout."
         gaps.append(Unjudged("the end of the last calls", why, remedy))
+    elif any(member.is_aborted for member in used_last.values()):
+        why = (
+            "The communicators were aborted, which waits for no call. That is how a hang ends, "
+            "though older releases of PyTorch end a healthy job in the same way."
+        )
+        gaps.append(Unjudged("the end of the last calls", why, "Check the job's exit status."))
     return gaps
 
 
@@ -183,6 +199,7 @@ def _members(sources: list[Source]) -> tuple[list[_Member], list[int]]:
             _add_call(member, found, line)
             continue
         member.rank, member.is_closed = int(found["rank"]), event != "Init"
+        member.is_aborted = event == "Abort"
         if event == "Init" and not member.is_whole:
             split = _SPLIT.search(found["about"])
             name = _name(found, split, at_address.get((process, split[1])) if split else None)
@@ -206,8 +223,17 @@ def _add_call(member: _Member, found: re.Match[str], line: int) -> None:
         member.has_transfers = True
         return
     dtype = dict(enumerate(_TYPES)).get(int(found["type"]), f"type {found['type']}")
-    what = usual_op(found["op"]), found["size"], dtype
+    what = usual_op(found["op"]), found["size"], dtype, _arguments(found)
     member.calls.append(_Call(*what, int(found["number"], 16), line))
+
+
+def _arguments(call: re.Match[str]) -> str:
+    arguments = []
+    if "Reduce" in call["op"]:  # each rank has its own number for a reduction that it made
+        arguments.append(_REDUCTIONS.get(call["reduction"], "custom"))
+    if call["op"] in _ROOTED:
+        arguments.append(f"root {call['root']}")
+    return ", ".join(arguments) if call["root"] else ""
 
 
 def _numbered(group: list[_Member], is_damaged: bool) -> list[dict[int, _Call]] | None:
@@ -232,7 +258,7 @@ def _numbered(group: list[_Member], is_damaged: bool) -> list[dict[int, _Call]] 
 
 def _counts(member: _Member, by_count: dict[int, _Call]) -> bool:
     """Whether its opCount tells its calls apart, but for a few lines that are there twice."""
-    is_consistent = all(by_count[call.number][:3] == call[:3] for call in member.calls)
+    is_consistent = all(by_count[call.number].what == call.what for call in member.calls)
     mostly_rises = 2 * len(by_count) > len(member.calls) or not member.calls
     return is_consistent and mostly_rises and not member.has_transfers
 
@@ -246,6 +272,11 @@ def _first_difference(calls: list[dict[int, _Call]]) -> list[dict[str, Any]]:
         made = {member: own[seq] for member, own in enumerate(calls) if seq in own}
         if len({call[:3] for call in made.values()}) > 1:
             return [row(member, seq, call) for member, call in made.items()]
+        if len({call.arguments for call in made.values()} - {""}) > 1:
+            return [
+                row(member, seq, call) | {"op": call.arguments and f"{call.op} ({call.arguments})"}
+                for member, call in made.items()
+            ]
     last = min(max(own, default=-1) for own in calls)
     if not any(last + 1 in own for own in calls):
         return []

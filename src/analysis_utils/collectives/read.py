@@ -43,6 +43,11 @@ def may_be_a_log(source: Source) -> bool:
     return logs.may_tell(source)
 
 
+def bears_on(dumped: list[Source], source: Source) -> bool:
+    """Whether a file that no kind recognises must be read with these, if they are dumps."""
+    return any(map(is_dump, dumped)) and (logs.may_tell(source) or logs.is_alarming(source))
+
+
 def read(sources: list[Source]) -> Reading:
     texts = [source for source in sources if not is_dump(source)]
     if len(texts) < len(sources):
@@ -120,7 +125,7 @@ def _read_pasted(source: Source) -> Reading:
     )
     table = table.assign(group="0", description="", state="scheduled", pending=True, created_ns=0)
     table = table.assign(
-        stack="", p2p_seq=0, batch=-1, is_p2p=table.op.str.contains(":(?:send|recv)")
+        stack="", p2p_seq=0, batch=-1, received=-1, is_p2p=table.op.str.contains(":(?:send|recv)")
     )
     if rank is not None and (twice := table[table["rank"].duplicated()]).size:
         raise source.error(f"rank {twice['rank'].iloc[0]} has a second row.", twice.line.iloc[0])

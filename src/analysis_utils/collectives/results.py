@@ -1,16 +1,21 @@
 """The results of a job's collectives, and what to call its ranks and calls."""
 
 import json
+import re
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
-from analysis_utils.collectives.diagnosis import Side, diagnose
+from analysis_utils.collectives.diagnosis import Cause, Side, diagnose
 from analysis_utils.collectives.job import Job
 from analysis_utils.collectives.waits import Wait, find_waits
 from analysis_utils.runs import Results, Run
 from analysis_utils.wording import count, ranges, shorten
+
+_STATES_A_HANG = ("barrier", "gloo_timeout", "watchdog_stuck")
+_OF_THE_NETWORK = re.compile(r"NET/|[Ss]ocket|ibv_|[Cc]onnect")
 
 
 class HangResults(Results):
@@ -19,13 +24,18 @@ class HangResults(Results):
         self.job = Job(run)
         self.stuck = find_waits(self.job)
         """Each call that ranks are stuck in. `waits` has them as a table."""
-        found, errors = diagnose(self.job, self.stuck), run.context.get("errors", [])
+        found, logged = diagnose(self.job, self.stuck), run.context.get("errors", [])
+        self.survived = [error for error in logged if error.get("is_survived")]
+        """The errors after which the job went on."""
+        errors = [error for error in logged if not error.get("is_survived")]
+        self.alarms: list[dict[str, Any]] = run.context.get("alarms", [])
+        """The log's alarming lines that the job did not outlive."""
         has_failed = run.context.get("has_timed_out") or any(e["is_fatal"] for e in errors)
         # Calls that disagree are a fault at any age. Calls that only wait may yet finish.
         is_early = "young" in run.context and not has_failed
         self.in_flight = [cause for cause in found if is_early and "mismatch" not in cause.fault]
         """What would be the causes, had the calls waited as long as their timeout."""
-        self.causes = [] if self.in_flight else found
+        self.causes = [] if self.in_flight else list(map(self._with_the_barrier, found))
         """The root causes, the best supported first."""
         self.errors = [] if self.in_flight else self._root_errors(errors)
         """What ranks printed before the hang, and what may have caused it."""
@@ -35,6 +45,10 @@ class HangResults(Results):
     def _root_errors(self, errors: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """A rank that went on to wait like the others got over its error."""
         blamed, stuck = set(self._blamed), self.job.heads if self.job.has_ranks else {}
+        if (
+            not self.has_hung or self._is_mismatch
+        ):  # then no stray exception is needed to explain it
+            errors = [error for error in errors if error["is_fatal"] or error["rank"] in blamed]
         survived = {
             error["text"] for error in errors if error["rank"] in stuck and not error["is_fatal"]
         }
@@ -51,6 +65,70 @@ class HangResults(Results):
         ]
         return [error for error in roots if error["is_fatal"]] or roots or fatal or unplaced[-1:]
 
+    def _alarms(self, kind: str) -> list[dict[str, Any]]:
+        return [alarm for alarm in self.alarms if alarm["kind"] == kind]
+
+    def _with_the_barrier(self, cause: Cause) -> Cause:
+        """A barrier tells which of several silent ranks was absent."""
+        absent = self.absent_from_barrier
+        is_told = absent and cause.fault == "no_dump" and set(absent) <= set(self.job.without_dump)
+        return replace(cause, suspects=absent, is_ambiguous=False) if is_told else cause
+
+    @cached_property
+    def absent_from_barrier(self) -> list[int]:
+        """A group's first rank writes the message. A rank that waits elsewhere is not at fault."""
+        barriers = self._alarms("barrier")
+        if not self.job.has_ranks or any(barrier["rank"] for barrier in barriers):
+            return []
+        named = {rank for barrier in barriers for rank in barrier["named"]}
+        waiting = {*self.job.heads, *(alarm["rank"] for alarm in self._alarms("gloo_timeout"))}
+        return sorted(rank for rank in named - waiting if rank < self.job.world_size)
+
+    @cached_property
+    def silent_in_gloo(self) -> list[int]:
+        """The only rank of the job that logged no timeout of gloo, if that is all there is."""
+        job, waiting = self.job, {alarm["rank"] for alarm in self._alarms("gloo_timeout")}
+        silent = sorted(set(range(job.world_size)) - waiting)
+        is_sure = waiting and None not in waiting and job.knows_every_member("0")
+        return silent if is_sure and len(silent) == 1 and not self.causes else []
+
+    @cached_property
+    def stated(self) -> dict[str, list[dict[str, Any]]]:
+        """By kind, the alarms that we can read and that add to what the calls show."""
+        if self._is_mismatch or not self.has_hung:
+            return {}
+        found = {kind: self._alarms(kind) for kind in (*_STATES_A_HANG, "nccl_warning")}
+        # Once a rank has timed out in a call, its watchdog often gets stuck as it shuts down.
+        for kind in ("gloo_timeout", "watchdog_stuck"):
+            found[kind] = [alarm for alarm in found[kind] if alarm["rank"] not in self.job.heads]
+        warnings = sorted(
+            found["nccl_warning"],
+            key=lambda alarm: (alarm["is_late"], not _OF_THE_NETWORK.search(alarm["text"])),
+        )
+        has_a_suspect = bool(self.errors or self._blamed)
+        found["nccl_warning"] = [w for w in warnings if not (w["is_late"] and has_a_suspect)]
+        return {kind: alarms for kind, alarms in found.items() if alarms}
+
+    @property
+    def is_networks(self) -> bool:
+        """Whether NCCL reported a network error, and no rank can have caused it by dying."""
+        warnings = self.stated.get("nccl_warning")
+        is_open = self.fault == "stalled" and not self.errors and not self.job.without_dump
+        return bool(is_open and warnings and _OF_THE_NETWORK.search(warnings[0]["text"]))
+
+    @property
+    def has_hung(self) -> bool:
+        return bool(self.causes or self.run.context.get("has_timed_out"))
+
+    @property
+    def is_explained(self) -> bool:
+        """Whether a cause is known from which any other alarm may follow."""
+        return bool(self.errors) or self._is_mismatch
+
+    @property
+    def _is_mismatch(self) -> bool:
+        return bool(self.causes) and "mismatch" in self.causes[0].fault
+
     @property
     def has_fault(self) -> bool:
         return self.fault is not None
@@ -58,10 +136,14 @@ class HangResults(Results):
     @property
     def fault(self) -> str | None:
         fault = self.causes[0].fault if self.causes else None
-        is_unanswered = self.errors and self.job.log and fault in (None, "no_dump")
         if self.is_unseen_mismatch:
             return "mismatch"
-        return "missing_call" if is_unanswered else fault
+        is_unanswered = fault is None or (fault == "no_dump" and self.job.log)
+        if is_unanswered and (self.errors or self.absent_from_barrier):
+            return "missing_call"
+        if fault is None and any(kind in self.stated for kind in _STATES_A_HANG):
+            return "no_dump" if self.silent_in_gloo else "stalled"
+        return fault
 
     @property
     def is_unseen_mismatch(self) -> bool:
@@ -79,7 +161,9 @@ class HangResults(Results):
 
     @cached_property
     def suspect_ranks(self) -> list[int]:
-        return sorted({error["rank"] for error in self.errors} - {None}) or self._blamed
+        failed = sorted({error["rank"] for error in self.errors} - {None})
+        absent = self.absent_from_barrier if "barrier" in self.stated else []
+        return failed or self._blamed or absent or self.silent_in_gloo
 
     @property
     def _blamed(self) -> list[int]:

@@ -47,6 +47,7 @@ class _Report:
     seq: int | None
     op: str = ""
     sizes: str = ""
+    received: int = -1
     completed: int = -1
     lost_before: int = 0
     """How many earlier lines of its rank could not be read."""
@@ -104,7 +105,9 @@ def _report(line: Line) -> _Report | None:
             return None
         seq, op = int(work["SeqNum"]), "nccl:" + usual_op(work["OpType"])
         local = int(timeout["local"])
-        return _Report(line, line.rank, local, name, description, seq, op, _sizes(work))
+        is_exchange = work["OpType"] == "ALLTOALL_BASE" and _sizes(work)
+        received = _counter(work.get("NumelOut", "")) if is_exchange else -1
+        return _Report(line, line.rank, local, name, description, seq, op, _sizes(work), received)
     counters = dict(_COUNTER.findall(line.text))
     if not group or not counters.keys() >= {"enqueued", "completed"}:
         return None
@@ -203,6 +206,7 @@ def _completed(report: _Report, before: list[_Report], after: list[_Report]) -> 
         description=named.description,
         op=work.op,
         sizes=work.sizes,
+        received=work.received,
         completed=max(
             sibling.completed for sibling in alike if sibling.group in (named.group, _UNNAMED)
         ),
@@ -273,6 +277,6 @@ def _members(reports: list[_Report]) -> dict[str, list[int]]:
 
 
 def _row(report: _Report) -> dict[str, Any]:
-    names = ["rank", "group", "description", "seq", "op", "sizes"]
+    names = ["rank", "group", "description", "seq", "op", "sizes", "received"]
     row = {name: getattr(report, name) for name in names}
     return row | {"is_p2p": _is_p2p(report), "group_rank": report.local, "line": report.line.number}

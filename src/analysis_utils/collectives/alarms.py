@@ -1,0 +1,115 @@
+"""The alarming lines of a log that the job did not outlive.
+
+Some state a hang, though they number no call. Any other is of the kind "other": we cannot say
+what it means, so it is not taken to be harmless.
+"""
+
+import re
+from typing import Any
+
+from analysis_utils.collectives import crashes
+from analysis_utils.collectives.log_lines import LOOK_BACK, Line, holding, is_restart
+from analysis_utils.collectives.progress import Progress
+from analysis_utils.files.sources import Source
+
+NEEDLES = [b"monitoredBarrier", b"Timed out waiting", b"got stuck", b"monitor timed", b"NCCL WARN"]
+_STATEMENTS = {
+    "barrier": re.compile(r"Ranks? (\d{1,6}(?:, ?\d{1,6})*+) failed to pass monitoredBarrier"),
+    "gloo_timeout": re.compile(r"Timed out waiting \d+ ?ms for (?:send|recv) operation"),
+    "watchdog_stuck": re.compile(r"watchdog got stuck for \d+|Heartbeat monitor timed out"),
+}
+_NCCL_WARNING = re.compile(r"NCCL WARN (?!.*(?i:plugin|libibverbs|real path|deprecat|ignor))")
+"""But for what NCCL says as it looks around at its start."""
+
+_GRAVE = re.compile(
+    r"Traceback \(most|\bSIG(?:TERM|KILL|ABRT|SEGV|BUS|INT|HUP|ILL|FPE)\b|\bXid\b"
+    r"|(?i:\b(?:timed out|abort(?:ed|ing)|killed|core dumped|segmentation fault|signal:? \d"
+    r"|out of memory|oom.kill|deadlock|stuck\b|terminate called"
+    r"|(?:watchdog|collective|operation|wait|socket) timeout\b(?! *[=:]? *\d| is| set)"
+    r"|timeout (?:after|expired|reached|exceeded|occurred|waiting|while|detected)))"
+)
+_BAD = re.compile(
+    r"\w(?:Error|Exception)(?::|$)|(?:^|[\[ :])[EF]\d{3,4} \d\d:\d\d|\[[EF] \w+\.[ch]pp"
+    r"|(?i:(?<!\b0 )(?<!\bno )\b(?:error|exception|fatal|critical|panic|failed|failure|crashed"
+    r"|cancell?ed|terminated|terminating|abort)\b"
+    r"(?![ :='\"]+(?:0\b|\d*\.\d|rate|none|false)|-\w)"
+    r"|\bexit(?:ed)?(?: with)?(?: exit)? ?(?:code|status)\W{1,3}[1-9])"
+)
+_ORDINARY = re.compile(
+    r"\b(?:INFO|DEBUG)\b|(?:^|[\[ :])[IW]\d{3,4} \d\d:\d\d|\[[IW] |File \""
+    r"|(?i:warn|fall(?:ing|s)? ?back|retry|\bignor)"
+)
+"""Its writer took it lightly. That excuses a bad word, but not a grave one."""
+_STEMS = (
+    "error exception fatal critical panic fail crash cancel terminat abort exit traceback sig xid "
+    "timed timeout kill dumped segmentation memory deadlock stuck"
+)
+_ANY_NEEDLES = [
+    *(form.encode() for stem in _STEMS.split() for form in (stem, stem.title(), stem.upper())),
+    *(f"{level}{start}".encode() for level in "EF" for start in "01"),
+    *(b"[E", b"[F", *NEEDLES),
+]
+
+
+def is_statement(line: Line) -> bool:
+    return any(pattern.search(line.text) for pattern in _STATEMENTS.values())
+
+
+def read(
+    sources: list[Source], lines: list[Line], events: list[Line], progress: Progress
+) -> list[dict[str, Any]]:
+    """The first of each kind from each rank. `lines` are those of the first attempt."""
+    ends = {line.file: line for line in reversed(events)}
+    known = [line for line in lines if _known_kind(line)]
+    others = [
+        line
+        for source in sources
+        for line in (_before(source, ends.get(source), lines) if events else _anywhere(source))
+    ]
+    found: dict[tuple[str, int | None], dict[str, Any]] = {}
+    for line in [*known, *map(crashes.last_line_of, filter(_is_alarming, others))]:
+        kind, rank = _known_kind(line) or "other", crashes.writer(line)
+        if (kind, rank) in found or progress.outlived(line):
+            continue
+        is_late = line.file in ends and line.number > ends[line.file].number
+        named = _STATEMENTS["barrier"].search(line.text)
+        found[kind, rank] = crashes.quoted(line) | {
+            "kind": kind,
+            "is_late": is_late,
+            "named": [int(rank) for rank in named[1].split(",")] if named else [],
+        }
+    return list(found.values())
+
+
+def has_any(source: Source) -> bool:
+    return any(map(_is_alarming, _anywhere(source)))
+
+
+def _anywhere(source: Source) -> list[Line]:
+    return holding(source, _ANY_NEEDLES)
+
+
+def _before(source: Source, event: Line | None, attempt: list[Line]) -> list[Line]:
+    """What comes after a timeout follows from it, as does the rest of the watchdog's output."""
+    end = event.end if event else len(source.utf8)
+    restarts = (line.end for line in attempt if line.file is source and is_restart(line))
+    start = max([end - LOOK_BACK, 0, *(restart for restart in restarts if restart < end)])
+    lines = holding(source, _ANY_NEEDLES, start, end)
+    return [line for line in lines if line.end < end + (not event) and not _is_watchdogs(line)]
+
+
+def _is_watchdogs(line: Line) -> bool:
+    return "ProcessGroupNCCL.cpp" in line.text or "WorkNCCL(" in line.text
+
+
+def _known_kind(line: Line) -> str | None:
+    stated = (kind for kind, pattern in _STATEMENTS.items() if pattern.search(line.text))
+    return next(stated, "nccl_warning" if _NCCL_WARNING.search(line.text) else None)
+
+
+def _is_alarming(line: Line) -> bool:
+    text = line.text[:2000]
+    if "NCCL INFO" in text or "NCCL WARN" in text:
+        return bool(_known_kind(line))
+    is_bad = _BAD.search(text) and not _ORDINARY.search(text)
+    return bool(is_bad or _GRAVE.search(text) or _known_kind(line))
