@@ -41,13 +41,13 @@ _ORDINARY = re.compile(
 )
 """Its writer took it lightly. That excuses a bad word, but not a grave one."""
 _STEMS = (
-    "error exception fatal critical panic fail crash cancel terminat abort exit traceback sig xid "
-    "timed timeout kill dumped segmentation memory deadlock stuck"
+    "error exception fatal critical panic fail crash cancel terminat abort exit traceback xid "
+    "timed timeout kill dumped segmentation signal deadlock stuck"
 )
 _ANY_NEEDLES = [
     *(form.encode() for stem in _STEMS.split() for form in (stem, stem.title(), stem.upper())),
     *(f"{level}{start}".encode() for level in "EF" for start in "01"),
-    *(b"[E", b"[F", *NEEDLES),
+    *(b"[E", b"[F", b"SIG", b"f memory", b"f Memory", b"F MEMORY", *NEEDLES),
 ]
 
 
@@ -61,11 +61,9 @@ def read(
     """The first of each kind from each rank. `lines` are those of the first attempt."""
     ends = {line.file: line for line in reversed(events)}
     known = [line for line in lines if _known_kind(line)]
-    others = [
-        line
-        for source in sources
-        for line in (_before(source, ends.get(source), lines) if events else _anywhere(source))
-    ]
+    others: list[Line] = []
+    for source in sources:
+        others += _before(source, ends.get(source), lines) if events else _at_end(source, progress)
     found: dict[tuple[str, int | None], dict[str, Any]] = {}
     for line in [*known, *map(crashes.last_line_of, filter(_is_alarming, others))]:
         kind, rank = _known_kind(line) or "other", crashes.writer(line)
@@ -82,11 +80,11 @@ def read(
 
 
 def has_any(source: Source) -> bool:
-    return any(map(_is_alarming, _anywhere(source)))
+    return any(map(_is_alarming, _at_end(source, Progress([]))))
 
 
-def _anywhere(source: Source) -> list[Line]:
-    return holding(source, _ANY_NEEDLES)
+def _at_end(source: Source, progress: Progress) -> list[Line]:
+    return holding(source, _ANY_NEEDLES, progress.last_stretch(source))
 
 
 def _before(source: Source, event: Line | None, attempt: list[Line]) -> list[Line]:

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from analysis_utils.collectives.log_lines import Line, last_lines
 from analysis_utils.files.sources import Source
 
@@ -39,10 +41,20 @@ class Progress:
 
     def outlived(self, line: Line) -> bool:
         """Its writer made a new step, the job made several, or every process made a call."""
-        if line.file not in self._reached:
-            self._reached[line.file] = _reached(line.file, self._ends.get(line.file))
-        reached = self._reached[line.file]
+        reached = self._of(line.file)
         return line.number < max(reached.by_job, reached.by_rank.get(line.rank, 0))
+
+    def last_stretch(self, source: Source) -> int:
+        """Where in a file the lines begin that the job as a whole did not outlive."""
+        if (outlived := self._of(source).by_job - 1) < 1:
+            return 0
+        breaks = np.flatnonzero(np.frombuffer(source.utf8, np.uint8) == ord("\n"))
+        return int(breaks[outlived - 1]) + 1
+
+    def _of(self, source: Source) -> _Reached:
+        if source not in self._reached:
+            self._reached[source] = _reached(source, self._ends.get(source))
+        return self._reached[source]
 
 
 def _reached(source: Source, end: Line | None) -> _Reached:
