@@ -49,3 +49,19 @@ def rising(position):
 
 def jumping(position):
     return np.where(position < 0.4, 1, 1.5)
+
+
+def scattered(median):
+    """200 times that scatter by 5%. Each median has its own."""
+    return median * np.random.default_rng(int(1000 * median)).lognormal(0, 0.05, 200)
+
+
+def jmeter(ms):
+    """JMeter's standard columns, in whole milliseconds."""
+    elapsed = scattered(ms).round().astype(int)
+    times = {"elapsed": elapsed, "Latency": elapsed - 1, "IdleTime": 0, "Connect": 0}
+    about = {"label": "POST /v1", "responseCode": 200, "success": "true", "failureMessage": ""}
+    threads = {"threadName": [f"Thread Group 1-{i % 4}" for i in range(200)]}
+    return pd.DataFrame(
+        {"timeStamp": 1766362285195 + 500 * np.arange(200)} | times | about | threads
+    )

@@ -116,7 +116,7 @@ def test_the_latency_notebook_with_another_formula():
         )
         return names["statistics"].drift(names["fits"])
 
-    reported = analysed("inference-latency").drift
+    reported = analysed("inference-latency").drift.drop(columns="at")
     pd.testing.assert_frame_equal(drift("np.log(seconds) ~ I(position / position.std())"), reported)
     with pytest.raises(au.InputError, match="not seconds"):
         drift("seconds ~ position")

@@ -58,6 +58,8 @@ def test_a_stored_table_opens_whole_and_gives_its_summary(path):
         assert new["slowdown"] == pytest.approx(old.pop("slowdown"), abs=0.01)
         for after, before in zip(new["ranks"], old.pop("ranks"), strict=True):
             assert after == pytest.approx(before, abs=0.02)
+    for after, before in zip(new.get("pairs", []), old.pop("pairs", []), strict=True):
+        assert {key: after[key] for key in before} == pytest.approx(before, abs=0.02)  # likewise
     assert_holds(new, old)
 
 

@@ -41,7 +41,7 @@ def test_overlapping_columns_are_not_added():
         ({"ttft_s": "a", "client_latency_s": "a + b"}, True),
         ({"ttft_s": "a", "generation_s": "a + 3"}, True),
         ({"x_s": "a", "y_s": "b", "z_s": "a + b"}, True),
-        ({"x_s": "a", "y_s": "b"}, True),
+        ({"queue_s": "a", "y_s": "b"}, True),
         ({"prefill_s": "a", "decode_s": "b", "inference_s": "a + b"}, True),
         ({"x_s": "a", "y_s": "a + b"}, False),
     ],

@@ -96,7 +96,7 @@ def test_only_contiguous_sizes_in_tensor_core_kernels_count(job):
     trace = Trace().matmul(8191, 4096, 4096, 450)
     trace.matmul(4096, 4097, 4096, 3000, "cutlass_80_simt_sgemm_128x64_tn_align1", dtype="float")
     trace.matmul(4096, 1, 4096, 20, "gemv2T_kernel")
-    assert keys(job(trace))[0] == "matmuls_fine"
+    assert job(trace).sizes.empty and "float32" in job(trace).unjudged[0].what
     (shape,) = job(Trace().matmul(8191, 4096, 4096, 2500, FALLBACK, "mn")).summary["job"]["shapes"]
     assert shape["cause"] == "alignment" and shape["instead"]["m"] == 8192
 

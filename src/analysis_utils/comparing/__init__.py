@@ -71,7 +71,7 @@ def _of_their_kind(baseline: Run, run: Run, threshold: float) -> Analysis:
     if run.kind == "collectives":
         return hangs.HangComparison(analyse(baseline), analyse(run), threshold)
     if run.kind == "latency":
-        return requests.RequestComparison(analyse(baseline), analyse(run), threshold)
+        return requests.RequestComparison(baseline, run, threshold)
     return findings.Comparison(analyse(baseline), analyse(run), threshold)
 
 

@@ -1,5 +1,6 @@
 """Two runs of requests: what their medians do not show."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -10,9 +11,24 @@ import pandas as pd
 from scipy import stats
 
 from analysis_utils.all_clear import IMPORTANT_SHARE, Unjudged
+from analysis_utils.comparing import base, request_runs
 from analysis_utils.comparing.findings import Comparison
-from analysis_utils.runs import Finding
-from analysis_utils.wording import count, duration, listing, percent
+from analysis_utils.comparing.runs import overall
+from analysis_utils.kinds import analyse
+from analysis_utils.latency import aspects, gaps
+from analysis_utils.latency.outcomes import FAR_SHORTER
+from analysis_utils.latency.records import ONE_GROUP
+from analysis_utils.runs import Finding, Run
+from analysis_utils.stats import timer_resolution
+from analysis_utils.wording import (
+    capital,
+    count,
+    duration,
+    listing,
+    percent,
+    percent_interval,
+    sentences,
+)
 
 _QUICKEST = 0.02
 _FEWEST_IN_A_QUEUE = 100
@@ -20,6 +36,55 @@ _ALIKE = 2  # so many requests in a row are worth one
 
 
 class RequestComparison(Comparison):
+    def __init__(self, baseline: Run, run: Run, threshold: float) -> None:
+        baseline, run, self._doubtful_unit = request_runs.in_one_unit(baseline, run)
+        baseline, run = request_runs.grouped_alike(baseline, run)
+        super().__init__(analyse(baseline), analyse(run), threshold)
+
+    def _describe(self) -> str:
+        premises = (text for run in self.runs for text in run.context.get("premises", []))
+        old, new = (side.outcomes.cold.sum() * (not side.all_cold) for side in self.sides)
+        cold = f"The medians leave out the cold requests: {old:,} before, and {new:,} now."
+        return sentences(
+            *dict.fromkeys(premises),
+            f"Matched {count(len(self.rows), 'group')} of requests by name.",
+            cold if old or new else "",
+            "Changes are in speed, so a negative one is a slowdown.",
+        )
+
+    @cached_property
+    def aspects(self) -> pd.DataFrame:
+        """The tails and token times of each group that are clearly `slower` on one side."""
+        lengths = self.sides[0].lengths_beside(self.sides[1])
+        old, new = (side.samples(lengths) for side in self.sides)
+        found = [
+            aspects.differences({"baseline": old[name], "run": new[name]}, len(self.groups)).assign(
+                name=name
+            )
+            for name in self.groups.name
+        ]
+        every = pd.concat([own for own in found if len(own)] or found[:1], ignore_index=True)
+        return every.sort_values("ratio", ascending=False, kind="stable")
+
+    @property
+    def _slower_aspects(self) -> pd.DataFrame:
+        is_a_loss = (self.aspects.slower == "run") & (1 - 1 / self.aspects.ratio >= self.threshold)
+        return self.aspects[is_a_loss]
+
+    @cached_property
+    def cold(self) -> pd.DataFrame:
+        """For each group: its `cold` requests, what they have `added`, and the `loss` from that."""
+        old, new = (side.cold_load for side in self.sides)
+        both = old.add_suffix("_before").join(new, how="inner").reset_index(names="name")
+        loss = 1 - (1 + both.added_before) / (1 + both.added)
+        of_the_share = _chance_of_more(
+            both.cold_before, both.requests_before, both.cold, both.requests
+        )
+        # A shorter run that opens as many connections has a larger share of cold requests too.
+        of_the_count = stats.binom.sf(both.cold - 1, both.cold + both.cold_before, 0.5)
+        are_more = np.maximum(of_the_share, of_the_count) < 0.025 / max(len(both), 1)
+        return both.assign(loss=loss, regressed=are_more & (loss >= self.threshold))
+
     @cached_property
     def failures(self) -> pd.DataFrame:
         """For each group in both runs, how many of its `requests` `failed`, also `_before`."""
@@ -38,25 +103,137 @@ class RequestComparison(Comparison):
 
     @property
     def has_fault(self) -> bool:
-        return super().has_fault or bool(self.failures.regressed.any())
+        return bool(self._faults())
 
     def details(self) -> dict[str, Any]:
-        return super().details() | {"failures": self.failures}
+        own = {"failures": self.failures, "cold": self.cold, "aspects": self.aspects}
+        return super().details() | own
 
     def _verdicts(self) -> list[Finding]:
+        return self._faults() or super()._verdicts()
+
+    def _faults(self) -> list[Finding]:
+        slower = self._regression() if self.groups.regressed.any() else None
+        return list(
+            filter(None, [self._more_failures(), slower, self._more_cold(), self._aspects()])
+        )
+
+    def _more_failures(self) -> Finding | None:
         failing = self.failures[self.failures.regressed]
         if failing.empty:
-            return super()._verdicts()
-        more = Finding(
+            return None
+        return Finding(
             "more_failures",
             "More requests fail than before",
             f"{_failed(failing)} A request that fails is left out of the times.",
             {"rise": dict(zip(failing.name, failing.rise, strict=True))},
         )
-        return [more, self._regression()] if self.groups.regressed.any() else [more]
+
+    def _more_cold(self) -> Finding | None:
+        groups = self.cold[self.cold.regressed]
+        if groups.empty:
+            return None
+        numbers = {"loss": groups.set_index("name").loss.to_dict()}
+        return Finding("more_cold", "More requests are cold than before", _cold(groups), numbers)
+
+    def _aspects(self) -> Finding | None:
+        """Where a group's median regressed, only what grew far more than that is news."""
+        found, groups = self._slower_aspects, self.groups.set_index("name")
+        explained = (1 / (1 + groups.change)).where(groups.regressed, 0)
+        found = found[found.low > explained[found.name].to_numpy()]
+        if found.empty:
+            return None
+        each = (
+            _about(
+                row.name,
+                f"the {aspects.LABELS[row.aspect]} rose from {duration(row.against)} to "
+                f"{duration(row.seconds)}, by "
+                f"{percent_interval(row.ratio - 1, row.low - 1, row.high - 1)}.",
+            )
+            for row in found.head(3).itertuples()
+        )
+        title = f"The {listing(found.aspect.map(aspects.LABELS).unique())} got longer"
+        numbers = {"ratio": found.groupby("aspect").ratio.max().to_dict()}
+        return Finding("slower_aspect", title, sentences(*each), numbers)
+
+    def _overall(self) -> Finding:
+        total, several = overall(self.rows), len(self.rows) > 1
+        detail = "That is the mean over the groups." if several else ""
+        if np.isnan(total["low"]):
+            detail = sentences(detail, "There are too few requests for an interval.")
+        title = f"The speed of the median request changed by {base.signed(total)}"
+        return Finding("overall", title, detail, total)
+
+    def _single_rows(self) -> list[Finding]:
+        """A row is a whole group here, and has its verdict. What remains are gains beside it."""
+        gains = self.aspects[self.aspects.slower == "baseline"]
+        gains = gains[~gains.name.isin(self.groups.name[self.groups.improved])]
+        if gains.empty:
+            return []
+        best = gains.iloc[0]
+        title = f"The {aspects.LABELS[best.aspect]} of {best['name']} got shorter"
+        detail = f"It fell from {duration(best.seconds)} to {duration(best.against)}."
+        return [Finding("faster_aspect", title, detail, {"ratio": {best.aspect: 1 / best.ratio}})]
+
+    def _ruled_out(self) -> str:
+        slower = self.groups[self.groups.slower > 0]
+        if len(slower):
+            each = (f"{g['name']} by {base.signed(g)}" for g in slower.to_dict("records"))
+            return f"Speed fell by less than that, for {listing(each, limit=3)}."
+        if self.groups.low.min() < -self.threshold:
+            return f"The noise could hide a loss of up to {percent(-self.groups.low.min())}."
+        return ""
 
     def _unjudged(self) -> list[Unjudged]:
-        return [*self._new_failures(), *super()._unjudged(), *self._slower_tails()]
+        of_a_side = [
+            base.within(part, side.run)
+            for side in self.sides
+            for part in (gaps.unit(side), gaps.suspects(side))
+            if part
+        ]
+        if self._doubtful_unit:
+            of_a_side.insert(0, gaps.doubtful_unit(self._doubtful_unit))
+        first = [*of_a_side, *self._sudden_gains(), *self._new_mix(), *self._new_failures()]
+        return [*first, *self._costlier_cold(), *super()._unjudged(), *self._slower_tails()]
+
+    def _sudden_gains(self) -> Iterator[Unjudged]:
+        """A run in which nearly all requests fail at once has no others to set them against."""
+        old, new = (run.context.get("usual", {}) for run in self.runs)
+        changed = [name for name in new if new[name] != old.get(name, "")]
+        if self.sides[0].common_lengths.index.difference(self.sides[1].common_lengths.index).size:
+            changed.append("the tokens")
+        quick = self.groups.name[1 + self.groups.change >= FAR_SHORTER]
+        if changed and len(quick):
+            yield gaps.may_have_failed(list(quick), changed)
+
+    def _new_mix(self) -> Iterator[Unjudged]:
+        """A column that we do not understand may sort the requests by how they ended."""
+        context = self.runs[1].context
+        if context.get("grouped_by") not in context.get("usual", {}):
+            return
+        old, new = (side.sent.rename(str).reindex(self.groups.name) for side in self.sides)
+        rise = new / new.sum() - old / old.sum()
+        chance = _chance_of_more(old, old.sum(), new, new.sum())
+        grown = rise[(rise >= IMPORTANT_SHARE) & (chance < 0.005 / len(rise))].index
+        if len(grown):
+            column, name = context["grouped_by"], grown[0]
+            yield Unjudged(
+                f"why more requests have {column} = {name}",
+                f"Their share rose from {percent(old[name] / old.sum())} to "
+                f"{percent(new[name] / new.sum())}, and {column} may tell how a request ended.",
+                f"If you chose its values, add --group {shlex.quote(column)}.",
+            )
+
+    def _costlier_cold(self) -> Iterator[Unjudged]:
+        groups = self.cold[
+            ~self.cold.regressed & (self.cold.loss >= base.clear_loss(self.threshold))
+        ]
+        if len(groups):
+            yield Unjudged(
+                f"the cold requests of {listing(groups.name, limit=4)}",
+                f"{_cold(groups)} They cost more than before, which may be chance.",
+                "Send more requests, and as many in both runs.",
+            )
 
     def _new_failures(self) -> Iterator[Unjudged]:
         groups = self.failures[~self.failures.regressed]
@@ -70,7 +247,8 @@ class RequestComparison(Comparison):
 
     def _slower_tails(self) -> Iterator[Unjudged]:
         """Groups with far more very slow requests than the change of the median explains."""
-        for name in self.groups.name[~self.groups.regressed]:
+        is_known = self.groups.regressed | self.groups.name.isin(self._slower_aspects.name)
+        for name in self.groups.name[~is_known]:
             old, new = self._seconds[name]
             limit = 1.25 * np.quantile(old, 0.95) * max(np.median(new) / np.median(old), 1)
             shares = [np.mean(seconds > limit) for seconds in (old, new)]
@@ -79,10 +257,26 @@ class RequestComparison(Comparison):
             if _chance_of_more(slow[0], worth[0], slow[1], worth[1]) < 0.005 / len(self.groups):
                 yield Unjudged(
                     f"the slowest requests of {name}",
-                    f"Only medians are judged, but {percent(shares[1])} of the requests now take "
-                    f"over {duration(limit)}, against {percent(shares[0])} before.",
+                    f"{percent(shares[1])} of the requests now take over {duration(limit)}, "
+                    f"against {percent(shares[0])} before.",
                     "Compare the percentiles in each run's own report.",
                 )
+
+    def _vague_groups(self) -> Iterator[Unjudged]:
+        """More requests do not help where rounding is all that widens the interval."""
+        vague = self.unjudged_groups
+        times = [seconds for name in vague.name for seconds in self._seconds[name]]
+        ticks = [timer_resolution(seconds) for seconds in times]
+        is_rounded = all(
+            np.ptp(np.quantile(own, [0.25, 0.75])) < 1.5 * tick
+            for own, tick in zip(times, ticks, strict=True)
+        )
+        for part in super()._vague_groups():
+            if is_rounded and vague.low.notna().all():
+                why = f"Times that are rounded to {duration(max(ticks))} could hide a large loss."
+                yield replace(part, why=why, remedy="Save the times with more digits.")
+            else:
+                yield part
 
     def _is_too_vague(self, group: Any) -> bool:
         return super()._is_too_vague(group) and not self._only_queues(group.name)
@@ -135,10 +329,30 @@ def _chance_of_more(before: Any, of_before: Any, after: Any, of_after: Any) -> A
     return stats.hypergeom.sf(after - 1, of_before + of_after, before + after, of_after)
 
 
+def _about(group: str, text: str) -> str:
+    return capital(text) if group == ONE_GROUP else f"In {group}, {text}"
+
+
+def _cold(groups: pd.DataFrame) -> str:
+    each = (
+        _about(
+            group.name,
+            f"{percent(group.cold / group.requests)} of the requests after the first are cold, "
+            f"against {percent(group.cold_before / group.requests_before)} before. They take "
+            f"{duration(group.cold_seconds)}, and warm ones {duration(group.warm_seconds)}.",
+        )
+        for group in groups.nlargest(3, "loss").itertuples()
+    )
+    return " ".join(each)
+
+
 def _failed(groups: pd.DataFrame) -> str:
     each = (
-        f"In {group.name}, {group.failed:,} of {count(group.requests, 'request')} failed, against "
-        f"{group.failed_before:,} of {group.requests_before:,} before."
+        _about(
+            group.name,
+            f"{group.failed:,} of {count(group.requests, 'request')} failed, against "
+            f"{group.failed_before:,} of {group.requests_before:,} before.",
+        )
         for group in groups.nlargest(3, "rise").itertuples()
     )
     return " ".join(each)

@@ -109,7 +109,8 @@ class StepComparison(BaseComparison):
             return [Finding("two_gpus", title, detail, dict(speed))]
         if self.has_fault:
             return [Finding("regression", f"{title}, which is a regression", detail, dict(speed))]
-        if self.is_one_job and base.is_a_gain(speed, self.threshold):
+        is_comparable = self.is_one_job and all(part.share != 1 for part in self.unjudged)
+        if is_comparable and base.is_a_gain(speed, self.threshold):
             title += f", which is {1 + speed['change']:.2f} times the speed"
             return [Finding("improvement", title, detail, dict(speed))]
         return [self._no_regression(""), Finding("overall", title, detail, dict(speed))]

@@ -33,6 +33,8 @@ def groups(comparison: Any) -> Table | None:
         "no clear change",
     )
     shown = found[["name", "rows", "change", "slower", "faster"]]
+    if comparison.run.kind == "latency":  # where a group is one row
+        shown = found[["name", "change"]]
     return table(shown.assign(change=change, verdict=verdict))
 
 

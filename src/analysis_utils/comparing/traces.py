@@ -209,11 +209,11 @@ class TraceComparison(StepComparison):
         """Without steps, only calls that all grew alike show a longer recording."""
         if self.has_steps or self.length_ratio == 1:
             return []
-        old, new = (kernels.groupby("kernel").launches.sum() for kernels in self._kernels)
-        ratios = [*(new / old).dropna(), *self.shapes.call_ratios]
-        kinds = max(len((new / old).dropna()), len(self.shapes.call_ratios))
-        is_alike = np.isclose(ratios, self.length_ratio, rtol=0.1)
-        if kinds > 1 and is_alike.mean() > 0.9:
+        totals = ["launches", "seconds"]
+        old, new = (kernels.groupby("kernel")[totals].sum() for kernels in self._kernels)
+        by_kernel = np.isclose((new / old).dropna(), self.length_ratio, rtol=0.1).any(axis=1)
+        by_shape = np.isclose(self.shapes.call_ratios, self.length_ratio, rtol=0.1)
+        if max(len(by_kernel), len(by_shape)) > 1 and np.mean([*by_kernel, *by_shape]) > 0.9:
             return []
         why = "The traces count no steps, and hold unlike numbers of some calls."
         return [Unjudged("whether a step does the same work", why, RECORD_STEPS, share=1)]

@@ -21,10 +21,12 @@ class LatencyAnalysis(LatencyResults, Analysis):
     def _describe(self) -> str:
         cold, failed = self.outcomes.sum()
         cut_off = len(self.cut_off)
-        warm = len(self.run.table) - cold - failed - cut_off
+        warm = len(self.run.table) - cold - failed - cut_off - len(self.suspects)
         kinds = [f"{warm:,} warm", f"{cold:,} cold", f"{failed:,} failed"]
         if cut_off:
             kinds.append(f"{cut_off:,} cut off by the end of the run")
+        if len(self.suspects):
+            kinds.append(f"{len(self.suspects):,} that may have failed")
         return (
             f"{count(len(self.run.table), 'request')} in {count(len(self.outcomes), 'group')}: "
             f"{listing(kinds)}."

@@ -1,6 +1,7 @@
 """A request trace's results in words."""
 
 import shlex
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 from analysis_utils.all_clear import AllClear
 from analysis_utils.files.tables import key as key_of
 from analysis_utils.files.tables import words
+from analysis_utils.latency import aspects, gaps
 from analysis_utils.latency.matching import SLOW
 from analysis_utils.latency.records import FIRST_TOKEN
 from analysis_utils.latency.results import LatencyResults
@@ -33,13 +35,23 @@ _NOTABLY_CONCURRENT = 1.05
 
 
 def write(results: LatencyResults) -> list[Finding]:
-    writers = (ranking, _lengths, where, correlated, _cost, _failed, _cold, drift)
+    writers = (
+        ranking,
+        _lengths,
+        where,
+        _besides_the_median,
+        correlated,
+        _cost,
+        _failed,
+        _cold,
+        drift,
+    )
     return [finding for writer in writers if (finding := writer(results))]
 
 
 def ranking(results: LatencyResults) -> Finding:
     if len(results.outcomes) == 1:
-        return _only_group(results.groups.iloc[0])
+        return _only_group(results.groups.iloc[0], is_mixed=bool(gaps.cold(results)))
     groups, pairs = results.compared, results.pairs
     numbers = {"median_seconds": groups.set_index("name").median_seconds.to_dict()}
     how = []
@@ -64,24 +76,53 @@ def ranking(results: LatencyResults) -> Finding:
         numbers["slow_share"] = results.slow_tails
         title = f"{worst} has more slow requests than {best}"
         return Finding("slow_tail", title, sentences(detail, *how), numbers)
+    if len(results.slower_aspects):
+        found = _slower_aspects(results)
+        return replace(found, detail=sentences(found.detail, detail, *how))
+    so_far = ""
     if len(pairs):
-        detail += f" A difference of more than {percent(pairs.high.max() - 1)} is ruled out."
+        so_far = "No difference was found so far."
+        detail += f" They differ by at most {percent(pairs.high.max() - 1)}."
     return AllClear(
         "no_difference",
         "No difference found between the groups",
         sentences(detail, *how),
         numbers,
         question="whether the groups differ",
+        in_part=so_far,
     )
 
 
-def _only_group(only: pd.Series) -> Finding:
+def _besides_the_median(results: LatencyResults) -> Finding | None:
+    """What speaks against the fastest group. Where none is fastest, `ranking` says it."""
+    is_news = results.pairs.differs.any() and len(results.slower_aspects)
+    return _slower_aspects(results) if is_news else None
+
+
+def _slower_aspects(results: LatencyResults) -> Finding:
+    found = results.slower_aspects
+    worst = found.iloc[0]
+    each = (
+        f"The {aspects.LABELS[row.aspect]} of {row.slower} is {duration(row.seconds)}, "
+        f"{percent_interval(row.ratio - 1, row.low - 1, row.high - 1)} longer than that of "
+        f"{row.faster}."
+        for row in found.itertuples()
+    )
+    return Finding(
+        "slower_aspect",
+        f"{worst.slower} has a longer {aspects.LABELS[worst.aspect]} than {worst.faster}",
+        sentences(*each),
+        {"ratio": found.set_index("aspect").ratio.to_dict()},
+    )
+
+
+def _only_group(only: pd.Series, is_mixed: bool) -> Finding:
     detail = f"An interval needs {FEWEST} requests or more."
     if only["count"] >= FEWEST:
         detail = f"Its 95% interval is {duration(only.low)} to {duration(only.high)}."
     return Finding(
         "median",
-        f"The median request takes {duration(only.median_seconds)}",
+        f"The median {'warm ' if is_mixed else ''}request takes {duration(only.median_seconds)}",
         detail,
         {"median_seconds": {only["name"]: only.median_seconds}},
     )
@@ -147,21 +188,22 @@ def _fastest(results: LatencyResults) -> str:
     first, *ties = results.leaders
     medians = results.compared.dropna(subset="log_error").set_index("name").median_seconds
     fastest = "fastest" if len(medians) == len(results.outcomes) else "fastest of those compared"
+    fastest += " when warm" if gaps.cold(results) else ""
     if ties:
         return f"The {fastest} is {listing(results.leaders, 'or', limit=4)}"
     return f"{first} is {fastest}, at a median of {duration(medians[first])}"
 
 
 def _gaps(order: pd.DataFrame, pairs: pd.DataFrame) -> str:
-    medians, gaps = order.set_index("name").median_seconds, []
+    medians, texts = order.set_index("name").median_seconds, []
     for names in pairwise(order.name.head(4)):
         pair = pairs[pairs.faster.isin(names) & pairs.slower.isin(names)].iloc[0]
-        gaps.append(
+        texts.append(
             f"{pair.slower} takes {duration(medians[pair.slower])}, "
             f"{percent_interval(pair.ratio - 1, pair.low - 1, pair.high - 1)} longer than "
             f"{pair.faster}"
         )
-    return "; ".join(gaps)
+    return "; ".join(texts)
 
 
 def where(results: LatencyResults) -> Finding | None:
@@ -287,7 +329,7 @@ def _cold(results: LatencyResults) -> Finding | None:
     if results.all_cold:
         detail = "All are compared, with their connection time included."
         return Finding("all_cold", "Every request is cold", detail, numbers)
-    if not cold.sum():
+    if not cold.sum() or gaps.cold(results):  # which says it
         return None
     are = "is" if cold.sum() == 1 else "are"
     title, details = (
@@ -342,13 +384,22 @@ def next_steps(results: LatencyResults) -> list[str]:
     groups, pairs, advice = results.groups, results.pairs, []
     fastest = groups.name.iloc[0]
     are_all_compared = groups.low.count() == len(results.outcomes) > 1
-    if are_all_compared and results.leaders == [fastest] and fastest not in results.failing:
-        advice.append(f"For the lowest latency, use {fastest}.")
+    doubts = (find(results) for find in (gaps.unit, gaps.suspects, gaps.sudden_lead, gaps.cold))
+    is_in_doubt = any(part.is_important for part in doubts if part)
+    is_sound = fastest not in results.failing and not is_in_doubt
+    if are_all_compared and results.leaders == [fastest] and is_sound:
+        what = "median" if len(results.slower_aspects) else "latency"
+        advice.append(f"For the lowest {what}, use {fastest}.")
     elif not pairs.differs.any() and results.slow_tails:
         advice.append(
             f"Find out what delays the slow requests to {next(iter(results.slow_tails))}."
         )
-    elif are_all_compared and pairs.alike.all():
+    elif len(results.slower_aspects):
+        worst = results.slower_aspects.iloc[0]
+        advice.append(
+            f"Find out what lengthens the {aspects.LABELS[worst.aspect]} of {worst.slower}."
+        )
+    elif are_all_compared and pairs.alike.all() and not is_in_doubt:
         advice.append(
             "To look for a smaller difference, send more requests: four times as many halve the "
             "intervals."

@@ -1,14 +1,92 @@
 """What a comparison of requests leaves unjudged."""
 
 from analysis_utils.all_clear import IMPORTANT_SHARE, Unjudged
+from analysis_utils.latency.outcomes import FAR_SHORTER
 from analysis_utils.latency.results import LatencyResults
 from analysis_utils.latency.statistics import FEWEST
 from analysis_utils.wording import count, duration, listing, number, percent
 
+_NOTABLE_COLD_LOAD = 0.1
+
 
 def unjudged(results: LatencyResults) -> list[Unjudged]:
-    finders = (_small_groups, _order, _open_pairs, failed, _cut_off, _unmatched, _columns)
+    finders = (
+        unit,
+        suspects,
+        sudden_lead,
+        cold,
+        _small_groups,
+        _order,
+        _open_pairs,
+        failed,
+        _cut_off,
+        _unmatched,
+        _columns,
+    )
     return [part for finder in finders if (part := finder(results))]
+
+
+def unit(results: LatencyResults) -> Unjudged | None:
+    guess = results.run.context.get("doubtful_unit")
+    return doubtful_unit(guess) if guess else None
+
+
+def doubtful_unit(guess: str) -> Unjudged:
+    return Unjudged(
+        "the unit of the times",
+        f"Those that state none were taken for {guess}, but the files may differ in their units.",
+        "Put the unit in the columns' names, as in latency_ms.",
+    )
+
+
+def suspects(results: LatencyResults) -> Unjudged | None:
+    rows = results.suspects
+    if rows.empty:
+        return None
+    reasons = listing(rows.suspect.value_counts().index, "or", limit=3)
+    return Unjudged(
+        f"{count(len(rows), 'request')} with {reasons}",
+        f"Such a request takes {duration(rows.seconds.median())}, against "
+        f"{duration(results.timed.seconds.median())} for the others, and may have failed.",
+        "Mark failures in a column called error. If these are sound requests of another kind, name "
+        "their column with --group.",
+        len(rows) / len(results.run.table),
+        is_decisive=bool((rows.group.value_counts() / results.sent >= IMPORTANT_SHARE).any()),
+    )
+
+
+def sudden_lead(results: LatencyResults) -> Unjudged | None:
+    """A file in which nearly all requests fail at once has no others to set them against."""
+    columns, pairs = results.run.context.get("files_differ_in"), results.pairs
+    quick = pairs.faster[pairs.ratio >= FAR_SHORTER].unique()
+    return may_have_failed(list(quick), columns) if columns and len(quick) else None
+
+
+def may_have_failed(groups: list[str], columns: list[str]) -> Unjudged:
+    return Unjudged(
+        f"whether the requests of {listing(groups, limit=4)} succeeded",
+        f"They take under a tenth of the time, and differ in {listing(columns, limit=3)}, which "
+        "may mark a failure.",
+        "Check the answers, and leave out that column if they are sound.",
+    )
+
+
+def cold(results: LatencyResults) -> Unjudged | None:
+    """Cold requests that add much to one group, and not as much to every other."""
+    load = results.cold_load
+    least = load.added.min() if len(load) > 1 else 0
+    if (1 + load.added.max()) / (1 + least) < 1 + _NOTABLE_COLD_LOAD:
+        return None
+    name = load.added.idxmax()
+    worst, whose = load.loc[name], f" of {name}" if len(load) > 1 else ""
+    return Unjudged(
+        f"{count(results.outcomes.cold[name], 'cold request')}{whose}",
+        f"They take {duration(worst.cold_seconds)}, against {duration(worst.warm_seconds)} when "
+        f"warm, which adds {percent(worst.added)} to the average request.",
+        "Find out why requests are cold after the first, as when connections are not kept alive.",
+        worst.cold / worst.requests,
+        is_decisive=True,
+    )
 
 
 def _small_groups(results: LatencyResults) -> Unjudged | None:

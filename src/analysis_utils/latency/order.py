@@ -1,6 +1,5 @@
 """When each request ran: its clock, its trial, and whether the rows are in that order."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,14 +7,10 @@ import pandas as pd
 from scipy import special
 
 from analysis_utils.files.tables import SECONDS_PER, key, labels, words
-from analysis_utils.latency import records
+from analysis_utils.latency import records, units
 
 SINCE_1970 = 1e9
 """A later start, in seconds, is on the calendar, so it can be set beside those of other files."""
-_STARTS = {"start", "started", "begin", "sent", "send", "created", "submitted", "arrival", "offset"}
-_ENDS = {"end", "ended", "finish", "finished", "completed", "received"}
-_MOMENTS = {"timestamp", "stamp", "ts", "date", "datetime", "unix", "when"}
-_FILLER = {"time", "t", "at", "request", "req", "utc", "iso", "epoch", "wall", *SECONDS_PER}
 _COUNTERS = {"id", "requestid", "reqid", "request", "idx", "index", "i", "seq", "sequence"}
 _TRIALS = {"trial", "round", "repeat", "rep", "repetition", "replicate", "iteration", "iter"}
 _TRIALS |= {"run", "pass", "session", "block", "seed", "day"}
@@ -37,39 +32,26 @@ def clock(raw: pd.DataFrame) -> Clock | None:
     found = []
     for name in raw:
         parts = set(words(name))
-        if parts and parts <= _STARTS | _ENDS | _MOMENTS | _FILLER:
-            readings, is_in_seconds = _readings(raw[name], bool(parts - _FILLER))
+        if parts and parts <= records.STARTS | records.ENDS | records.MOMENTS | records.OF_A_CLOCK:
+            readings, is_in_seconds = _readings(raw[name], bool(parts - records.OF_A_CLOCK))
             # One date for each run says nothing about the order within it.
             ticks = readings.nunique() >= max(2, min(_FEWEST_TICKS, len(raw) / 2))
             if ticks and readings.notna().mean() > 0.5:
-                is_of_the_end = bool(parts & _ENDS)
+                is_of_the_end = bool(parts & records.ENDS)
                 found.append(Clock(name, readings.ffill().bfill(), is_in_seconds, is_of_the_end))
     return min(found, key=lambda own: (not own.is_in_seconds, own.is_of_the_end), default=None)
 
 
 def _readings(column: pd.Series, is_named_a_clock: bool) -> tuple[pd.Series, bool]:
-    name = str(column.name)
-    if column.dtype.kind in "Mm" or pd.to_numeric(column.head(100), errors="coerce").isna().all():
-        return _of_dates(column.astype(str)), True
-    values = pd.to_numeric(column, errors="coerce").astype(float)
-    values = values.where(np.isfinite(values))
-    if records.durations(column.to_frame()):
+    values, unit = units.readings(column)
+    is_of_dates = pd.to_numeric(column.head(100), errors="coerce").isna().all()
+    if is_of_dates or column.dtype.kind in "Mm":
+        return values, True
+    is_on_the_calendar = len(f"{values.median():.0f}") in units.CLOCKS
+    if records.durations(column.to_frame()) or not (is_named_a_clock or is_on_the_calendar):
         return values * np.nan, False
-    if unit := records.CLOCKS.get(len(f"{values.median():.0f}")):
-        return values * SECONDS_PER[unit], True
-    unit = "s" if name == "offset" else records.stated_unit(name)  # hey's
-    return (values * SECONDS_PER[unit or "s"]).where([is_named_a_clock] * len(values)), bool(unit)
-
-
-def _of_dates(texts: pd.Series) -> pd.Series:
-    if texts.head(100).str.fullmatch(r"\d+:\d\d:\d\d(?:\.\d+)?").any():
-        return pd.to_timedelta(texts, errors="coerce").dt.total_seconds()
-    dates = pd.to_datetime(texts, errors="coerce", utc=True, format="ISO8601")
-    if dates.isna().all() and texts.head(100).str.contains(r"\d:\d\d").any():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that the format had to be guessed
-            dates = pd.to_datetime(texts, errors="coerce", utc=True)
-    return (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+    unit = unit or ("s" if column.name == "offset" else None)  # hey's
+    return values * SECONDS_PER[unit or "s"], bool(unit)
 
 
 def counter(raw: pd.DataFrame) -> str | None:

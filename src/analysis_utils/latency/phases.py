@@ -4,6 +4,7 @@ With ttft = 0.44, prefill = 0.39, decode = 2.93 and client_latency = 3.38, the l
 decode, and ttft holds prefill. The request takes 3.38 s, and not the sum of 7.14 s.
 """
 
+import re
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -21,6 +22,8 @@ _OF_A_PHASE = {"queue", "queued", "queueing", "wait", "waiting", "delay", "prefi
 _OF_A_PHASE |= {"connect", "dns", "tls", "upload", "download", "read", "write", "send", "receive"}
 _OF_A_PHASE |= {"network", "transfer", "load", "tokenize", "encode", "forward", "eval", "decoding"}
 _OF_A_PHASE |= {"preprocess", "postprocess", "byte", "ttfb", *_BROAD}
+_OF_A_PHASE |= {"pre", "post", "preprocessing", "postprocessing", "detokenize", "parse", "copy"}
+_OF_A_PHASE |= {"h2d", "d2h", "backward", "retrieval", "rerank", "embed", "stage", "phase"}
 _OF_A_WHOLE = {"total", "e2e", "latency", "duration", "elapsed", "rtt", "wall", "overall", "client"}
 _BEFORE_THE_FIRST_TOKEN = {"queue", "queued", "prefill"}
 _MOST_ROWS, _MOST_COLUMNS, _FEWEST_ROWS = 1000, 6, 4
@@ -37,6 +40,8 @@ class Layout:
     """For each column, the separate columns that lie directly inside it."""
     doubtful: list[str]
     """Columns that were taken to lie inside the longest, though they may come on top of it."""
+    are_phases: bool = True
+    """False if nothing shows that the `outer` columns are parts of one request."""
 
 
 def layout(times: pd.DataFrame, whole: str | None) -> Layout:
@@ -53,8 +58,11 @@ def layout(times: pd.DataFrame, whole: str | None) -> Layout:
         inside[whole] = _most_that_fit(whole, outer, sample)
         return Layout([whole], inside, [])
     *others, longest = outer
+    in_order = [name for name in times if name in outer]
     if not others or _is_a_phase(longest) or _are_separate(longest, others, sample):
-        return Layout([name for name in times if name in outer], inside, [])
+        return Layout(in_order, inside, [], not others or _are_phases(outer))
+    if _is_a_whole(longest) and any(map(_is_a_whole, others)):
+        return Layout(in_order, inside, [], are_phases=False)
     inside[longest] = _most_that_fit(longest, [*inside[longest], *others], sample)
     return Layout([longest], inside, [] if _is_a_whole(longest) else others)
 
@@ -77,7 +85,20 @@ def separate(times: pd.DataFrame, found: Layout) -> pd.DataFrame:
 
 
 def _is_a_phase(name: str) -> bool:
-    return bool(set(words(name)) & _OF_A_PHASE or records.FIRST_TOKEN.search(key(name)))
+    is_numbered = re.search(r"(?:stage|phase|step)\d", key(name))
+    return bool(
+        set(words(name)) & _OF_A_PHASE or records.FIRST_TOKEN.search(key(name)) or is_numbered
+    )
+
+
+def _are_phases(names: list[str]) -> bool:
+    """Two times that do not hold each other may as well be of two servers. Only names can tell.
+
+    A word that all have does not count: foo_decode and bar_decode are one phase, twice.
+    """
+    shared = set.intersection(*(set(words(name)) for name in names)) - {"stage", "phase", "step"}
+    own = (" ".join(word for word in words(name) if word not in shared) for name in names)
+    return any(map(_is_a_phase, own))
 
 
 def _is_a_whole(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -22,6 +22,7 @@ from analysis_utils.files.tables import (
     split_units,
     words,
 )
+from analysis_utils.latency import units
 from analysis_utils.runs import premise
 
 PHASE = "phase "
@@ -35,7 +36,15 @@ _NOT_A_DURATION |= {"throughput", "rate", "mbps", "requests", "percent", "pct", 
 _STATISTIC = re.compile(r"mean|avg|average|med|median|min|max|std|stdd?ev|p\d\d+|percentiles?")
 _PER_TOKEN = {"itl", "tpot", "inter", "per", "tokens"}
 OUTCOMES = {"status", "statuscode", "httpcode", "httpstatus", "responsecode", "ok", "success"}
+OUTCOMES |= {"grpccode", "grpcstatus", "grpcstatuscode", "httpstatuscode", "responsestatus"}
 ERRORS = {"error", "errors", "err", "errormsg", "errormessage", "errorcode", "exitcode", "failed"}
+ERRORS |= {"exception", "errortype", "iserror", "haserror", "failure", "failuremessage", "timedout"}
+ERRORS |= {"aborted", "cancelled", "canceled", "returncode", "errno"}
+STARTS = {"start", "started", "begin", "sent", "send", "created", "submitted", "arrival", "offset"}
+ENDS = {"end", "ended", "finish", "finished", "completed", "received"}
+MOMENTS = {"timestamp", "stamp", "ts", "date", "datetime", "unix", "when"}
+OF_A_CLOCK = {"time", "t", "at", "request", "req", "utc", "iso", "epoch", "wall", *SECONDS_PER}
+"""Words that may be in a clock's name, and do not make it one."""
 TOKENS = {
     "input_tokens": re.compile(r"(?:n|num|number|usage)?(?:input|prompt)(?:tokens|lens?|length)"),
     "output_tokens": re.compile(
@@ -51,14 +60,17 @@ _A_LIST = re.compile(
     r"|successful|succeeded|completed)$"
 )
 _METRIC, _VALUE = {"metric", "metricname"}, {"value", "metricvalue"}
+_MOST_UNTIMED = 0.05
 _KNOWN_UNITS = {"http_req_duration": "ms"}  # k6's
-CLOCKS = {10: "s", 13: "ms", 16: "us", 19: "ns"}
-"""The unit of a time since 1970, by its digits."""
 
 MOST_GROUPS = 200
+ONE_GROUP = "all requests"
 _GROUP_WORDS = ["gpu", "group", "device", "hardware", "instance", "backend", "model", "variant"]
-_NO_GROUP = {"body", "text", "answer", "content", "response", "output", "completion", "prompt"}
-_NO_GROUP |= {"http", "cold", "message", "reason", "date", "timestamp"}
+_OF_A_TARGET = {"url", "endpoint", "path", "route", "label", "name", "method", "op", "operation"}
+_OF_A_TARGET |= {"server", "engine", "service", "scenario", "task", "config", "precision", "dtype"}
+BODIES = {"body", "text", "answer", "content", "response", "output", "completion", "prompt"}
+_NO_GROUP = {"http", "cold", "message", "reason", "date", "timestamp", "thread", *BODIES}
+_NO_GROUP |= {"outcome", "result"}
 
 _OF_A_REQUEST = re.compile(
     "latency|e2e|endtoend|rtt|ttf[tb]|firsttoken|respons|request|queue|prefill|decod|connect|dns|byte"
@@ -92,6 +104,14 @@ _SUMMARIES = {
 
 def column_names(source: Source, also: Sequence[str] = ()) -> list[str]:
     """Of a delimited table's columns, or else of all numbers near the top of JSON."""
+    names = _given_names(source, also)
+    has_times = any(map(is_duration, names))
+    if not has_times and _start_and_end([*names, *json_keys(source)]):
+        return list(read(source, also).cells)
+    return names
+
+
+def _given_names(source: Source, also: Sequence[str]) -> list[str]:
     if source.frame is not None:
         return list(source.frame)
     header = _header(source, also)
@@ -110,11 +130,51 @@ def _header(source: Source, also: Sequence[str] = ()) -> scanner.Section | None:
             len(name) < 40 and not re.search(r'[:"{]|^[\d.]+$| \d+\.\d\S*$', name) for name in names
         )
         has_times = any(n in also or (_tells_of_time(n) and n.count(" ") < 3) for n in names)
-        return is_plain and (has_times or _has_a_metric_a_line(names))
+        return is_plain and (
+            has_times or _has_a_metric_a_line(names) or bool(_start_and_end(names))
+        )
 
     if any(re.fullmatch(r"column\d+", name) for name in also):
         return scanner.find_header(source, is_header, spaces=False) or scanner.no_header(source)
-    return scanner.find_header(source, is_header, spaces=False)
+    return scanner.find_header(source, is_header, spaces=False) or _of_one_column(source, is_header)
+
+
+def _of_one_column(
+    source: Source, is_header: Callable[[list[str]], bool]
+) -> scanner.Section | None:
+    """A name on the first line, and a number on each line below, have no separator to find."""
+    first, *below = (line.strip().strip('"') for line in source.top.split("\n")[:20])
+    are_numbers = [bool(re.fullmatch(r"[\d.,eE+-]+ ?\w{0,2}", line)) for line in below if line]
+    if is_header([first]) and sum(are_numbers) > len(are_numbers) / 2:
+        return scanner.Section(1, [first], ";", is_prefixed=False, text=first)
+    return None
+
+
+def _start_and_end(names: Sequence[str]) -> list[str]:
+    """The two clocks between which a request ran, or none."""
+    found = []
+    for marks in (STARTS, ENDS):
+        allowed = marks | MOMENTS | OF_A_CLOCK
+        found += [n for n in names if {*words(n)} & marks and {*words(n)} <= allowed][:1]
+    return found if len(found) == 2 else []
+
+
+def _with_durations(table: Table, source: Source) -> Table:
+    """Where no column holds a time, a request lasts from its start to its end."""
+    cells = table.cells
+    if any(map(is_duration, cells)) or not (clocks := _start_and_end(list(cells))):
+        return table
+    (start, unit), (end, unit_of_end) = (units.readings(cells[name]) for name in clocks)
+    if unit and unit_of_end:
+        end *= SECONDS_PER[unit_of_end] / SECONDS_PER[unit]
+    if (end == start).mean() > _MOST_UNTIMED:
+        raise source.error(
+            f"{clocks[1]} often equals {clocks[0]}, so this clock is too coarse to time the "
+            "requests. Save finer times, or a column such as latency_ms."
+        )
+    cells = cells.assign(**{f"duration ({unit})" if unit else "duration": end - start})
+    note = f"A request's duration is the time from {clocks[0]} to {clocks[1]}."
+    return replace(table, cells=cells, notes=[*table.notes, note])
 
 
 def _has_a_metric_a_line(names: list[str]) -> bool:
@@ -150,9 +210,13 @@ def _with_outcomes(cells: pd.DataFrame) -> pd.DataFrame:
     return cells.assign(section=sections.str.replace(_A_LIST, "", regex=True), failed=failed)
 
 
+def sets_a_run(name: str) -> bool:
+    return name == RUN or key(name) in _SETS_A_RUN
+
+
 def runs(cells: pd.DataFrame, groups: pd.Series) -> pd.Series:
     """The name of each request's run, or all empty. A run holds several requests of a group."""
-    for name in (name for name in cells if name == RUN or key(name) in _SETS_A_RUN):
+    for name in filter(sets_a_run, cells):
         values = labels(cells[name]).astype(str)
         sizes = values.groupby([values, groups]).size()
         if 1 < values.nunique() <= MOST_GROUPS and sizes.median() >= 3:
@@ -174,13 +238,13 @@ def hints_without_a_header(source: Source) -> list[Hint]:
         scanner.tables(top, header)[0].cells.apply(pd.to_numeric, errors="coerce").dropna(axis=1)
     )
     digits = {name: len(f"{cells[name].min():.0f}") for name in cells}
-    clocks = {name: CLOCKS[length] for name, length in digits.items() if length in CLOCKS}
+    clocks = {name: units.CLOCKS[n] for name, n in digits.items() if n in units.CLOCKS}
     marks = [*clocks, *(name for name in cells if _is_a_status(cells[name]))]
     varying = [n for n in cells if n not in marks and cells[n].nunique() > 1]
     if not marks or not (times := [name for name in varying if not _counts_rows(cells[name])]):
         return []
     is_whole = (cells[times[0]] % 1 == 0).all()
-    unit = next(iter(clocks.values())) if clocks and is_whole else guess_unit(cells[times[0]])
+    unit = next(iter(clocks.values())) if clocks and is_whole else units.guess(cells[times[0]])
     return [Hint("If each row is a request, add", {"phases": times[0], "unit": unit})]
 
 
@@ -200,7 +264,13 @@ def read(source: Source, phases: Sequence[str] = ()) -> Table:
             codes = [n for n in table.cells if n not in phases and _is_a_status(table.cells[n])]
             table.cells = table.cells.rename(columns=dict.fromkeys(codes[:1], "status"))
     else:
-        table = read_json(source, lambda names: any(map(is_time, names)), RUN)
+        is_timed = any(map(is_time, json_keys(source)))
+        by_clocks = not is_timed and bool(_start_and_end(json_keys(source)))
+
+        def is_a_request(names: Iterable[str]) -> bool:
+            return bool(_start_and_end(list(names))) if by_clocks else any(map(is_time, names))
+
+        table = read_json(source, is_a_request, RUN)
         if "section" in table.cells and RUN in table.cells:
             table.cells = _with_outcomes(table.cells)
     if _has_a_metric_a_line(list(table.cells)):
@@ -210,20 +280,20 @@ def read(source: Source, phases: Sequence[str] = ()) -> Table:
         is_meant = table.header_line or is_time(name)
         if is_meant and table.cells[name].dtype.kind == "O":
             _make_numeric(table.cells, name, source)
-    return table
+    return _with_durations(table, source)
 
 
 def _make_numeric(raw: pd.DataFrame, name: str, source: Source) -> None:
     """Turn this column into numbers, if it holds them as text, perhaps with their unit."""
-    cells, units = split_units(raw[name])
+    cells, suffixes = split_units(raw[name])
     sample = labels(cells.dropna().head(1000)).loc[lambda texts: texts != ""]
     if not sample.str.fullmatch(r"[-+]?[\d.,' ]+(?:[eE][-+]?\d+)?").mean() > 0.5:
         return
-    if units is None:
+    if suffixes is None:
         is_a_count = any(pattern.fullmatch(key(name)) for pattern in TOKENS.values())
         raw[name] = numbers(cells, source, whole=is_a_count)
-    elif (scale := units.str.lower().map(SECONDS_PER).astype(float)).notna().any():
-        stated = stated_unit(name)
+    elif (scale := suffixes.str.lower().map(SECONDS_PER).astype(float)).notna().any():
+        stated = units.stated(name)
         scale = (scale / SECONDS_PER[stated]).fillna(1) if stated else scale
         values, place = numbers(cells, source) * scale, list(raw).index(name)
         del raw[name]
@@ -234,19 +304,13 @@ def _plain(column: pd.Series) -> pd.Series:
     return column.astype(object) if isinstance(column.dtype, pd.CategoricalDtype) else column
 
 
-def stated_unit(name: str) -> str | None:
-    *rest, last = words(name) or [""]
-    is_rate = bool(re.search(r"/ ?\w+\W*$", name))
-    return last if last in SECONDS_PER and (rest or len(last) > 1) and not is_rate else None
-
-
 def is_duration(name: str) -> bool:
     """Whether the name is that of a time which one request took."""
     parts = set(words(name.replace("end_to_end", "e2e")))
     if parts & _NOT_A_DURATION or any(map(_STATISTIC.fullmatch, parts)) or "%" in name:
         return False
     is_a_total = bool(parts & _TOTAL and total_column([name]))  # and not total_cost
-    return bool(parts & (_TIME - {"total"}) or stated_unit(name)) or is_a_total
+    return bool(parts & (_TIME - {"total"}) or units.stated(name)) or is_a_total
 
 
 def is_statistic(name: str) -> bool:
@@ -282,12 +346,9 @@ def total_column(names: Iterable[str]) -> str | None:
     return max(plain, key=lambda name: bool(set(words(name)) & {"total", "e2e"}), default=None)
 
 
-def guess_unit(values: pd.Series) -> str:
-    """From the size of a typical request, taken to last between 0.1 and 100 seconds."""
-    typical = values.median()
-    if typical < 100:
-        return "ms" if (values.dropna() % 1 == 0).all() and typical >= 5 else "s"
-    return "ms" if typical < 1e5 else "us" if typical < 1e7 else "ns"
+def is_a_known_group(name: str) -> bool:
+    """Whether the name says that the column tells what served a request, or what was asked."""
+    return _preference(name) < len(_GROUP_WORDS) or bool({*words(name)[-1:]} & _OF_A_TARGET)
 
 
 def _names_groups(name: str) -> bool:
@@ -371,6 +432,8 @@ def _doubt(names: list[str], numeric: list[str]) -> str | None:
         return f"{found[0]} describes a whole run"
     if found := [name for name in others if _OF_MATRICES.fullmatch(key(name))]:
         return f"{found[0]} suggests a sweep over sizes"
+    clocks = _start_and_end(names)
+    others = [name for name in others if name not in clocks]
     others = [
         name for name in others if not {*words(name)} & _LABELLING and not _names_groups(name)
     ]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from analysis_utils.all_clear import IMPORTANT_SHARE
 from analysis_utils.errors import InputError
-from analysis_utils.latency import matching, order, prices, statistics
+from analysis_utils.latency import aspects, matching, order, prices, statistics
 from analysis_utils.latency.records import MOST_GROUPS, PHASE, TOKENS
 from analysis_utils.runs import Results, Run
 from analysis_utils.stats import timer_resolution
@@ -32,7 +32,10 @@ class LatencyResults(Results):
         is_cut_off = table.reindex(columns=["cut_off_after"]).cut_off_after.notna()
         self.cut_off = table[is_cut_off].reindex(columns=["group", "cut_off_after"])
         """The requests that were under way when the benchmark stopped. They did not fail."""
-        is_done = ~table.failed & ~is_cut_off
+        is_suspect = table.reindex(columns=["suspect"]).suspect.notna()
+        self.suspects = table[is_suspect].reindex(columns=["group", "seconds", "suspect"])
+        """The requests that may have failed, though no column that we know says so."""
+        is_done = ~table.failed & ~is_cut_off & ~is_suspect
         # Where every request opens a connection, as with one curl per request, none is special.
         self.all_cold = not (is_done & ~table.cold).any()
         self.timed = table[is_done if self.all_cold else is_done & ~table.cold]
@@ -147,6 +150,28 @@ class LatencyResults(Results):
         }
         return names[:1] + [name for name in names if name in tied]
 
+    def samples(self, common: pd.Series) -> dict[str, aspects.Sample]:
+        """By group: its requests, and their times at these lengths."""
+        return {
+            name: aspects.Sample(self._requests[name], seconds)
+            for name, (seconds, _) in self._at_lengths(common).items()
+        }
+
+    @cached_property
+    def slower_aspects(self) -> pd.DataFrame:
+        """Where a group that the medians do not set back is slower in its tail or its tokens."""
+        if len(self._requests) < 2:
+            return pd.DataFrame(columns=aspects.COLUMNS)
+        found = aspects.differences(self.samples(self.common_lengths))
+        found = found[found.slower.isin(self.leaders)] if self.pairs.differs.any() else found
+        return found.sort_values("ratio", ascending=False, kind="stable").drop_duplicates("aspect")
+
+    @cached_property
+    def cold_load(self) -> pd.DataFrame:
+        """By group: what its cold requests add. A benchmark's own warm-up adds nothing."""
+        is_harmless = self.all_cold or self.run.context.get("cold_is_warm_up")
+        return aspects.cold_load(self.timed, self._cold[:0] if is_harmless else self._cold)
+
     @cached_property
     def slow_tails(self) -> dict[str, float]:
         return matching.slow_tails(self._medians, self._scaled)
@@ -175,6 +200,8 @@ class LatencyResults(Results):
             "cold": self.outcomes.cold.sum(),
             "failed": self.outcomes.failed.sum(),
             "cut_off": len(self.cut_off),
+            "suspect": len(self.suspects),
+            "aspects": self.slower_aspects,
             "phases": self.phases.to_dict("index"),
             "pairs": self.pairs,
             "drift": self.drift,
@@ -183,9 +210,12 @@ class LatencyResults(Results):
     def measures(self) -> pd.DataFrame:
         return self.measures_beside(self)
 
+    def lengths_beside(self, other: Self) -> pd.Series:
+        """The lengths at which two runs are compared."""
+        return ((self.common_lengths + other.common_lengths) / 2).dropna()
+
     def measures_beside(self, other: Self) -> pd.DataFrame:
-        common = ((self.common_lengths + other.common_lengths) / 2).dropna()
-        groups = self._compared_at(common)
+        groups = self._compared_at(self.lengths_beside(other))
         return groups[["name"]].assign(
             group=groups.name, seconds=groups.median_seconds, error=groups.log_error
         )

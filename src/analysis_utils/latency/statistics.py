@@ -9,7 +9,7 @@ from scipy import signal, special, stats
 
 from analysis_utils.errors import InputError
 from analysis_utils.latency.records import TOKENS
-from analysis_utils.stats import beyond_median_interval, design_matrix
+from analysis_utils.stats import beyond_median_interval, design_matrix, timer_resolution
 
 ALPHA = 0.05
 FEWEST = 6
@@ -66,7 +66,10 @@ def describe(seconds: np.ndarray, resolution: float) -> dict[str, float]:
             # room for two groups that ran one after the other along the same path.
             margin = 0.9 * abs(found.change) + found.margin
             reach = np.array([-margin, margin])
-        row["low"], row["high"] = ends if wider == 1 else median * np.exp(reach)
+        low, high = ends if wider == 1 else median * np.exp(reach)
+        # If most requests read 3 ms in whole ms, the median is anywhere from 2.5 to 3.5.
+        row["low"] = min(low, median - resolution / 2)
+        row["high"] = max(high, median + resolution / 2)
         # McKean and Schrader's standard error; tied values must not make it zero.
         z = -special.ndtri(special.bdtr(outside, n, 0.5))
         row["log_error"] = max(np.ptp(reach) / (2 * z), row["least_error"])
@@ -115,7 +118,8 @@ def sudden_changes(samples: dict[str, np.ndarray]) -> pd.DataFrame:
         # In a short run, one spell of a queue also looks like a step.
         margins = 3 if len(seconds) >= _LONG_RUN else 12
         if found and found.at and abs(found.change) > margins * found.change_margin:
-            ends = found.change + np.array([0, -1, 1]) * found.change_margin
+            tick = np.log1p(timer_resolution(seconds) / np.median(seconds))
+            ends = found.change + np.array([0, -1, 1]) * max(found.change_margin, tick)
             rows.append((name, *np.expm1(ends), True, found.at))
     return pd.DataFrame(rows, columns=[*DRIFT_COLUMNS, "at"])
 
@@ -131,6 +135,7 @@ def block_medians(seconds: np.ndarray, stretches: int | None = None) -> pd.DataF
         {
             "position": (np.arange(len(blocks)) + 0.5) / len(blocks),
             "seconds": list(map(np.median, blocks)),
+            "resolution": timer_resolution(seconds),
         }
     )
 
@@ -160,7 +165,12 @@ def drift(regressions: dict[str, Any]) -> pd.DataFrame:
             raise InputError("No term of the formula depends on position, so it shows no drift.")
         test = result.t_test(end - start)
         interval = test.conf_int(ALPHA / len(regressions))[0]
-        change, low, high = np.expm1([test.effect.item(), *interval])
+        # Rounded times hide a change of one tick, however well they fit the line.
+        frame = result.model.data.frame
+        tick = np.log1p(np.median(frame.get("resolution", 0) / frame.seconds))
+        effect = test.effect.item()
+        interval = min(interval[0], effect - tick), max(interval[1], effect + tick)
+        change, low, high = np.expm1([effect, *interval])
         rows.append((name, change, low, high, low > 1e-9 or high < -1e-9))
     return pd.DataFrame(rows, columns=DRIFT_COLUMNS).astype({"drifts": bool})
 

@@ -14,7 +14,8 @@ from analysis_utils.profiler import communication
 CALL, WORK, WHOLE, SUM = "calls to other ranks", "work", "the whole step", "a sum of other timers"
 _WHOLE_STEP = re.compile(
     r"(?:(?:train(?:ing)?|total|full|whole|time|avg|mean)[-_ /]?)?"
-    r"(?:step|iter|iteration|total|wall(?:[-_ ]?clock)?|batch|loop|e2e|time|duration|elapsed|runtime)"
+    r"(?:step|iter|iteration|total|wall(?:[-_ ]?clock)?|batch|loop|e2e"
+    r"|time|duration|elapsed|runtime)"
     r"(?:[-_ ]?(?:time|total|duration))?",
     re.IGNORECASE,
 )
@@ -44,7 +45,7 @@ def running_totals(grid: pd.DataFrame) -> list[str]:
 
 
 def each_steps_own(table: pd.DataFrame, totals: list[str]) -> pd.DataFrame:
-    """With each running total as its rise over one step. A rank's first has none, and is left out."""
+    """With each running total as its rise over one step. A rank's first step is left out."""
     rows = table[table.op.isin(totals)].sort_values("step", kind="stable")
     series = rows.groupby(["rank", "op"])
     rise = series.duration.diff() / series.step.diff().clip(lower=1)
@@ -59,9 +60,11 @@ def are_running_means(grid: pd.DataFrame) -> bool:
     """A mean over all steps so far moves less and less: a fifth as much in the last third."""
     if (steps := grid.index.get_level_values(1)).nunique() < 15:
         return False
-    moves = grid[grid.median().idxmax()].groupby(level=0).diff().abs()
+    moves = grid.groupby(level=0).diff().abs()
     early, late = np.quantile(steps, [1 / 3, 2 / 3])
-    return bool(moves[steps <= early].median() > 3 * moves[steps >= late].median())
+    first, last = moves[steps <= early].median(), moves[steps >= late].median()
+    # A late change keeps the waits and the whole step moving, so not all timers need show it.
+    return bool((first > 3 * last)[first > 0].mean() >= 0.4)
 
 
 def roles(table: pd.DataFrame, grid: pd.DataFrame) -> dict[str, str]:

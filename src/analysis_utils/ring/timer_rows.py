@@ -108,8 +108,8 @@ def in_one_series(table: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     notes.append(
         premise(
             f"The steps begin again at {steps['min'].iloc[1]}, as after a restart, so the later "
-            f"ones are numbered on from {steps['max'].iloc[0] + 1}. If they are another host's, add "
-            "a column host."
+            f"ones are numbered on from {steps['max'].iloc[0] + 1}. If they are another "
+            "host's, add a column host."
         )
     )
     return table.assign(step=table.step + attempt.map(shift))
