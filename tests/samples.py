@@ -63,7 +63,7 @@ def report_parts(analysis):
     kind, parts = analysis.run.kind, [analysis.description, analysis.change, analysis.next_steps]
     for name in ["tables", "remarks"] if kind == "gemm" else ["tables"]:
         module = import_module(f"analysis_utils.{kind}.{name}")
-        for function in vars(module).values():
+        for function in list(vars(module).values()):
             if inspect.isfunction(function) and function.__module__ == module.__name__:
                 takes_the_analysis = list(inspect.signature(function).parameters) in (
                     ["analysis"],
