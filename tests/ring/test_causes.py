@@ -94,7 +94,7 @@ def test_time_that_no_timer_covers_shows_in_the_others_waits():
 
 def test_waiting_inside_the_backward_pass_is_found():
     table = timers(slow=[3]).replace({"op": {"all_reduce": "backward"}})
-    assert_finding(analyse(table), "hidden_wait", at=0, rank=3, shorter="backward")
+    assert_finding(analyse(table), "hidden_wait", at=0, ranks=[3], inside="backward")
 
 
 def test_step_times_alone_earn_no_all_clear(write):

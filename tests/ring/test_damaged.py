@@ -32,8 +32,8 @@ def assert_honest(analysis):
     assert "no_straggler" not in keys(analysis) or analysis.stragglers == [SLOW]
     assert set(analysis.stragglers) <= {SLOW}
     assert analysis.stragglers or analysis.unjudged or analysis.next_steps
-    blamed = {each.numbers["rank"] for each in analysis.conclusions if each.key == "hidden_wait"}
-    assert blamed <= {SLOW}
+    hidden = [each.numbers["ranks"] for each in analysis.conclusions if each.key == "hidden_wait"]
+    assert set(*hidden) <= {SLOW}
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -120,3 +120,67 @@ def test_a_few_waits_that_grew_do_not_pass():
 def test_a_log_of_timers_gets_a_hint(write):
     with pytest.raises(au.InputError, match="columns rank, step, op and duration_ms"):
         au.load(write("[rank0] step=0 fwd=30.4ms\n[rank1] step=0 fwd=29.1ms\n"))
+
+
+def under_ddp(table):
+    """The wait for the gradients lies inside the backward pass, and only the loss's is timed."""
+    table = table.assign(backward_ms=table.backward_ms + table.all_reduce_ms)
+    return table.drop(columns="step_ms").assign(all_reduce_ms=3.0)
+
+
+@pytest.mark.parametrize(
+    ("slow", "settings"),
+    [([3], {"factor": 1.25}), ([2], {"start": 14}), ([4, 5, 6, 7], {"ranks": 8})],
+)
+def test_a_rank_that_others_wait_for_inside_the_backward_pass(slow, settings):
+    analysis = analyse(under_ddp(wide(slow=slow, **settings)))
+    assert_finding(analysis, "hidden_wait", at=0, ranks=slow, longer="forward", inside="backward")
+
+
+def test_ranks_that_meet_inside_their_work_earn_no_all_clear():
+    table = under_ddp(wide())
+    compute = (table.forward_ms + table.backward_ms).groupby(table.step).transform("max")
+    one_timer = table[["rank", "step", "all_reduce_ms"]].assign(compute_ms=compute)
+    for each in (table, one_timer):
+        analysis = analyse(each)
+        assert keys(analysis)[0] == "cannot_tell" and analysis.unjudged[0].what == "the waiting"
+
+
+def test_files_of_timers_are_never_taken_for_requests(write):
+    for rank, own in wide(slow=[2]).groupby("rank"):
+        text = own.drop(columns="rank").to_csv(index=False)
+        numbered, by_node = (
+            write(text, f"a/gpu{rank}.csv"),
+            write(text, f"b/n{rank // 2}_g{rank % 2}.csv"),
+        )
+    assert analyse(numbered.parent).stragglers == [2]
+    with pytest.raises(au.InputError, match="states no rank"):
+        au.load(by_node.parent)
+
+
+def test_one_process_is_compared_by_its_steps():
+    old, new = (wide(ranks=1, slow=slow)[["step", "step_ms"]] for slow in ([], [0]))
+    assert compare(old, new).summary["step"]["seconds"] == approx(0.154, abs=0.003)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t.assign(gpu_name="H100"),
+        lambda t: t.assign(grad_accum=4),
+        lambda t: t.assign(tokens_per_sec=500),
+        lambda t: t[(t["rank"] < 3) | (t.step < 5)],
+        lambda t: t.assign(**{name: t[name].mask(t.step > 9) for name in t.filter(like="_ms")}),
+    ],
+)
+def test_runs_that_are_not_alike_do_not_pass(change):
+    old, new = (
+        wide(seed=s).assign(gpu_name="A100", grad_accum=8, tokens_per_sec=1000) for s in (0, 1)
+    )
+    assert not compare(old, new).is_inconclusive
+    assert compare(old, change(new)).is_inconclusive
+
+
+def test_a_long_step_among_five_does_not_pass():
+    old, new = wide(steps=5), wide(steps=5, seed=1)
+    assert compare(old, new.assign(step_ms=new.step_ms.mask(new.step == 2, 400))).is_inconclusive

@@ -8,16 +8,15 @@ import pandas as pd
 
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.comparing import step_times
-from analysis_utils.comparing.base import within
+from analysis_utils.comparing.base import names_differ, within
 from analysis_utils.comparing.steps import (
     NOTABLE,
     StepComparison,
     changed_parts,
     stragglers_changed,
 )
-from analysis_utils.kinds import analyse
-from analysis_utils.profiler.gaps import of_the_record
-from analysis_utils.profiler.job import completed
+from analysis_utils.profiler.gaps import of_the_record, partial_ranks
+from analysis_utils.profiler.stragglers import Stragglers
 from analysis_utils.report.style import ReportFigure
 from analysis_utils.runs import Finding, Run
 from analysis_utils.wording import duration, listing, shorten
@@ -31,7 +30,10 @@ class JobComparison(StepComparison):
 
     def __init__(self, baseline: Run, other: Run, threshold: float) -> None:
         runs = (baseline, other)
-        self.has_steps = all(run.context["job"].get("has_steps", True) for run in runs)
+        self._jobs = [Stragglers(run.context["job"]) for run in runs]
+        self.has_steps = all(job.has_steps for job in self._jobs)
+        if names_differ(*(devices := [job.context["device"] for job in self._jobs])):
+            self.gpus = (devices[0], devices[1])
         self._timers = [
             pd.DataFrame(
                 run.context["job"]["steps"], columns=["rank", "step", "length", "work"], dtype=float
@@ -84,7 +86,7 @@ class JobComparison(StepComparison):
         }
 
     def _conclude(self) -> list[Finding]:
-        slow = (analyse(run).summary["stragglers"] for run in self.runs)
+        slow = (job.stragglers for job in self._jobs)
         return [
             *self._of_the_step(),
             *filter(None, [self._operations()]),
@@ -106,8 +108,9 @@ class JobComparison(StepComparison):
 
     def _unjudged(self) -> list[Unjudged]:
         own = [*self._lost_timers(), *self._beside_the_step(), *self._other_load()]
-        for run in self.runs:
-            own += [within(part, run) for part in of_the_record(completed(run.context["job"]))]
+        for run, job in zip(self.runs, self._jobs, strict=True):
+            parts = of_the_record(job.context) + partial_ranks(job) * self.has_steps
+            own += [within(part, run) for part in parts]
         return [*super()._unjudged(), *own]
 
     def _beside_the_step(self) -> list[Unjudged]:
@@ -126,19 +129,25 @@ class JobComparison(StepComparison):
         return [Unjudged(what, why, "Let the timer named step enclose all that the loop does.")]
 
     def _other_load(self) -> list[Unjudged]:
-        old, new = (completed(run.context["job"])["loads"] for run in self.runs)
+        """A load must stay as it was, and a rate must change as the step's speed does."""
+        old, new = (job.context["loads"] | job.context["rates"] for job in self._jobs)
+        rates = dict.fromkeys(self._jobs[0].context["rates"], 1 + self.speed["change"])
         changed = [
-            name for name in old if name in new and abs(new[name] - old[name]) > 0.1 * old[name]
+            name
+            for name in old
+            if name in new and abs(new[name] / rates.get(name, 1) - old[name]) > 0.1 * old[name]
         ]
         if not changed:
             return []
         name = changed[0]
         why = f"{shorten(name)} went from {old[name]:,.0f} to {new[name]:,.0f}."
-        return [Unjudged("whether a step does the same work", why, "Give both runs the same load.")]
+        return [
+            Unjudged("whether a step does the same work", why, "Give both runs the same load.", 1)
+        ]
 
     def _lost_timers(self) -> list[Unjudged]:
         """Where a step is the sum of its timers, one timer fewer looks like a gain."""
-        is_from_traces = completed(self.runs[1].context["job"])["from_traces"]
+        is_from_traces = self._jobs[1].context["from_traces"]
         if is_from_traces or not self.is_timed:
             return []
         old, new = (_by_call(*side) for side in zip(self._timers, self._calls, strict=True))

@@ -16,6 +16,7 @@ from analysis_utils.wording import capital, count, duration, listing, percent, r
 
 NOTABLE = 0.02
 """A part is named once it moved by this share of the step."""
+_MANY = 0.15
 RECORD_STEPS = "Give the profiler a schedule, and call profiler.step() after each of ten steps."
 
 
@@ -161,13 +162,13 @@ class StepComparison(BaseComparison):
         return Finding("turned_slow", title, numbers={"step": first, "seconds": seconds})
 
     def _left_out(self) -> list[Finding]:
-        reasons = {WARM_UP: "as warm-up", PAUSE: "as one-off pauses", CUT_OFF: "as cut off"}
+        reasons = {WARM_UP: "as warm-up", PAUSE: "as pausing", CUT_OFF: "as cut off"}
         details, numbers = [], {}
         for side, steps in zip(("baseline", "run"), self.steps, strict=True):
             numbers[side] = steps.index[steps.role.isin(reasons)].tolist()
             for role, reason in reasons.items():
                 if len(seconds := steps.seconds[steps.role == role]):
-                    which = f"{'step' if len(seconds) == 1 else 'steps'} {ranges(seconds.index)}"
+                    which = _steps(seconds.index)
                     details.append(f"{which} of the {side} ({duration(seconds.sum())}), {reason}")
         if not details:
             return []
@@ -181,7 +182,7 @@ class StepComparison(BaseComparison):
             lack, remedy = self._without_times
             why = f"There are {lack} in {listing(dict.fromkeys(names))}."
             return [Unjudged("the step's time", why, remedy, share=1), *super()._unjudged()]
-        own = [self._other_ranks(), self._too_vague(), self._dearer_pauses()]
+        own = [self._other_ranks(), self._too_vague(), self._dearer_pauses() or self._many_long()]
         return [*super()._unjudged(), *filter(None, own)]
 
     def _other_ranks(self) -> Unjudged | None:
@@ -198,8 +199,7 @@ class StepComparison(BaseComparison):
         speed = self.speed
         if base.is_a_loss(speed, self.threshold) or self.gpus:
             return None
-        # An assumed scatter is no ground to call a loss noise.
-        may_be_real = self._has_few_steps and speed["change"] <= -self.threshold
+        may_be_real = speed["change"] <= -self.threshold  # though it may also be noise
         if speed["low"] >= -base.clear_loss(self.threshold) and not may_be_real:
             return None
         cause = "There are too few steps" if self._has_few_steps else "The steps vary too much"
@@ -210,27 +210,45 @@ class StepComparison(BaseComparison):
             share=1,
         )
 
+    def _many_long(self) -> Unjudged | None:
+        """In a short recording, even one long step may be a regular part of the job."""
+        old, new = (steps.role.isin([WARM_UP, PAUSE]) for steps in self.steps)
+        if new.mean() - old.mean() < _MANY:
+            return None
+        return Unjudged(
+            f"the run's long {_steps(new.index[new])}",
+            "So few steps cannot tell a warm-up or a pause from a lasting change.",
+            "Record more steps of both runs.",
+            new.mean(),
+        )
+
     def _dearer_pauses(self) -> Unjudged | None:
         """Pauses that may recur or last: there are two, the run ends in one, or the baseline
-        paused in the same step. Beside a pause, a long first step may be another."""
+        paused in the same step. Beside a pause, a long first step may be another. One pause
+        alone counts only if it dwarfs the rest of the run."""
         old, new = (step_times.excess(steps, PAUSE) for steps in self.steps)
         roles = [steps.role[steps.role != CUT_OFF] for steps in self.steps]
         has_new_warm_up = (roles[1] == WARM_UP).any() and not (roles[0] == WARM_UP).any()
         may_recur = len(new) + has_new_warm_up > 1 or new.index.isin(old.index).any()
-        if new.empty or not (may_recur or roles[1].iloc[-1] == PAUSE):
+        is_most_of_it = new.sum() > 2 * self.speed["after"] * self._counted[1]
+        if new.empty or not (may_recur or is_most_of_it or roles[1].iloc[-1] == PAUSE):
             return None
         before, after = old.sum() / self._counted[0], new.sum() / self._counted[1]
         # One checkpoint may well take half as long again as another.
         if after < 1.5 * before or after - before < self.threshold * self.speed["before"]:
             return None
         return Unjudged(
-            f"the run's pauses, in step {ranges(new.index)}",
+            f"the pausing in {_steps(new.index)} of the run",
             sentences(
-                f"They add {duration(new.sum())}, against {duration(old.sum())} in the baseline.",
-                "If they recur, that is a regression.",
+                f"That adds {duration(new.sum())}, against {duration(old.sum())} in the baseline.",
+                "If it recurs, that is a regression.",
             ),
-            "Record enough steps to hold three of them.",
+            "Record enough steps to hold three such pauses.",
         )
+
+
+def _steps(numbers: pd.Index) -> str:
+    return f"{'step' if len(numbers) == 1 else 'steps'} {ranges(numbers)}"
 
 
 def changed_parts(before: pd.Series, after: pd.Series) -> pd.DataFrame:

@@ -26,7 +26,7 @@ _WORTH_SAYING = 0.02
 """The share of the recorded time from which a passing delay is a finding."""
 _BEYOND_THE_BUBBLE = 0.15
 _HARDWARE = "clocks, temperature and data loader, and whatever else runs on the same machine"
-_NO_STRAGGLER = ("pauses", "periodic", "moving_delay", "slow_link")
+_NO_STRAGGLER = ("pauses", "moving_delay", "slow_link")
 """The causes beside which it is still worth saying that no rank is steadily slow."""
 _EVIDENCE = {
     "own_operations": "Most of the extra time goes to operations that no other stage runs.",
@@ -246,24 +246,30 @@ def _lighter(job: Stragglers) -> Cause:
 
 
 def _hidden_wait(job: Stragglers) -> list[Cause]:
-    if not job.hidden_wait:
+    if not (found := job.context["hidden_wait"]):
         return []
-    rank, ops = job.hidden_wait
-    longer, shorter, who = shorten(ops.index[0], 50), shorten(ops.index[-1], 50), job.who([rank])
-    title = f"The ranks may be waiting for {who} inside {shorter}"
-    detail = (
-        f"It spends {duration(ops.extra.iloc[0])} more of a step in {longer} than its peers, and "
-        f"{duration(-ops.extra.iloc[-1])} less in {shorter}. A slow rank looks like that if the "
-        "waiting is not recorded as a call."
+    ranks, longer, inside = (
+        found["ranks"],
+        shorten(found["longer"], 50),
+        shorten(found["inside"], 50),
     )
-    if len(job.peers(rank)) == 1:
-        title = f"One of two ranks may be waiting for the other inside {shorter} or {longer}"
-        detail = detail.replace("It spends", f"{capital(who)} spends")
-    advice = f"Time the calls to other ranks apart from {shorter}, under a name such as all_reduce."
-    if job.context["from_traces"]:
-        advice = f"Find out whether {shorter} waits for other ranks, and why {longer} differs."
-    numbers = {"rank": rank, "longer": ops.index[0], "shorter": ops.index[-1]}
-    return [Cause(Finding("hidden_wait", title, detail, numbers), advice)]
+    who, takes = job.who(ranks), "take" if ranks[1:] else "takes"
+    title = f"The ranks may be waiting for {who} inside {inside}"
+    detail = (
+        f"In {len(found['steps']):,} of {count(job.step_count, 'step')}, {who} {takes} "
+        f"longer than the others in {longer}, and as much less in {inside}. That is "
+        f"{percent(found['share'])} of the time. A slow rank looks so if the waiting is no call of "
+        "its own."
+    )
+    if 2 * len(ranks) > len(job.work):
+        title = f"The ranks may be waiting for each other inside {inside}"
+        detail = (
+            f"Whichever ranks take longer in {longer} take as much less in {inside}. That is "
+            f"{percent(found['share'])} of the time."
+        )
+        who = "some ranks"
+    advice = f"Find out why {longer} takes longer on {who}."
+    return [Cause(Finding("hidden_wait", title, detail, found), advice)]
 
 
 def _moving(job: Stragglers) -> Cause:

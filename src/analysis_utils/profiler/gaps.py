@@ -1,8 +1,10 @@
 """What the verdicts on a job's ranks leave unjudged."""
 
+import re
 from typing import Any
 
 import pandas as pd
+from scipy.stats import kendalltau
 
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.profiler.job import UNRECORDED
@@ -19,10 +21,12 @@ _RULED_OUT = 1.2
 """An all-clear must rule out a rank that is slower by this factor."""
 _MUCH = 0.25
 _BARELY = 0.005
+_AN_ASIDE = re.compile("loss|metric|log|barrier|norm|clip", re.IGNORECASE)
+"""Such a call comes after the gradients' all-reduce, when the ranks have met already."""
 
 
 def unjudged(job: Stragglers) -> list[Unjudged]:
-    gaps = _missing_ranks(job) + _partial_ranks(job) + of_the_record(job.context)
+    gaps = _missing_ranks(job) + partial_ranks(job) + of_the_record(job.context)
     if nothing := _nothing_judged(job):
         return gaps + nothing
     if job.named:  # the rest could only hide a cause, and one was found
@@ -60,7 +64,7 @@ def _missing_ranks(job: Stragglers) -> list[Unjudged]:
     ]
 
 
-def _partial_ranks(job: Stragglers) -> list[Unjudged]:
+def partial_ranks(job: Stragglers) -> list[Unjudged]:
     """The ranks that lack some steps, or whose records of them do not fit their peers'."""
     incomplete = pd.DataFrame(job.context["incomplete"])
     steps = sorted({*job.cells.step, *incomplete.step})
@@ -111,16 +115,20 @@ def _nothing_judged(job: Stragglers) -> list[Unjudged]:
 def _no_waits(job: Stragglers) -> list[Unjudged]:
     """Ranks that keep step with each other take equally long, whichever of them is slow."""
     step, calls = job.lengths.mean(), job.by_rank.wait + job.by_rank.transfer
-    if calls.mean() >= _BARELY * step:
-        return []
-    work = pd.DataFrame(job.context["work"]).groupby("op").seconds.sum()
-    if job.context["from_traces"] and work.get(UNRECORDED, 0) < _MUCH * work.sum():
+    share, names = calls.mean() / step, job.context["calls"]
+    if job.context["from_traces"]:
+        work = pd.DataFrame(job.context["work"]).groupby("op").seconds.sum()
+        may_hide = share < _BARELY and work.get(UNRECORDED, 0) >= _MUCH * work.sum()
+    else:
+        are_asides = bool(names) and all(map(_AN_ASIDE.search, names)) and share < NOTABLE
+        may_hide = share < _BARELY or are_asides or job.context["is_in_lockstep"]
+    if not may_hide:
         return []
     why = (
-        "No recorded call to other ranks takes any time to speak of. So the ranks may wait for "
-        "each other inside what was taken for work, such as the backward pass."
+        "The recorded calls do not seem to be where the ranks meet. So they may wait for each "
+        "other inside what was taken for work, as DDP does inside the backward pass."
     )
-    how = "Time the calls apart, under a name such as all_reduce, and synchronize around them."
+    how = "Record a profiler trace on each rank, or time the gradients' all-reduce apart."
     if job.context["from_traces"]:
         how = "Record both the CPU's and the GPU's activity on every rank."
     return [Unjudged("the waiting", why, how)]
@@ -145,7 +153,13 @@ def _unseen_rank(job: Stragglers) -> list[Unjudged]:
         return []
     share = job.by_rank.transfer.median() / job.lengths.mean()
     is_odd = len(job.context["present"]) % 2  # few jobs have an odd number of ranks
-    if share < (LARGE if is_odd else _MUCH):
+    # A real transfer does not get shorter when the recorded ranks come later.
+    by_step = job.cells.groupby("step").agg(work=("work", "max"), transfer=("transfer", "median"))
+    varies = len(by_step) > 5 and (by_step.nunique() > 1).all()
+    gives_way = (
+        varies and kendalltau(by_step.work, by_step.transfer, alternative="less").pvalue < 0.01
+    )
+    if share < (LARGE if is_odd or gives_way else 2 * LARGE):
         return []
     why = (
         f"All ranks stand in calls for {percent(share)} of a step. That is the transfer, or else "

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis_utils.profiler import matching
+from analysis_utils.profiler import lockstep, matching
 
 UNRECORDED = "time outside any recorded operation"
 OTHER = "other operations"
@@ -71,6 +71,7 @@ def assembled(
     by_op = _by_operation(work, whole)
     stage = whole.index.get_level_values("rank").map(lambda rank: stages.get(rank, 0))
     beyond = by_op - by_op.groupby(stage).transform("median")
+    peers = [stage.to_numpy(), whole.index.get_level_values("step").to_numpy()]
     per_rank = by_op.groupby(level=0)
     means = pd.DataFrame({"seconds": per_rank.mean().stack(), "usual": per_rank.median().stack()})
     counted = calls[is_whole | calls.is_matched]
@@ -97,6 +98,9 @@ def assembled(
         "missing": roster.missing,
         "is_size_stated": roster.is_stated,
         "bubble": _bubble(calls, stages),
+        "hidden_wait": lockstep.hidden_wait(by_op, peers, UNRECORDED),
+        "is_in_lockstep": lockstep.is_in_lockstep(by_op, peers),
+        "calls": calls.op.unique().tolist()[:_MOST_OPERATIONS],
     }
 
 
@@ -167,7 +171,12 @@ def completed(context: dict[str, Any]) -> dict[str, Any]:
         "is_size_stated": "has_steps" in context,
         "bubble": 0.0,
         "are_running_means": False,
+        "hidden_wait": None,
+        "is_in_lockstep": False,
+        "calls": [],
         "loads": {},
+        "rates": {},
+        "device": "",
         "lost_steps": [],
     } | {key: [] for key in ("hosts", "names", "missing")}
     return (absent | context) | {

@@ -71,7 +71,9 @@ def _is_a_ring(transfers: pd.DataFrame) -> bool:
         return is_one_way and bool((ends.groupby(transfers["rank"]).way.nunique() == 2).all())
     orders = transfers.groupby(["rank", "step"]).op.agg(tuple)
     usual = orders.groupby("rank").agg(lambda own: max(own, key=len))
-    return len(usual) > 2 and usual.nunique() == 1
+    # In a ring the slowest rank hardly waits. In a pipeline even that one waits for the bubble.
+    blocked = transfers.groupby("rank").blocked.sum()
+    return len(usual) > 2 and usual.nunique() == 1 and blocked.min() < blocked.median() / 4
 
 
 def _linked(transfers: pd.DataFrame, ranks: list[int]) -> set[tuple[int, ...]]:

@@ -19,6 +19,8 @@ from analysis_utils.profiler.timeline import Spans, Timeline
 _CALL = re.compile(r"(?:nccl|rccl|gloo|xccl):(\S+)")
 NAME_THEM = "Put each trace's rank into its name, as in rank3.json."
 _MOST_NAMES = 40
+_ROUNDING = 1.0
+"""In microseconds. A kernel that begins so shortly before a call ends really follows it."""
 _SENT_AND_RECEIVED = re.compile("to_?all|gather|scatter")
 """NCCL runs these collectives with its kernel for sends and receives."""
 
@@ -139,7 +141,9 @@ def _blocked(calls: list[Event], activity: list[Event], may_enclose: bool) -> np
     if may_enclose:
         in_order = sorted(activity, key=lambda event: event.ts)
         reached = np.maximum.accumulate([-np.inf, *(event.end for event in in_order)])
-        since = np.maximum(since, reached[np.searchsorted([e.ts for e in in_order], ends)])
+        since = np.maximum(
+            since, reached[np.searchsorted([e.ts for e in in_order], ends - _ROUNDING)]
+        )
     return np.maximum(ends - since, 0)
 
 

@@ -14,7 +14,7 @@ import pandas as pd
 from scipy.stats import t
 
 from analysis_utils.profiler.job import UNRECORDED
-from analysis_utils.profiler.pace import FEWEST_STEPS, SLOWER, Pace, Pattern
+from analysis_utils.profiler.pace import FEWEST_STEPS, Pace, Pattern
 from analysis_utils.profiler.waiting import Waiting
 
 FORMULA = "np.log(work) ~ C(rank) + C(step)"
@@ -200,23 +200,6 @@ class Stragglers(Waiting):
         extra = (links.transfer - usual) * links.calls / links.ranks / self.step_count
         is_slow = (links.transfer > _SLOW_LINK * usual) & (extra > NOTABLE * self.lengths.median())
         return links.assign(usual=usual)[is_slow & (links.calls >= FEWEST_STEPS * links.ranks)]
-
-    @cached_property
-    def hidden_wait(self) -> tuple[int, pd.DataFrame] | None:
-        """A rank whose longer operations are made up for by shorter ones, with its `extra_work`.
-
-        That is how a slow rank looks if the others wait for it inside what we took for work.
-        """
-        known = [*self.stragglers, *self.lighter.index]
-        by_op = self._by_op.loc[self.pace.levels.index.drop(known, errors="ignore")]
-        usual = self._by_op.groupby(self.stages).transform("median").loc[by_op.index]
-        longer = (by_op - usual).where(by_op > SLOWER * usual).sum(axis=1)
-        is_shared = (by_op > 0) | (by_op.columns == UNRECORDED)  # and not merely named otherwise
-        shorter = (usual - by_op).where(is_shared & (usual > SLOWER * by_op)).sum(axis=1)
-        if (moved := np.minimum(longer, shorter)).empty:
-            return None
-        least = max(NOTABLE, 4 * self.pace.noise / np.sqrt(self.step_count)) * self.lengths.median()
-        return (rank := moved.idxmax(), self.extra_work(rank)) if moved.max() >= least else None
 
     @cached_property
     def unexplained_wait(self) -> float:

@@ -125,7 +125,12 @@ def _straggler(origin: Origin) -> Finding:
             "The profile ends before the delay comes back, which is what would tell the rank from "
             "the link."
         )
-    return Finding(origin.kind, title, f"{path} {why}", asdict(origin))
+    return Finding(
+        origin.kind,
+        title,
+        f"{path} {why} Slow ranks just before it would not show.",
+        asdict(origin),
+    )
 
 
 def _links(links: list[Origin], ranks_per_node: int) -> Finding:

@@ -31,7 +31,7 @@ _NAMES = {
     "op": "op optype operation opname name event timer timername phase section region label tag",
     "duration": "duration dur elapsed elapsedtime time seconds latency",
     "start": "start startts starttime begin",
-    "stage": "stage pprank ppstage pipelinestage pipelinerank",
+    "stage": "stage stageid stageidx pp pprank ppstage pipelinestage pipelinerank",
     "group": "group processgroup",
     "peer": "peer",
     "host": "host hostname node nodename nodeid noderank machine",
@@ -44,12 +44,16 @@ _NAMES = {
 _AN_OPERATION = re.compile(r"^(?:forward|backward|fwd|bwd|optim|compute|data(?:load|wait))")
 _A_TIME = {"time", "duration", "elapsed", "latency"}
 _NO_SPAN = {"per", "start", "end", "timestamp", "ts", "unix", "eta", "cumulative", "uptime", "at"}
-_LOAD = re.compile(r"batchsize|tokens|samples|seqlen|sequencelength")
+_LOAD = re.compile(
+    r"batchsize|^[gm]?bs$|microbatches|accum|tokens|samples|images|seqlen|sequencelength|throughput"
+)
 LOAD = "load: "
 """Begins the name of a column that says how much a step does, such as its batch size."""
+RATE = "rate: "
+_OF_TRAINING = re.compile(r"backward|bwd|allreduce|^step")
 _A_DATE = 1e8
 """No timer is as long in any unit but nanoseconds, while every Unix time is."""
-_MENTION = re.compile("rank|worker|gpu|device|proc", re.IGNORECASE)
+_MENTION = re.compile("rank|worker|gpu|device|proc|step|iter", re.IGNORECASE)
 
 
 def _unit(name: str) -> str | None:
@@ -102,7 +106,8 @@ def _is_header(source: Source, names: list[str]) -> bool:
     ):
         return True
     if "rank" not in roles:
-        return named_rank(source.path) is not None
+        is_of_training = any(_OF_TRAINING.search(key(name)) for name in timers)
+        return is_of_training or named_rank(source.path) is not None
     if timers:
         return any(map(communication.is_a_call, timers))
     cells = (
@@ -137,8 +142,11 @@ def _cells(source: Source) -> Table:
     return scanner.tables(source, header)[0]
 
 
-def read_one(source: Source, unit: str | None) -> tuple[pd.DataFrame, list[str]]:
-    """A row for each timer: `rank`, `step`, `op`, `duration`, `line`, and the other roles."""
+def read_one(source: Source, unit: str | None, rank: int | None) -> tuple[pd.DataFrame, list[str]]:
+    """A row for each timer: `rank`, `step`, `op`, `duration`, `line`, and the other roles.
+
+    `rank` is that of the whole file, if its name or its being the only one settles that.
+    """
     found = _cells(source)
     cells, notes = found.cells, found.notes
     if cells.empty or not _is_header(source, list(cells)):
@@ -153,7 +161,9 @@ def read_one(source: Source, unit: str | None) -> tuple[pd.DataFrame, list[str]]
         roles, timers = {"clock": dates[0]} | roles, [name for name in timers if name not in dates]
         if not timers:
             raise source.error(f"holds no timer: {dates[0]} is a time of day.")
-    table = _places(source, cells, roles)
+    if "rank" not in roles and rank is None:
+        raise source.error("states no rank. Add a column rank, or name the file as in rank3.csv.")
+    table = _places(source, cells, roles, rank)
     if "step" not in roles:
         table["step"] = table.groupby("rank", dropna=False).cumcount()
         notes.append(
@@ -181,6 +191,7 @@ def read_one(source: Source, unit: str | None) -> tuple[pd.DataFrame, list[str]]
         part = table.assign(op=op, duration=_seconds(source, cells[name], units, unit))
         parts.append(part[~is_blank(cells[name])] if timers else part)  # it did not run there
     table = pd.concat(parts).sort_values("line", kind="stable")
+    notes += dropped(cells.index.difference(table.line), "no time in any column")
     if "start" in roles and not timers:
         per_unit = _per(_unit(roles["start"]) or _unit(columns[0]) or unit)
         table["start"] = table.start * per_unit
@@ -188,12 +199,7 @@ def read_one(source: Source, unit: str | None) -> tuple[pd.DataFrame, list[str]]
         table["clock"] = table.pop("start")
     if unused := [name for name in cells if name not in [*timers, *dates, *roles.values()]]:
         notes.append(f"Not used: {wording.listing(map(wording.shorten, unused))}.")
-    for name in unused:
-        is_a_rate = "/" in name or ("per" in words(name) and _unit(name))
-        if _LOAD.search(key(name)) and not is_a_rate:
-            sizes = pd.to_numeric(cells[name], errors="coerce")
-            if sizes.max() < 2 * sizes.quantile(0.25):  # or else it counts all tokens so far
-                table[LOAD + name] = sizes.median()
+    table = table.assign(**_circumstances(cells[unused]))
     counts = table[["rank", "step"]]
     is_valid = ((counts >= 0) & (counts < 2**31) & (counts % 1 == 0)).all(axis=1)
     is_valid &= table.duration.between(0, limits.SECONDS)
@@ -203,9 +209,31 @@ def read_one(source: Source, unit: str | None) -> tuple[pd.DataFrame, list[str]]
     return table[is_valid].astype({"rank": int, "step": int}), list(dict.fromkeys(notes))
 
 
-def _places(source: Source, cells: pd.DataFrame, roles: dict[str, str]) -> pd.DataFrame:
+def _circumstances(cells: pd.DataFrame) -> dict[str, object]:
+    """From the other columns, what must be the same for two runs' steps to be compared."""
+    found: dict[str, object] = {}
+    for name in cells:
+        sizes = pd.to_numeric(cells[name], errors="coerce")
+        if (
+            key(name) in ("gpu", "gpuname", "gputype", "device", "devicename")
+            and sizes.isna().all()
+        ):
+            models = labels(cells[name]).loc[lambda texts: ~texts.str.match("cuda|$")]
+            found |= {"device": wording.listing(sorted(set(models)))}
+        elif not _LOAD.search(key(name)):
+            continue
+        elif "/" in name or "throughput" in key(name) or ("per" in words(name) and _unit(name)):
+            found[RATE + name] = sizes.median()
+        elif not (sizes.is_monotonic_increasing and sizes.nunique() > 2):  # as a total so far is
+            found[LOAD + name] = sizes.median()
+    return found
+
+
+def _places(
+    source: Source, cells: pd.DataFrame, roles: dict[str, str], rank: int | None
+) -> pd.DataFrame:
     """All but the operation and its time."""
-    table = pd.DataFrame({"line": cells.index, "rank": named_rank(source.path)}, cells.index)
+    table = pd.DataFrame({"line": cells.index, "rank": rank}, cells.index)
     for role in roles.keys() & {"rank", "step", "peer", "epoch", "world_size", "size"}:
         column = cells[roles[role]]
         if role == "rank" and column.dtype.kind not in "iuf":  # such as rank3 or cuda:3

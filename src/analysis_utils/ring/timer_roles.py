@@ -60,11 +60,13 @@ def are_running_means(grid: pd.DataFrame) -> bool:
     """A mean over all steps so far moves less and less: a fifth as much in the last third."""
     if (steps := grid.index.get_level_values(1)).nunique() < 15:
         return False
-    moves = grid.groupby(level=0).diff().abs()
+    logs = np.log(grid.where(grid > 0))
+    moves = logs.groupby(level=0).diff().abs()
     early, late = np.quantile(steps, [1 / 3, 2 / 3])
     first, last = moves[steps <= early].median(), moves[steps >= late].median()
     # A late change keeps the waits and the whole step moving, so not all timers need show it.
-    return bool((first > 3 * last)[first > 0].mean() >= 0.4)
+    is_smooth = moves.mean() < (logs - logs.groupby(level=0).transform("mean")).abs().mean()
+    return bool(((first > 3 * last) & is_smooth)[first > 0].mean() >= 0.4)
 
 
 def roles(table: pd.DataFrame, grid: pd.DataFrame) -> dict[str, str]:

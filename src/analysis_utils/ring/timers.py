@@ -7,6 +7,7 @@ from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import SECONDS_PER, join_files
 from analysis_utils.profiler import job, matching, ranks
+from analysis_utils.profiler.numbering import named_rank, ranks_in_names
 from analysis_utils.profiler.timeline import each_timeline
 from analysis_utils.ring import timer_columns, timer_roles, timer_rows, timer_steps
 from analysis_utils.ring.timer_roles import CALL, SUM, WHOLE, WORK
@@ -38,7 +39,12 @@ def _as_waits(calls: pd.DataFrame) -> pd.DataFrame:
 def of_tables(sources: list[Source], unit: str | None) -> Reading:
     if unit is not None and unit not in SECONDS_PER:
         raise sources[0].error(f"the unit is s, ms, us or ns, not {unit!r}.")
-    table, notes = join_files(sources, lambda source: timer_columns.read_one(source, unit))
+    paths = [source.path for source in sources]
+    in_names = [named_rank(paths[0]) or 0] if len(paths) == 1 else ranks_in_names(paths) or []
+    rank_of = dict(zip(sources, in_names, strict=False))
+    table, notes = join_files(
+        sources, lambda source: timer_columns.read_one(source, unit, rank_of.get(source))
+    )
     table, roster = timer_rows.numbered(table.reset_index(drop=True), notes)
     table = timer_rows.without_copies(table, notes)
     timer_rows.check_one_run(table, sources[0].path.parent)
@@ -61,14 +67,20 @@ def of_tables(sources: list[Source], unit: str | None) -> Reading:
     work = table[table.role == WORK].rename(columns={"duration": "seconds"})
     calls = _calls(table[table.role == CALL], roster)
     calls, context = job.assembled(calls, steps, work, roster, timer_rows.cut_short(table))
-    loads = table.filter(like=timer_columns.LOAD).median().dropna()
     context |= {
         "has_steps": True,
         "from_traces": False,
         "are_running_means": timer_roles.are_running_means(grid),
-        "loads": {name.removeprefix(timer_columns.LOAD): size for name, size in loads.items()},
+        "loads": _medians(table, timer_columns.LOAD),
+        "rates": _medians(table, timer_columns.RATE),
+        "device": wording.listing(sorted(set(table.get("device", pd.Series()).dropna()) - {""})),
     }
     return _as_waits(calls), notes, {"job": context}
+
+
+def _medians(table: pd.DataFrame, prefix: str) -> dict[str, float]:
+    medians = table.filter(regex=f"^{prefix}").median().dropna()
+    return {name.removeprefix(prefix): value for name, value in medians.items()}
 
 
 def _listed(names: list[str]) -> str:
