@@ -314,3 +314,129 @@ def test_a_stall_is_described_as_the_log_shows_it(write):
     assert batch.conclusions[0].title.startswith("Ranks 0-3 timed out in call #500")
     assert "never arrived" in analysis_of(write(timeouts(range(4)))).findings[0]
     assert "never arrived" not in analysis_of(write(SIZE + timeouts(range(4)))).findings[0]
+
+
+def dump_signal(rank, enqueued, completed):
+    return (
+        f"[rank{rank}]:[E0612 10:20:01.1 ProcessGroupNCCL.cpp:1746] [PG ID 0 PG GUID 0(default_pg) "
+        f"Rank {rank}] Received a dump signal. Last enqueued NCCL work: {enqueued}, last completed "
+        f"NCCL work: {completed}.\n"
+    )
+
+
+@pytest.mark.parametrize("op", ["gather", "reduce", "scatter", "broadcast"])
+def test_a_rank_left_in_a_rooted_call_only_waits(write, tmp_path, op):
+    log = timeouts([0], op=op.upper()) + timeouts([1, 3], seq=501)
+    for text, key in ((log, "no_dump"), (log + dump_signal(2, 499, 499), "missing_call")):
+        analysis = analysis_of(write(SIZE + text))
+        assert_finding(analysis, key, at=0, seq=500, suspect_ranks=[2])
+        assert analysis.victims == [0, 1, 3]
+    assert verdict(write(timeouts([0], op=op.upper()) + timeouts([1, 2], seq=501)))[1] == []
+
+    (folder := tmp_path / "dumps").mkdir()
+    ahead = [entry(1), entry(2, op), entry(3, state="started")]
+    dumps(folder, lambda rank: ahead if rank else [entry(1), entry(2, op, "started")])
+    (folder / "rank_2").unlink()
+    assert_finding(analysis_of(folder), "no_dump", at=0, seq=2, suspect_ranks=[2])
+
+
+def awaits_id(local, key="0", error="Socket Timeout"):
+    return (
+        f"RuntimeError: [{local}] is setting up NCCL communicator and retrieving ncclUniqueId from "
+        f"[0] via c10d key-value store by key '{key}', but store->get('{key}') got error: {error}"
+    )
+
+
+def polls(rank):
+    return (
+        f"[rank{rank}]:[W612 10:20:00.1 socket.cpp:9] waitForInput: socket 7 timed out after 9ms\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("log", "suspects"),
+    [
+        (traceback(None, awaits_id(1)), [0]),
+        (polls(3) + traceback(3, awaits_id(3)), [0]),
+        (polls(1), [0]),
+        (polls(5), []),
+        (polls(0) + polls(1), []),
+        (traceback(5, awaits_id(1)), []),
+        (traceback(3, awaits_id(3, key="2:3")), []),
+        (traceback(1, awaits_id(1, error="Failed to recv, got 0 bytes")), []),
+        (traceback(0, "DistStoreError: Timed out after 601 seconds waiting for clients"), []),
+    ],
+)
+def test_a_hang_at_the_store(write, log, suspects):
+    analysis = analysis_of(write(log))
+    assert_finding(analysis, "store", at=0, suspect_ranks=suspects)
+    assert analysis.fault == ("missing_call" if suspects else "stalled")
+
+
+@pytest.mark.parametrize(
+    ("time", "ran_for", "suspects", "is_open"),
+    [
+        ("10:29:37", 600020, [0], False),
+        ("10:32:00", 600020, [0], False),
+        ("10:22:00", 600020, [], True),
+        ("11:20:00", 600020, [], True),
+        ("10:20:09", 600020, [], False),
+        ("10:29:37", 1177020, [], False),
+    ],
+)
+def test_a_rank_that_came_late(write, time, ran_for, suspects, is_open):
+    last = timeouts([0], time=f"0612 {time}").replace("600020", str(ran_for))
+    analysis = analysis_of(write(SIZE + timeouts([1, 2, 3]) + last))
+    assert (analysis.suspect_ranks, bool(analysis.unjudged)) == (suspects, is_open)
+    assert ("network" in analysis.findings[0]) == (not suspects and not is_open)
+
+
+@pytest.mark.parametrize("rank", [None, 2])
+@pytest.mark.parametrize(
+    ("before", "frame"),
+    [("--- Logging error ---", "f"), ("Exception ignored in: <f>", "f"), ("", "_run_finalizers")],
+)
+def test_what_python_ignores_is_harmless(write, rank, before, frame):
+    noise = ("" if rank is None else f"[rank{rank}]: ") + f"{before}\n"
+    noise += traceback(rank, "OSError: busy").replace("in f\n", f"in {frame}\n")
+    analysis = analysis_of(write(SIZE + noise + timeouts([0, 1, 3])))
+    assert keys(analysis)[0] == "no_dump" and not analysis.errors and not analysis.unjudged
+    fatal = noise.replace("OSError: busy", OOM)
+    assert keys(analysis_of(write(SIZE + fatal + timeouts([0, 1, 3]))))[0] == "error"
+
+
+def test_a_missing_call_comes_before_an_exception_of_an_unknown_rank(write):
+    log = traceback(None, "OSError: busy") + timeouts([0, 1, 3]) + dump_signal(2, 499, 499)
+    analysis = analysis_of(write(SIZE + log))
+    assert keys(analysis)[:2] == ["missing_call", "error"] and "rank 2" in analysis.next_steps[0]
+
+
+def test_an_empty_fingerprint_is_no_call(write):
+    log = (
+        "Detected mismatch between collectives on ranks. Rank 1 is running collective: "
+        "CollectiveFingerPrint(SequenceNumber=40OpType=BARRIER), but Rank 2 is running collective: "
+        "CollectiveFingerPrint(SequenceNumber=0OpType=REDUCE).\n"
+    )
+    assert_finding(analysis_of(write(log)), "mismatch", at=0, seq=40, suspect_ranks=[])
+
+
+def test_the_calls_of_one_group_have_an_order(write):
+    analysis = analysis_of(write(SIZE + timeouts([1, 3], seq=502) + timeouts([0])))
+    assert_finding(analysis, "stalled", at=0, seq=500)
+    log = SIZE + timeouts([3], seq=502) + timeouts([0])
+    assert "#500" in analysis_of(write(log)).conclusions[0].title
+
+
+@pytest.mark.parametrize(("size", "shown"), [(4, "12"), (16, "012")])
+def test_members_that_nccl_does_not_show_are_not_judged(write, size, shown):
+    log = debug_log(last=lambda rank: ("AllGather" if rank == 2 else "AllReduce", 0, 0))
+    lines = (line for line in log.splitlines(True) if "opCount" in line and line[3] in shown)
+    analysis = analysis_of(write("".join(lines).replace("nranks=4", f"nranks={size}")))
+    assert_finding(analysis, "op_mismatch", at=0, is_ambiguous=True)
+    assert analysis.unjudged[0].what.startswith(f"{size - len(shown)} members")
+    assert "evenly" not in analysis.findings[0]
+
+
+def test_a_dump_signal_is_no_timeout(write):
+    analysis = analysis_of(write(SIZE + timeouts([0, 2, 3]) + dump_signal(1, 500, 499)))
+    assert analysis.fault == "stalled" and "timed out" not in analysis.conclusions[0].title

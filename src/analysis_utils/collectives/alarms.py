@@ -13,11 +13,14 @@ from analysis_utils.collectives.progress import Progress
 from analysis_utils.files.sources import Source
 
 NEEDLES = [b"monitoredBarrier", b"Timed out waiting", b"got stuck", b"monitor timed", b"NCCL WARN"]
+NEEDLES += [b"ncclUniqueId from", b"waitForInput", b"DistStoreError", b"store based barrier"]
 _STATEMENTS = {
     "barrier": re.compile(r"Ranks? (\d{1,6}(?:, ?\d{1,6})*+) failed to pass monitoredBarrier"),
     "gloo_timeout": re.compile(r"Timed out waiting \d+ ?ms for (?:send|recv) operation"),
     "watchdog_stuck": re.compile(r"watchdog got stuck for \d+|Heartbeat monitor timed out"),
+    "store": re.compile(crashes.AT_THE_STORE),
 }
+_AWAITS_ID = re.compile(r"\[(\d{1,6})\] is setting up NCCL .{0,120}? by key '\d+'.*(?i:timeout)")
 _NCCL_WARNING = re.compile(r"NCCL WARN (?!.*(?i:plugin|libibverbs|real path|deprecat|ignor))")
 """But for what NCCL says as it looks around at its start."""
 
@@ -64,19 +67,32 @@ def read(
     others: list[Line] = []
     for source in sources:
         others += _before(source, ends.get(source), lines) if events else _at_end(source, progress)
+    others = crashes.without_ignored(others)
     found: dict[tuple[str, int | None], dict[str, Any]] = {}
     for line in [*known, *map(crashes.last_line_of, filter(_is_alarming, others))]:
         kind, rank = _known_kind(line) or "other", crashes.writer(line)
-        if (kind, rank) in found or progress.outlived(line):
+        named = _named(line, rank)
+        is_news = (kind, rank) not in found or (named and not found[kind, rank]["named"])
+        if not is_news or progress.outlived(line):
             continue
         is_late = line.file in ends and line.number > ends[line.file].number
-        named = _STATEMENTS["barrier"].search(line.text)
         found[kind, rank] = crashes.quoted(line) | {
             "kind": kind,
             "is_late": is_late,
-            "named": [int(rank) for rank in named[1].split(",")] if named else [],
+            "named": named,
         }
     return list(found.values())
+
+
+def _named(line: Line, writer: int | None) -> list[int]:
+    """The ranks that it waited for in vain."""
+    if barrier := _STATEMENTS["barrier"].search(line.text):
+        return [int(rank) for rank in barrier[1].split(",")]
+    # A group's first rank hands out NCCL's id. That is rank 0 if the writer's number in the group
+    # is its number in the job, as it is in any group where rank 1 is not the first.
+    if awaits := _AWAITS_ID.search(line.text):
+        return [0] if int(awaits[1]) == writer else []
+    return [0] if writer == 1 and "waitForInput" in line.text and is_statement(line) else []
 
 
 def has_any(source: Source) -> bool:

@@ -85,7 +85,7 @@ class HangAnalysis(HangResults, Analysis):
 def _next_steps(results: HangResults) -> list[str]:
     job, causes = results.job, results.causes
     steps = []
-    if results.errors:
+    if results.errors and not results.is_error_a_guess:
         first = results.errors[0]
         on = (
             f" on {who(job, results.suspect_ranks)}"
@@ -100,6 +100,11 @@ def _next_steps(results: HangResults) -> list[str]:
         ]
     elif "mismatch" not in str(results.fault):
         steps += dict.fromkeys(_FOR_CHORES[chore["chore"]] for chore in results.chores)
+    if results.absent_from("store"):
+        steps.append(
+            "Move long work of rank 0 alone, such as tokenising, out of the job, or pass a longer "
+            "timeout to init_process_group."
+        )
     if results.is_first_call or results.is_networks:
         steps.append(_CHECK_THE_NETWORK)
     if not causes and not results.errors:

@@ -11,9 +11,12 @@ from itertools import groupby
 from analysis_utils.collectives.log_lines import Line, is_restart
 
 _LIMIT = re.compile(r"Timeout\(ms\)=(\d{1,12})")
+_RAN_FOR = re.compile(r"ran for (\d{1,12}) milliseconds")
 _CALL = re.compile(r"(?:SeqNum=|sequence id: |enqueued (?:NCCL )?work: )(\d{1,15})")
 _GROUP_RANK = re.compile(r"Rank (\d{1,6})\]")
 _SHORTEST_RESTART = 60
+_USUAL_SPREAD = 60
+"""In seconds, of the times at which ranks make one call."""
 _YEAR = 365 * 24 * 3600
 
 
@@ -25,9 +28,9 @@ class FirstHang:
     unplaced: list[Line] = field(default_factory=list)
     """Those of them that may yet belong to it: of other ranks, in other calls, at another time."""
     late: list[Line] = field(default_factory=list)
-    """Its events that are stamped more than a timeout from the first."""
+    """Its timeouts whose calls were made furthest from the first one, if that is far."""
     late_by: int = 0
-    """In seconds."""
+    """In seconds. It is negative if they were made earlier."""
 
 
 def first_hang(lines: list[Line], events: list[Line]) -> FirstHang:
@@ -57,14 +60,28 @@ def first_hang(lines: list[Line], events: list[Line]) -> FirstHang:
         if attempt_of[line] == chosen and line.file not in over and line not in left_out:
             kept.append(line)
     staying = set(kept)
-    late = [line for line in late if line in staying]
+    offsets = _offsets([line for line in [*first, *late] if line in staying])
+    late_by = max(offsets.values(), key=abs, default=0)
     return FirstHang(
         kept,
         [line for line in events if line not in staying],
         [line for line in unplaced if attempt_of[line] == chosen],
-        late,
-        max((abs(_seconds_between(first[0], line)) for line in late), default=0),
+        [line for line, offset in offsets.items() if offset / late_by > 0.5],
+        late_by,
     )
+
+
+def _offsets(events: list[Line]) -> dict[Line, int]:
+    """How long after the first that timed out each process made the same call, if it is long."""
+    timeouts = [line for line in events if _LIMIT.search(line.text)]
+    offsets = {}
+    for line in {_writer(line): line for line in reversed(timeouts)}.values():
+        waited = [_RAN_FOR.search(text) for text in (line.text, timeouts[0].text)]
+        longer = (int(waited[0][1]) - int(waited[1][1])) / 1000 if waited[0] and waited[1] else 0
+        offset = round(_seconds_between(timeouts[0], line) - longer)
+        if abs(offset) > _USUAL_SPREAD and _calls([line]) == _calls(timeouts[:1]):
+            offsets[line] = offset
+    return offsets
 
 
 def timeout_seconds(events: list[Line]) -> float | None:

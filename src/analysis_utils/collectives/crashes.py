@@ -10,12 +10,21 @@ from analysis_utils.collectives.progress import Progress
 NEEDLES = [b"rror: ", b"xception", b"Traceback ("]
 _FATAL = re.compile(r"out of memory|(?:CUDA|HIP) error: |Segmentation fault", re.IGNORECASE)
 _RAISED = re.compile(r"(?:^|[:)] ?)((?:\w+\.)*(?:\w*(?:Error|Exception)|exceptions\.[A-Z]\w*): .*)")
+AT_THE_STORE = (
+    r"is setting up NCCL communicator and retr\w+ ncclUniqueId|waitForInput: .{0,200}timed out"
+    r"|DistStoreError: .{0,40}(?i:timeout|timed out)|Timed out .{0,40}in store based barrier"
+)
+"""Ranks meet at c10d's key-value store before their first call."""
 _CONSEQUENCE = re.compile(
     r"NCCL (?:error|communicator|timeout)|ncclRemote|Watchdog|monitoredBarrier|ChildFailed|Signal"
     r"|Connection (?:closed|reset)|Broken pipe|FingerPrint|TCPStore|Warning|WARN"
-    r"|KeyboardInterrupt|Timed out waiting \d+ ?ms|watchdog got stuck|Heartbeat monitor",
+    r"|KeyboardInterrupt|Timed out waiting \d+ ?ms|watchdog got stuck|Heartbeat monitor"
+    rf"|{AT_THE_STORE}",
 )
 _IN_DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,6})\]")
+_SETTING_UP = re.compile(r"\[(\d{1,6})\] is setting up NCCL")
+_IGNORED = re.compile(r"--- Logging error ---|Exception ignored (?:in|on|while)")
+_IGNORING_FRAME = re.compile(r"in (?:__del__|_run_finalizers)$|logging.__init__\.py.*in emit$")
 _PREFIXES = re.compile(r"^.*(?:\[rank\d+\]: ?|with exception: )(?:\[[EWF]\d[^]]*\] )?")
 _TRACEBACK = "Traceback (most recent call last)"
 _ANY_EXCEPTION = re.compile(r"(?:(?:[\w<>]+\.)+\w+|_?[A-Z]+[a-z]\w*)(?:: .*|:)?")
@@ -32,7 +41,7 @@ def errors_before(
     """
     ends = {line.file: line.number for line in reversed(events)}
     found: dict[object, dict[str, Any]] = {}
-    for line in lines:
+    for line in without_ignored(lines):
         is_late = line.number >= ends.get(line.file, line.number + 1)
         if is_late or not (error := _error(line, progress)):
             continue
@@ -42,12 +51,42 @@ def errors_before(
     return list(found.values())
 
 
+def without_ignored(lines: list[Line]) -> list[Line]:
+    """Python prints an exception in a finalizer or in a log handler, and carries on."""
+    ignored = set()
+    for line in lines:
+        if _TRACEBACK in line.text and _is_ignored(line):
+            last = last_line_of(line)
+            if not _FATAL.search(last.text):
+                ignored |= {(line.file, line.number), (line.file, last.number)}
+    kept = (line for line in lines if (line.file, line.number) not in ignored)
+    return [line for line in kept if not _IGNORED.search(line.text)]
+
+
+def _is_ignored(header: Line) -> bool:
+    """By the line before it or by its outermost frame, unless another process wrote that."""
+    data, end = header.file.utf8, header.end
+    before = data[max(end - 2000, 0) : end].splitlines()[-2:-1]
+    after = data[end : end + 2000].splitlines()[:1]
+    neighbours = (
+        (pattern, Line(header.file, 0, text.decode(errors="replace").rstrip()))
+        for pattern, texts in ((_IGNORED, before), (_IGNORING_FRAME, after))
+        for text in texts
+    )
+    return any(
+        pattern.search(line.text) and (line.rank, line.launcher) == (header.rank, header.launcher)
+        for pattern, line in neighbours
+    )
+
+
 def is_deadly(error: dict[str, Any]) -> bool:
     return bool(error["is_fatal"] and not error.get("is_survived"))
 
 
 def writer(line: Line) -> int | None:
     in_group = _IN_DEFAULT_GROUP.search(line.text)
+    if not in_group and line.rank is None:
+        in_group = _SETTING_UP.search(line.text)
     return int(in_group[1]) if in_group else line.rank
 
 
@@ -81,6 +120,8 @@ def _error(line: Line, progress: Progress) -> dict[str, Any] | None:
 def _end_of_traceback(header: Line) -> tuple[Line, str] | None:
     """The line with the exception, whatever its name: its writer's first that is not indented."""
     prefix = header.text[: header.text.index(_TRACEBACK)]
+    if "%|" in prefix and not header.launcher:  # a progress bar had not ended its line
+        prefix = ""
     if header.rank is not None:
         mark = f"[rank{header.rank}]:"
     else:  # a prefix may hold a time, which changes from line to line

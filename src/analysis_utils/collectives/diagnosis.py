@@ -11,7 +11,14 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.collectives.job import Call, Job, element_counts
-from analysis_utils.collectives.waits import Transfer, Wait, dead_ends, is_send, quiet_ranks
+from analysis_utils.collectives.waits import (
+    Transfer,
+    Wait,
+    dead_ends,
+    is_send,
+    may_be_rooted,
+    quiet_ranks,
+)
 
 _FAULTS = {"op": "op_mismatch", "sizes": "size_mismatch", "dtypes": "dtype_mismatch"}
 _MAY_BE_UNEVEN = re.compile(r"all_?to_?all|(?:^|:)_?(?:gather|scatter)|_v$")
@@ -166,7 +173,7 @@ def _absence(job: Job, wait: Wait, ranks: list[int]) -> Cause:
 
 def _says_little_by_silence(job: Job) -> bool:
     """If many or scattered ranks are silent, it is likelier that some output was not collected."""
-    if not _may_be_one_host(job.without_dump):
+    if not may_be_one_host(job.without_dump):
         return True
     if not job.log:
         return job.is_mostly_silent()
@@ -176,7 +183,7 @@ def _says_little_by_silence(job: Job) -> bool:
     return is_a_scrap or len(job.without_dump) >= max(job.world_size / 2, 2)
 
 
-def _may_be_one_host(ranks: list[int]) -> bool:
+def may_be_one_host(ranks: list[int]) -> bool:
     """One rank, or a block such as ranks 8 to 15."""
     return ranks[-1] - ranks[0] + 1 == len(ranks) and ranks[0] % len(ranks) == 0
 
@@ -242,6 +249,8 @@ def _stalled(job: Job, wait: Wait) -> Cause:
     # Those that others left behind are suspects, unless they may be the majority.
     silent = set() if wait.entry.is_p2p else set(job.members(wait.call.group)) - job.dumps
     is_behind = len(wait.passed) >= len(wait.waiting) + len(silent)
+    if may_be_rooted(wait.entry):  # then they may only wait for a rank that is not shown
+        is_behind &= job.knows_every_member(wait.call.group) and not silent
     suspects = wait.waiting if is_behind else []
     is_ambiguous = bool(wait.passed) and not is_behind
     return Cause(

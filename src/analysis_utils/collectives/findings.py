@@ -8,7 +8,7 @@ from analysis_utils.collectives import quotes
 from analysis_utils.collectives.diagnosis import Cause, Side
 from analysis_utils.collectives.job import Call, Job
 from analysis_utils.collectives.results import HangResults, call_text, op_name, who
-from analysis_utils.collectives.waits import Transfer, is_send, quiet_ranks
+from analysis_utils.collectives.waits import Transfer, is_send, may_be_rooted, quiet_ranks
 from analysis_utils.runs import Finding
 from analysis_utils.wording import capital, count, duration, listing, ranges, sentences, shorten
 
@@ -150,6 +150,11 @@ def _verdict(job: Job, cause: Cause, results: HangResults) -> Finding:
     if results.is_unseen_mismatch:
         title = f"PyTorch found a mismatch at {call_text(job, cause.entry)}"
         detail = "The log does not show the calls that differ. Give every rank's message, whole."
+    elif results.late_ranks and cause.fault == "missing_call":
+        title, detail = _late(results, cause)
+    elif cause.fault == "stalled" and "late" in results.run.context and len(results.stuck) == 1:
+        title = f"{_timed_out(job, _ranks(cause, 'waiting'))} in {call_text(job, cause.entry)}"
+        detail = "By their stamps, they did not make it at the same time."
     elif cause.totals:
         title, detail = _unequal_totals(job, cause, *cause.totals)
     elif job.log and cause.is_ambiguous and cause.fault not in _DIFFERS and len(results.stuck) > 1:
@@ -189,6 +194,23 @@ def _verdict(job: Job, cause: Cause, results: HangResults) -> Finding:
     return Finding(fault, title, detail, numbers)
 
 
+def _late(results: HangResults, cause: Cause) -> tuple[str, str]:
+    job, context = results.job, results.run.context
+    return (
+        f"{capital(who(job, cause.suspects))} made {call_text(job, cause.entry)} "
+        f"{duration(context['late']['seconds'])} after the others",
+        f"The timeout is {duration(context['timeout_seconds'])}, so the others spent most or all "
+        "of it waiting. This rests on the log's stamps, and holds if the hosts' clocks agree.",
+    )
+
+
+def _timed_out(job: Job, ranks: list[int]) -> str:
+    """A rank that only gave its counters, as on a dump signal, names no operation."""
+    verb = "is stuck" if len(ranks) == 1 else "are stuck"
+    have_all = all(job.heads[rank].op for rank in ranks)
+    return f"{capital(who(job, sorted(ranks)))} {'timed out' if have_all else verb}"
+
+
 def _unsettled(results: HangResults) -> tuple[str, str]:
     job, in_call = results.job, dict[tuple[Call, str], list[int]]()
     for wait in results.stuck:  # a batch has a wait for each rank, as it may hold sends
@@ -199,15 +221,17 @@ def _unsettled(results: HangResults) -> tuple[str, str]:
     if len(in_call) == 1:
         (((call, text), waiting),) = in_call.items()
         return (
-            f"{capital(who(job, sorted(waiting)))} timed out in call #{call.seq}, {text}",
+            f"{_timed_out(job, waiting)} in call #{call.seq}, {text}",
             sentences("The log does not say whom such a call waits for.", in_no_call),
         )
-    calls = sorted(in_call.items(), key=lambda item: -len(item[1]))
+    is_one_group = job.log["names_groups"] and len({call.group for call, _ in in_call}) == 1
+    is_ordered = is_one_group and not any(wait.entry.is_p2p for wait in results.stuck)
+    calls = sorted(in_call.items(), key=lambda c: c[0][0].seq if is_ordered else -len(c[1]))
+    title = f"The ranks are stuck in {len(calls):,} calls, and the log cannot tell which came first"
+    if is_ordered:
+        title = f"The first stuck call is {calls[0][0][1]}, and the log cannot tell who held it up"
     places = (f"{who(job, sorted(waiting), 4)} in {text}" for (_, text), waiting in calls)
-    return (
-        f"The ranks are stuck in {len(calls):,} calls, and the log cannot tell which came first",
-        sentences(f"It shows {listing(places, limit=4)}.", in_no_call),
-    )
+    return title, sentences(f"It shows {listing(places, limit=4)}.", in_no_call)
 
 
 def _ranks(cause: Cause, standing: str) -> list[int]:
@@ -313,9 +337,7 @@ def _stalled(job: Job, cause: Cause) -> tuple[str, str]:
         )
         if is_everyone:
             detail = "Every rank of the job made the call: suspect the network or a GPU."
-        return f"{capital(who(job, waiting))} timed out in {call}", sentences(
-            detail, _splits(cause)
-        )
+        return f"{_timed_out(job, waiting)} in {call}", sentences(detail, _splits(cause))
     if not passed:
         everyone = "Every row shows" if job.is_pasted else "Every known member entered"
         agreement = "No rank" if _splits(cause) else "The calls agree, so no rank"
@@ -323,6 +345,8 @@ def _stalled(job: Job, cause: Cause) -> tuple[str, str]:
         return f"{everyone} {call}, and none finished it", sentences(detail, _splits(cause))
     stuck = capital(who(job, _ranks(cause, "waiting")))
     title = f"{stuck} never finished {call}, though {who(job, passed)} got past it"
+    if cause.is_ambiguous and may_be_rooted(cause.entry):
+        return title, "Some ranks can finish a call with a root while the rest wait for another."
     if cause.is_ambiguous:
         return title, "Either those that stayed are stuck, or the others skipped the call."
     return title, "That points to a GPU or a link that failed there."
@@ -373,10 +397,10 @@ def _mismatch(job: Job, cause: Cause) -> tuple[str, str]:
             f" {capital(who(job, side.ranks))} had gone on to #{side.entry.seq}, with "
             f"{shorten(side.entry.sizes)}."
         )
-    if job.is_mostly_silent(cause.call.group):
+    if cause.is_ambiguous and job.silent_share(cause.call.group):
         return (
             f"The ranks disagreed on {what}",
-            f"{got} Most of the group is not shown, so either side may be the minority.",
+            f"{got} Part of the group is not shown, so either side may be the minority.",
         )
     if cause.is_ambiguous:
         return (

@@ -48,7 +48,11 @@ def _alarms(results: HangResults) -> list[Unjudged]:
 
 
 def _late_timeouts(results: HangResults) -> list[Unjudged]:
-    if not (late := results.run.context.get("late")) or results.is_explained:
+    if (
+        not (late := results.run.context.get("late"))
+        or results.is_explained
+        or results.suspect_ranks
+    ):
         return []
     whose = who(results.job, late["ranks"]) if late["ranks"] else "some ranks"
     why = (

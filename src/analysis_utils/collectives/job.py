@@ -112,8 +112,12 @@ class Job:
 
     def is_mostly_silent(self, group: str = "0") -> bool:
         """Whether most of a group's ranks, by default the job's, have no dump or no line."""
+        return self.silent_share(group) > 0.5
+
+    def silent_share(self, group: str) -> float:
         ranks = range(self.world_size) if group == "0" else self.members(group)
-        return 2 * len(set(ranks) - self.dumps) > len(ranks)
+        unseen: int = self.log.get("unseen", 0)
+        return (len(set(ranks) - self.dumps) + unseen) / max(len(ranks) + unseen, 1)
 
     def _is_default(self, group: str) -> bool:
         return group == "0" or self._descriptions.get(group) == "default_pg"

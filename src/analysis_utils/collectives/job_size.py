@@ -32,6 +32,7 @@ _RANKS = [
     rf"rank +: {_N} \(local_rank",  # torchrun's list of failures
     rf"local_rank: {_N}",
     rf"global[ _]rank[:=] ?{_N}",
+    rf"\[{_N}\] is setting up nccl",
     rf"timeout from +rank {_N}",
     rf"\[default{_N}\]:",
     rf"connected peer ranks is ?: {_N}",  # gloo counts the others

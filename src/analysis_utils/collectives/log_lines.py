@@ -184,6 +184,8 @@ class Evidence:
     is_partial: bool = False
     """The log says itself that it leaves lines out, or some of them cannot be read."""
     unreadable: int = 0
+    unseen: int = 0
+    """How many members of the group have no row and no known rank."""
     gaps: list[Unjudged] = field(default_factory=list)
     """What the reader saw and could not judge, besides silent ranks and unreadable lines."""
 

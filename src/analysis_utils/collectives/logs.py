@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import asdict
+from itertools import filterfalse
 from typing import Any
 
 from analysis_utils import wording
@@ -114,7 +115,11 @@ def _told(sources: list[Source], hang: FirstHang, events: list[Line]) -> dict[st
     }
     if hang.late:
         ranks = sorted({line.rank for line in hang.late if line.rank is not None})
-        told["late"] = {"ranks": ranks, "seconds": hang.late_by}
+        told["late"] = {
+            "ranks": ranks,
+            "seconds": abs(hang.late_by),
+            "is_earlier": hang.late_by < 0,
+        }
     if not all(map(_is_mismatch, ends)):
         told["chores"] = chores.before_timeout(sources, ends)
         told["timeout_seconds"] = timeout_seconds(ends)
@@ -151,7 +156,7 @@ def _unplaced(lines: list[Line]) -> Unjudged:
 def _context(
     found: Evidence, sources: list[Source], lines: list[Line], alarming: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    names = ("source", "names_groups", "is_partial", "unreadable")
+    names = ("source", "names_groups", "is_partial", "unreadable", "unseen")
     about = {name: getattr(found, name) for name in names}
     about["gaps"] = list(map(asdict, found.gaps))
     context = {"log": about, "members": found.members, "errors": found.errors}
@@ -183,16 +188,24 @@ def _is_cut(found: re.Match[str]) -> bool:
     return not found["dtypes"] and not found.string.startswith(")", found.end())
 
 
+def _is_empty(found: re.Match[str]) -> bool:
+    """These operations always have a tensor. PyTorch decoded data that were no fingerprint."""
+    needs_a_tensor = found["op"] in ("BROADCAST", "ALLREDUCE", "REDUCE")
+    return needs_a_tensor and found["seq"] == "0" and found.string.startswith(")", found.end("op"))
+
+
 def _read_fingerprints(lines: list[Line]) -> Evidence:
     """Of one group. The messages name none, so the first to complain picks it."""
     rows: dict[int, dict[str, Any]] = {}
     ranks: dict[int, int] = {}
-    others = []
+    others, empty = [], list[int]()
     cut = [line.number for line in lines if any(map(_is_cut, _FINGERPRINT.finditer(line.text)))]
     for line in sorted(lines, key=lambda line: line.number in cut):
+        own, *theirs = list(_FINGERPRINT.finditer(line.text))[:2]
+        empty += [line.number for found in theirs if _is_empty(found)]
         reported, *other = calls = [
-            _fingerprint_row(found, line) for found in _FINGERPRINT.finditer(line.text)
-        ][:2]
+            _fingerprint_row(found, line) for found in [own, *filterfalse(_is_empty, theirs)]
+        ]
         local, rank = reported["group_rank"], line.rank
         is_taken = rank is not None and ranks.get(local, rank) != rank
         if is_taken or any(_what(rows.get(c["group_rank"], c)) != _what(c) for c in calls):
@@ -219,6 +232,10 @@ def _read_fingerprints(lines: list[Line]) -> Evidence:
     if others:
         what, why = wording.lines(others), "They tell of a mismatch in another group."
         found.gaps.append(Unjudged(what, why, "Give those lines on their own."))
+    if empty:
+        why = "It has the number 0 and no tensor, so it is not a call that the rank made."
+        what = f"the other rank's fingerprint on {wording.lines(empty)}"
+        found.gaps.append(Unjudged(what, why, "Read that rank's own output."))
     if cut:
         why = "The text ends before the call's sizes and types."
         found.gaps.append(

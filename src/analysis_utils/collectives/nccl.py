@@ -120,7 +120,8 @@ def read_debug_lines(sources: list[Source]) -> Evidence:
             found.rows.append(row | place)
         found.members = {label: sorted(ranks[m.process] for m in group)} if ranks else {}
         found.is_partial = len(differing) > 1 or len(group) < group[0].size
-    found.gaps = _unmatched(members, len(numbered) - len(usable))
+        found.unseen = 0 if ranks else group[0].size - len(group)
+    found.gaps = _unmatched(members, len(numbered) - len(usable)) + _absent(found.unseen)
     found.is_partial |= bool(found.gaps or unreadable)
     if not found.rows:
         found.gaps += _unseen(members, [by_group[name] for name in usable], ranks)
@@ -138,6 +139,11 @@ def _unmatched(members: list[_Member], groups: int) -> list[Unjudged]:
     return gaps
 
 
+def _absent(members: int) -> list[Unjudged]:
+    what = f"{wording.count(members, 'member')} of the communicators"
+    return [Unjudged(what, "The log has none of their calls.", _GIVE_ALL)] if members else []
+
+
 def _unseen(
     members: list[_Member], groups: list[list[_Member]], ranks: dict[tuple[str, str], int]
 ) -> list[Unjudged]:
@@ -145,9 +151,8 @@ def _unseen(
     gaps = []
     # Ranks that are wholly absent are listed by their numbers, where those are known.
     are_listed = 0 < len(ranks) < max(member.size for member in members)
-    if not are_listed and (absent := sum(group[0].size - len(group) for group in groups)):
-        what = f"{wording.count(absent, 'member')} of the communicators"
-        gaps.append(Unjudged(what, "The log has none of their calls.", _GIVE_ALL))
+    if not are_listed:
+        gaps += _absent(sum(group[0].size - len(group) for group in groups))
     in_order = sorted(members, key=lambda member: member.calls[-1].line if member.calls else 0)
     used_last = {member.process: member for member in in_order}
     if not all(member.is_closed for member in used_last.values()):

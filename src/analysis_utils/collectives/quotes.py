@@ -13,12 +13,12 @@ def quotation(logged: dict[str, Any]) -> str:
 
 def around(results: HangResults, verdicts: list[Finding]) -> list[Finding]:
     """The verdicts on the calls, behind the lines that say more and before those that say less."""
-    leading = [_error(results)] if results.errors else []
-    following: list[Finding] = []
+    errors = [_error(results)] if results.errors else []
+    leading, following = ([], errors) if results.is_error_a_guess else (errors, [])
     for kind, lines in results.stated.items():
         finding = _stated(results, kind, lines)
-        if kind == "barrier":
-            leads = results.absent_from_barrier == results.suspect_ranks != []
+        if kind in ("barrier", "store"):
+            leads = results.absent_from(kind) == results.suspect_ranks != []
         else:
             leads = kind == "nccl_warning" and results.is_networks and not lines[0]["is_late"]
         (leading if leads else following).append(finding)
@@ -60,6 +60,8 @@ def _stated(results: HangResults, kind: str, lines: list[dict[str, Any]]) -> Fin
     ranks, first = _writers(lines), lines[0]
     if kind == "barrier":
         title, meaning = _barrier(results)
+    elif kind == "store":
+        title, meaning = _store(results, ranks)
     elif kind == "gloo_timeout":
         title = f"{capital(_named(ranks))} timed out in a call of gloo"
         meaning = "Gloo names neither the call nor the rank that it waited for."
@@ -86,8 +88,23 @@ def _stated(results: HangResults, kind: str, lines: list[dict[str, Any]]) -> Fin
     return Finding(kind, title, sentences(quotation(first), meaning), numbers)
 
 
+def _store(results: HangResults, waiting: list[int]) -> tuple[str, str]:
+    gave_up = f"{_named(waiting)} gave up waiting at PyTorch's store"
+    if results.absent_from("store"):
+        return (
+            f"Rank 0 never arrived, and {gave_up}",
+            "Before a group's first call, its ranks wait there for NCCL's id from its first rank, "
+            "taken here for rank 0. That rank was still busy, as with preparing data, or had died.",
+        )
+    return (
+        capital(gave_up),
+        "Ranks meet there before a group's first call. Either one never arrived, or the store's "
+        "host was lost. The log does not tell which.",
+    )
+
+
 def _barrier(results: HangResults) -> tuple[str, str]:
-    if absent := results.absent_from_barrier:
+    if absent := results.absent_from("barrier"):
         return (
             f"{capital(_named(absent))} did not reach a monitored barrier",
             "The message counts within the barrier's group, which is taken for the default one.",

@@ -1,6 +1,7 @@
 """The results of a job's collectives, and what to call its ranks and calls."""
 
 import json
+import math
 import re
 from dataclasses import replace
 from functools import cached_property
@@ -8,13 +9,16 @@ from typing import Any
 
 import pandas as pd
 
-from analysis_utils.collectives.diagnosis import Cause, Side, diagnose
+from analysis_utils.collectives.diagnosis import Cause, Side, diagnose, may_be_one_host
 from analysis_utils.collectives.job import Job
 from analysis_utils.collectives.waits import Wait, find_waits
 from analysis_utils.runs import Results, Run
 from analysis_utils.wording import count, ranges, shorten
 
-_STATES_A_HANG = ("barrier", "gloo_timeout", "watchdog_stuck")
+_STATES_A_HANG = ("barrier", "gloo_timeout", "watchdog_stuck", "store")
+_NEARLY = 0.9
+_TIME_ZONES = 900
+"""Their clocks differ by multiples of so many seconds."""
 _OF_THE_NETWORK = re.compile(r"NET/|[Ss]ocket|ibv_|[Cc]onnect")
 
 
@@ -35,7 +39,7 @@ class HangResults(Results):
         is_early = "young" in run.context and not has_failed
         self.in_flight = [cause for cause in found if is_early and "mismatch" not in cause.fault]
         """What would be the causes, had the calls waited as long as their timeout."""
-        self.causes = [] if self.in_flight else list(map(self._with_the_barrier, found))
+        self.causes = [] if self.in_flight else list(map(self._with_the_log, found))
         """The root causes, the best supported first."""
         self.errors = [] if self.in_flight else self._root_errors(errors)
         """What ranks printed before the hang, and what may have caused it."""
@@ -68,21 +72,40 @@ class HangResults(Results):
     def _alarms(self, kind: str) -> list[dict[str, Any]]:
         return [alarm for alarm in self.alarms if alarm["kind"] == kind]
 
-    def _with_the_barrier(self, cause: Cause) -> Cause:
-        """A barrier tells which of several silent ranks was absent."""
-        absent = self.absent_from_barrier
+    def _with_the_log(self, cause: Cause) -> Cause:
+        """Its stamps tell who came late, and its messages which of the silent ranks was absent."""
+        if cause.fault == "stalled" and self.late_ranks:
+            return replace(cause, fault="missing_call", suspects=self.late_ranks)
+        absent = self.stated_absent
         is_told = absent and cause.fault == "no_dump" and set(absent) <= set(self.job.without_dump)
         return replace(cause, suspects=absent, is_ambiguous=False) if is_told else cause
 
     @cached_property
-    def absent_from_barrier(self) -> list[int]:
-        """A group's first rank writes the message. A rank that waits elsewhere is not at fault."""
-        barriers = self._alarms("barrier")
-        if not self.job.has_ranks or any(barrier["rank"] for barrier in barriers):
+    def late_ranks(self) -> list[int]:
+        """The few that made the call when its time was nearly up, unless clocks may explain it."""
+        late, timeout = self.run.context.get("late"), self.run.context.get("timeout_seconds")
+        if not late or not timeout or not self.job.has_ranks or len(self.stuck) != 1:
             return []
-        named = {rank for barrier in barriers for rank in barrier["named"]}
-        waiting = {*self.job.heads, *(alarm["rank"] for alarm in self._alarms("gloo_timeout"))}
-        return sorted(rank for rank in named - waiting if rank < self.job.world_size)
+        ranks, seconds, wait = late["ranks"], late["seconds"], self.stuck[0]
+        is_a_zone = abs(math.remainder(seconds, _TIME_ZONES)) <= 5
+        is_a_host = len(ranks) > 1 and may_be_one_host(ranks)
+        are_few = 2 * len(ranks) <= len(wait.waiting) and not wait.needs and not wait.passed
+        is_too_late = seconds >= _NEARLY * timeout and not late.get("is_earlier")
+        return ranks if is_too_late and are_few and not is_a_zone and not is_a_host else []
+
+    def absent_from(self, kind: str) -> list[int]:
+        """From a "barrier" or the "store". A rank that waits elsewhere is not at fault."""
+        alarms = self._alarms(kind)
+        # A group's first rank writes a barrier's message.
+        if not self.job.has_ranks or (kind == "barrier" and any(a["rank"] for a in alarms)):
+            return []
+        named = {rank for alarm in alarms for rank in alarm["named"]}
+        waiting = {a["rank"] for a in self._alarms("gloo_timeout") + self._alarms("store")}
+        return sorted(r for r in named - {*waiting, *self.job.heads} if r < self.job.world_size)
+
+    @cached_property
+    def stated_absent(self) -> list[int]:
+        return self.absent_from("barrier") or self.absent_from("store")
 
     @cached_property
     def silent_in_gloo(self) -> list[int]:
@@ -99,7 +122,7 @@ class HangResults(Results):
             return {}
         found = {kind: self._alarms(kind) for kind in (*_STATES_A_HANG, "nccl_warning")}
         # Once a rank has timed out in a call, its watchdog often gets stuck as it shuts down.
-        for kind in ("gloo_timeout", "watchdog_stuck"):
+        for kind in ("gloo_timeout", "watchdog_stuck", "store"):
             found[kind] = [alarm for alarm in found[kind] if alarm["rank"] not in self.job.heads]
         warnings = sorted(
             found["nccl_warning"],
@@ -115,6 +138,12 @@ class HangResults(Results):
         warnings = self.stated.get("nccl_warning")
         is_open = self.fault == "stalled" and not self.errors and not self.job.without_dump
         return bool(is_open and warnings and _OF_THE_NETWORK.search(warnings[0]["text"]))
+
+    @property
+    def is_error_a_guess(self) -> bool:
+        """Whether it is an exception of an unknown rank, while the calls show who is missing."""
+        is_stray = all(error["rank"] is None and not error["is_fatal"] for error in self.errors)
+        return bool(self.errors and is_stray and self._blamed) and self.causes[0].fault != "no_dump"
 
     @property
     def has_hung(self) -> bool:
@@ -139,7 +168,7 @@ class HangResults(Results):
         if self.is_unseen_mismatch:
             return "mismatch"
         is_unanswered = fault is None or (fault == "no_dump" and self.job.log)
-        if is_unanswered and (self.errors or self.absent_from_barrier):
+        if is_unanswered and (self.errors or self.stated_absent):
             return "missing_call"
         if fault is None and any(kind in self.stated for kind in _STATES_A_HANG):
             return "no_dump" if self.silent_in_gloo else "stalled"
@@ -162,7 +191,7 @@ class HangResults(Results):
     @cached_property
     def suspect_ranks(self) -> list[int]:
         failed = sorted({error["rank"] for error in self.errors} - {None})
-        absent = self.absent_from_barrier if "barrier" in self.stated else []
+        absent = self.stated_absent if self.stated.keys() & {"barrier", "store"} else []
         return failed or self._blamed or absent or self.silent_in_gloo
 
     @property

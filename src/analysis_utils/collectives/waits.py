@@ -12,6 +12,7 @@ from scipy.sparse.csgraph import connected_components
 from analysis_utils.collectives.job import Call, Job, element_counts
 
 _TRANSFER_NAME = re.compile(r"(send|recv) (\d{1,7}) ?(?:->|<-) ?(\d{1,7})")
+_ROOTED = re.compile(r"(?:\w+:)?_?(?:broadcast|gather|reduce|scatter)(?:_oop)?")
 
 _BLOCKING = ("queued", "never called", "no dump")
 
@@ -37,6 +38,11 @@ class Transfer:
 
 def is_send(entry: Any) -> bool:
     return "send" in entry.op
+
+
+def may_be_rooted(entry: Any) -> bool:
+    """Some ranks can finish a call with a root though another never makes it."""
+    return not entry.op or bool(_ROOTED.fullmatch(entry.op))
 
 
 class _Transfers:
@@ -154,15 +160,18 @@ def _for_members(job: Job, call: Call, entries: list[Any]) -> Wait:
     blockers = [rank for rank, (standing, _) in standings.items() if standing in _BLOCKING]
     passed = [rank for rank, (s, _) in standings.items() if s in ("finished", "moved on")]
     perhaps = [entry.rank for entry in entries if not _is_first(job, entry)]
-    if job.log and passed:  # then all had entered it
+    typical = max(entries, key=lambda entry: bool(entry.op))
+    have_all_entered = passed and not _ROOTED.fullmatch(typical.op)
+    if job.log and have_all_entered:
         blockers = []
-    elif passed and entries[0].op.startswith("nccl:"):  # gloo also retires a call that failed
+    elif job.log and passed and not job.log.get("states_size"):  # an excerpt may lack a rank
+        blockers = [rank for rank in blockers if rank in job.dumps]
+    elif have_all_entered and typical.op.startswith("nccl:"):  # gloo also retires a failed call
         blockers = [rank for rank in blockers if rank in job.dumps]  # a lost dump's rank had too
     elif job.log and not blockers and call.group != "0":
         perhaps += quiet_ranks(job)
-    elif not blockers and not passed and not job.knows_members(call.group):
+    elif not blockers and not have_all_entered and not job.knows_members(call.group):
         blockers = _unseen_members(job, call)
-    typical = max(entries, key=lambda entry: bool(entry.op))
     return Wait(call, typical, [entry.rank for entry in entries], blockers, passed, perhaps)
 
 
