@@ -14,8 +14,9 @@ from analysis_utils.all_clear import IMPORTANT_SHARE, Unjudged
 from analysis_utils.comparing import base, request_runs
 from analysis_utils.comparing.findings import Comparison
 from analysis_utils.comparing.runs import overall
+from analysis_utils.files.tables import SECONDS_PER
 from analysis_utils.kinds import analyse
-from analysis_utils.latency import aspects, gaps
+from analysis_utils.latency import aspects, gaps, levels, statistics, units
 from analysis_utils.latency.outcomes import FAR_SHORTER
 from analysis_utils.latency.records import ONE_GROUP
 from analysis_utils.runs import Finding, Run
@@ -25,6 +26,7 @@ from analysis_utils.wording import (
     count,
     duration,
     listing,
+    number,
     percent,
     percent_interval,
     sentences,
@@ -32,6 +34,7 @@ from analysis_utils.wording import (
 
 _QUICKEST = 0.02
 _FEWEST_IN_A_QUEUE = 100
+_FAR_IN_LENGTH = 2
 _ALIKE = 2  # so many requests in a row are worth one
 
 
@@ -42,7 +45,11 @@ class RequestComparison(Comparison):
         super().__init__(analyse(baseline), analyse(run), threshold)
 
     def _describe(self) -> str:
-        premises = (text for run in self.runs for text in run.context.get("premises", []))
+        premises = [text for run in self.runs for text in run.context.get("premises", [])]
+        # Each run made its guess alone. Only the one that they agreed on still holds.
+        guesses = {run.context.get("guess", {}).get("unit") for run in self.runs}
+        stale = [units.taken_for(unit) for unit in SECONDS_PER if unit not in guesses]
+        premises = [text for text in premises if text not in stale]
         old, new = (side.outcomes.cold.sum() * (not side.all_cold) for side in self.sides)
         cold = f"The medians leave out the cold requests: {old:,} before, and {new:,} now."
         return sentences(
@@ -54,16 +61,18 @@ class RequestComparison(Comparison):
 
     @cached_property
     def aspects(self) -> pd.DataFrame:
-        """The tails and token times of each group that are clearly `slower` on one side."""
+        """The quantiles, token times and levels of each group that are clearly `slower` on one side."""
         lengths = self.sides[0].lengths_beside(self.sides[1])
         old, new = (side.samples(lengths) for side in self.sides)
         found = [
-            aspects.differences({"baseline": old[name], "run": new[name]}, len(self.groups)).assign(
-                name=name
-            )
+            aspects.differences(
+                {"baseline": old[name], "run": new[name]}, len(self.groups), self.threshold
+            ).assign(name=name)
             for name in self.groups.name
         ]
         every = pd.concat([own for own in found if len(own)] or found[:1], ignore_index=True)
+        if any(self._unlike_answers()):  # then the scaling to equal lengths is a guess
+            every = every[every.aspect.isin(["first_token", "per_token"])]
         return every.sort_values("ratio", ascending=False, kind="stable")
 
     @property
@@ -101,22 +110,48 @@ class RequestComparison(Comparison):
         )
         return both.assign(rise=rise, regressed=chance < 0.025 / max(len(both), 1))
 
+    @cached_property
+    def throughput(self) -> pd.DataFrame:
+        """For each group: its requests `per_second`, and the `loss` that their times leave open."""
+        old, new = (
+            side.timed.reindex(columns=["seconds", "paid_seconds"])
+            .groupby(side.timed.group.astype(str).rename("name"))
+            .mean()
+            for side in self.sides
+        )
+        # Requests that are longer lower the throughput too, and are judged by their own times.
+        kept = old.paid_seconds / new.paid_seconds * (new.seconds / old.seconds).clip(lower=1)
+        both = pd.DataFrame(
+            {"per_second_before": 1 / old.paid_seconds, "per_second": 1 / new.paid_seconds}
+        ).assign(loss=1 - kept)
+        before, after = (run.context.get("full_load") for run in self.runs)
+        is_large = both.loss >= base.clear_loss(self.threshold)
+        both["regressed"] = is_large & bool(before and before == after)
+        return both.dropna().reset_index()
+
     @property
     def has_fault(self) -> bool:
         return bool(self._faults())
 
     def details(self) -> dict[str, Any]:
         own = {"failures": self.failures, "cold": self.cold, "aspects": self.aspects}
-        return super().details() | own
+        return super().details() | own | {"throughput": self.throughput}
 
     def _verdicts(self) -> list[Finding]:
         return self._faults() or super()._verdicts()
 
     def _faults(self) -> list[Finding]:
         slower = self._regression() if self.groups.regressed.any() else None
-        return list(
-            filter(None, [self._more_failures(), slower, self._more_cold(), self._aspects()])
-        )
+        others = [self._more_cold(), self._aspects(), self._lower_throughput()]
+        return list(filter(None, [self._more_failures(), slower, *others]))
+
+    def _lower_throughput(self) -> Finding | None:
+        groups = self.throughput[self.throughput.regressed]
+        if groups.empty:
+            return None
+        detail = f"{_served(groups)} The requests' own times do not explain that."
+        numbers = {"loss": groups.set_index("name").loss.to_dict()}
+        return Finding("lower_throughput", "Throughput fell at the same load", detail, numbers)
 
     def _more_failures(self) -> Finding | None:
         failing = self.failures[self.failures.regressed]
@@ -146,13 +181,13 @@ class RequestComparison(Comparison):
         each = (
             _about(
                 row.name,
-                f"the {aspects.LABELS[row.aspect]} rose from {duration(row.against)} to "
+                f"the {aspects.label(row.aspect)} rose from {duration(row.against)} to "
                 f"{duration(row.seconds)}, by "
                 f"{percent_interval(row.ratio - 1, row.low - 1, row.high - 1)}.",
             )
             for row in found.head(3).itertuples()
         )
-        title = f"The {listing(found.aspect.map(aspects.LABELS).unique())} got longer"
+        title = f"The {aspects.label(found.aspect.iloc[0])} got longer"
         numbers = {"ratio": found.groupby("aspect").ratio.max().to_dict()}
         return Finding("slower_aspect", title, sentences(*each), numbers)
 
@@ -162,6 +197,9 @@ class RequestComparison(Comparison):
         if np.isnan(total["low"]):
             detail = sentences(detail, "There are too few requests for an interval.")
         title = f"The speed of the median request changed by {base.signed(total)}"
+        if any(self._unlike_answers()):
+            title = "The speeds cannot be compared, since the answers differ so much in length"
+            return Finding("overall", title, "")
         return Finding("overall", title, detail, total)
 
     def _single_rows(self) -> list[Finding]:
@@ -171,11 +209,13 @@ class RequestComparison(Comparison):
         if gains.empty:
             return []
         best = gains.iloc[0]
-        title = f"The {aspects.LABELS[best.aspect]} of {best['name']} got shorter"
+        title = f"The {aspects.label(best.aspect)} of {best['name']} got shorter"
         detail = f"It fell from {duration(best.seconds)} to {duration(best.against)}."
         return [Finding("faster_aspect", title, detail, {"ratio": {best.aspect: 1 / best.ratio}})]
 
     def _ruled_out(self) -> str:
+        if len(fewer := self.throughput[self.throughput.loss >= self.threshold]):
+            return f"{_served(fewer)} One run of each cannot tell that from chance."
         slower = self.groups[self.groups.slower > 0]
         if len(slower):
             each = (f"{g['name']} by {base.signed(g)}" for g in slower.to_dict("records"))
@@ -194,7 +234,41 @@ class RequestComparison(Comparison):
         if self._doubtful_unit:
             of_a_side.insert(0, gaps.doubtful_unit(self._doubtful_unit))
         first = [*of_a_side, *self._sudden_gains(), *self._new_mix(), *self._new_failures()]
+        first += [*self._unlike_answers(), *self._other_pace(), *self._unlike_values()]
         return [*first, *self._costlier_cold(), *super()._unjudged(), *self._slower_tails()]
+
+    def _unlike_values(self) -> Iterator[Unjudged]:
+        grouping = [f"{levels.LEVEL}{run.context.get('grouped_by')}" for run in self.runs]
+        old, new = (side.timed.drop(columns=grouping, errors="ignore") for side in self.sides)
+        return levels.unlike_mixes({"of the baseline": old, "of the run": new}, are_runs=True)
+
+    def _unlike_answers(self) -> Iterator[Unjudged]:
+        """Scaling to equal lengths must not make up for answers that were cut short."""
+        old, new = (
+            statistics.lengths(side.timed).get("output_tokens", pd.Series()).dropna()
+            for side in self.sides
+        )
+        if old.empty or new.empty:
+            return
+        low, high = old.quantile([0.05, 0.95]) * [1 / _FAR_IN_LENGTH, _FAR_IN_LENGTH]
+        before, after = (own[~own.between(low, high)] for own in (old, new))
+        chance = _chance_of_more(len(before), len(old), len(after), len(new))
+        if len(after) / len(new) - len(before) / len(old) >= IMPORTANT_SHARE and chance < 0.005:
+            yield Unjudged(
+                f"{count(len(after), 'answer')} of a length that the baseline hardly has",
+                f"They have about {after.median():,.0f} tokens, against {old.median():,.0f} "
+                "before, so they may be cut short or be other work.",
+                "Check the answers, and ask for the same lengths in both runs.",
+            )
+
+    def _other_pace(self) -> Iterator[Unjudged]:
+        groups = self.throughput[~self.throughput.regressed]
+        if len(fewer := groups[groups.loss >= base.clear_loss(self.threshold)]):
+            yield Unjudged(
+                "why throughput fell",
+                f"{_served(fewer)} The load may have been lower, or the server slower.",
+                "Send the same requests at the same rate and concurrency in both runs.",
+            )
 
     def _sudden_gains(self) -> Iterator[Unjudged]:
         """A run in which nearly all requests fail at once has no others to set them against."""
@@ -230,7 +304,7 @@ class RequestComparison(Comparison):
         ]
         if len(groups):
             yield Unjudged(
-                f"the cold requests of {listing(groups.name, limit=4)}",
+                f"the cold requests{gaps.of_groups(groups.name)}",
                 f"{_cold(groups)} They cost more than before, which may be chance.",
                 "Send more requests, and as many in both runs.",
             )
@@ -256,7 +330,7 @@ class RequestComparison(Comparison):
             slow = np.round(shares * worth)
             if _chance_of_more(slow[0], worth[0], slow[1], worth[1]) < 0.005 / len(self.groups):
                 yield Unjudged(
-                    f"the slowest requests of {name}",
+                    f"the slowest requests{gaps.of_groups([name])}",
                     f"{percent(shares[1])} of the requests now take over {duration(limit)}, "
                     f"against {percent(shares[0])} before.",
                     "Compare the percentiles in each run's own report.",
@@ -303,7 +377,7 @@ class RequestComparison(Comparison):
         if not queued or len(self.unjudged_groups):
             return claim
         detail = (
-            f"The requests of {listing(queued, limit=4)} queue, which leaves their median "
+            f"The requests{gaps.of_groups(queued)} queue, which leaves their median "
             "uncertain. The quickest requests are no slower beyond noise, but only a run at a "
             "lower load would show a small loss."
         )
@@ -340,6 +414,18 @@ def _cold(groups: pd.DataFrame) -> str:
             f"{percent(group.cold / group.requests)} of the requests after the first are cold, "
             f"against {percent(group.cold_before / group.requests_before)} before. They take "
             f"{duration(group.cold_seconds)}, and warm ones {duration(group.warm_seconds)}.",
+        )
+        for group in groups.nlargest(3, "loss").itertuples()
+    )
+    return " ".join(each)
+
+
+def _served(groups: pd.DataFrame) -> str:
+    each = (
+        _about(
+            group.name,
+            f"the requests per second fell from {number(group.per_second_before)} to "
+            f"{number(group.per_second)}.",
         )
         for group in groups.nlargest(3, "loss").itertuples()
     )

@@ -103,14 +103,14 @@ def _slower_aspects(results: LatencyResults) -> Finding:
     found = results.slower_aspects
     worst = found.iloc[0]
     each = (
-        f"The {aspects.LABELS[row.aspect]} of {row.slower} is {duration(row.seconds)}, "
+        f"The {aspects.label(row.aspect)} of {row.slower} is {duration(row.seconds)}, "
         f"{percent_interval(row.ratio - 1, row.low - 1, row.high - 1)} longer than that of "
         f"{row.faster}."
-        for row in found.itertuples()
+        for row in found.head(4).itertuples()
     )
     return Finding(
         "slower_aspect",
-        f"{worst.slower} has a longer {aspects.LABELS[worst.aspect]} than {worst.faster}",
+        f"{worst.slower} has a longer {aspects.label(worst.aspect)} than {worst.faster}",
         sentences(*each),
         {"ratio": found.set_index("aspect").ratio.to_dict()},
     )
@@ -397,7 +397,7 @@ def next_steps(results: LatencyResults) -> list[str]:
     elif len(results.slower_aspects):
         worst = results.slower_aspects.iloc[0]
         advice.append(
-            f"Find out what lengthens the {aspects.LABELS[worst.aspect]} of {worst.slower}."
+            f"Find out what lengthens the {aspects.label(worst.aspect)} of {worst.slower}."
         )
     elif are_all_compared and pairs.alike.all() and not is_in_doubt:
         advice.append(

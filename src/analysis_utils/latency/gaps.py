@@ -1,7 +1,11 @@
 """What a comparison of requests leaves unjudged."""
 
+from collections.abc import Iterable
+
 from analysis_utils.all_clear import IMPORTANT_SHARE, Unjudged
+from analysis_utils.latency import levels
 from analysis_utils.latency.outcomes import FAR_SHORTER
+from analysis_utils.latency.records import ONE_GROUP
 from analysis_utils.latency.results import LatencyResults
 from analysis_utils.latency.statistics import FEWEST
 from analysis_utils.wording import count, duration, listing, number, percent
@@ -22,8 +26,25 @@ def unjudged(results: LatencyResults) -> list[Unjudged]:
         _cut_off,
         _unmatched,
         _columns,
+        _unlike_mix,
     )
     return [part for finder in finders if (part := finder(results))]
+
+
+def of_groups(names: Iterable[str]) -> str:
+    """What follows "the requests": nothing, where they are all there is."""
+    groups = list(names)
+    return "" if groups == [ONE_GROUP] else f" of {listing(groups, limit=4)}"
+
+
+def _unlike_mix(results: LatencyResults) -> Unjudged | None:
+    """Groups that take the same time are not alike if their requests ended otherwise."""
+    if results.pairs.differs.any() or not levels.of(results.timed):
+        return None
+    groups = results.timed.groupby("group", observed=True)
+    first, *others = ({f"of {name}": requests} for name, requests in groups)
+    found = (part for own in others for part in levels.unlike_mixes(first | own, are_runs=False))
+    return next(found, None)
 
 
 def unit(results: LatencyResults) -> Unjudged | None:
@@ -64,7 +85,7 @@ def sudden_lead(results: LatencyResults) -> Unjudged | None:
 
 def may_have_failed(groups: list[str], columns: list[str]) -> Unjudged:
     return Unjudged(
-        f"whether the requests of {listing(groups, limit=4)} succeeded",
+        f"whether the requests{of_groups(groups)} succeeded",
         f"They take under a tenth of the time, and differ in {listing(columns, limit=3)}, which "
         "may mark a failure.",
         "Check the answers, and leave out that column if they are sound.",

@@ -64,8 +64,9 @@ def copies(raw: pd.DataFrame, seconds: pd.Series, when: Clock | None) -> pd.Seri
     """The rows that repeat an earlier one, where an id or a clock shows that it is one request."""
     names = [name for name in raw if key(name) in _COUNTERS or (when and name == when.name)]
     # With few distinct times, two requests of one second may well look the same.
-    for name in names if seconds.nunique() >= _FEWEST_TICKS else []:
-        marks = labels(raw[name]) if raw[name].dtype.kind == "O" else raw[name]
+    is_possible = _FEWEST_TICKS <= seconds.nunique() < len(seconds)
+    for name in names if is_possible else []:
+        marks = raw[name].astype(str) if raw[name].dtype.kind == "O" else raw[name]
         if marks.nunique() >= _FEWEST_TICKS and marks.duplicated().any():
             is_a_copy = raw.astype(str).duplicated()
             if marks[~is_a_copy].is_unique:

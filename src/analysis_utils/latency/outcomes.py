@@ -43,7 +43,7 @@ def failures(raw: pd.DataFrame) -> pd.Series:
     for name in raw:
         if key(name) in records.ERRORS:
             failed |= _is_set(raw[name]) & ~_per_text(raw[name], {"ok", "success"})
-        elif key(name) in ("ok", "success"):
+        elif key(name) in records.SUCCESSES:
             failed |= ~_per_text(raw[name], _SUCCESS | {"1", "1.0"})
         elif key(name) in records.OUTCOMES:
             code = pd.to_numeric(raw[name], errors="coerce")
@@ -66,7 +66,7 @@ def unknown_columns(raw: pd.DataFrame, known: list[str]) -> pd.DataFrame:
     """The columns that we make no use of, as marks: their few values, or else set, 0 or blank."""
     marks = {}
     for name in raw.columns.drop(known, errors="ignore"):
-        if _is_understood(name):
+        if is_understood(name):
             continue
         column = raw[name]
         if column.dtype.kind in "iuf":
@@ -83,7 +83,7 @@ def unknown_columns(raw: pd.DataFrame, known: list[str]) -> pd.DataFrame:
     return pd.DataFrame(marks, raw.index)
 
 
-def _is_understood(name: str) -> bool:
+def is_understood(name: str) -> bool:
     return (
         key(name) in records.OUTCOMES | records.ERRORS | _COLD
         or records.is_duration(name)

@@ -15,7 +15,7 @@ from analysis_utils.errors import Hint
 from analysis_utils.files import limits
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import SECONDS_PER, join_files, key, labels
-from analysis_utils.latency import order, outcomes, records, serving, timings, units, wide
+from analysis_utils.latency import levels, order, outcomes, records, serving, timings, units, wide
 from analysis_utils.latency.records import as_a_summary
 from analysis_utils.latency.timings import Choices
 from analysis_utils.runs import Reading, premise
@@ -102,8 +102,8 @@ def _in_one_unit(sources: list[Source], choices: Choices) -> Reading:
         context["doubtful_unit"] = unit
     if not all(own.guessed for own in typical):
         context.pop("guess", None)  # the files that state their unit have settled it
-    elif unit == "s" and min(own.seconds for own in typical) >= 1:
-        notes.append(premise(units.TAKEN_FOR_SECONDS))
+    elif unit != "s" or min(own.seconds for own in typical) >= 1:
+        notes.append(premise(units.taken_for(str(unit))))
     return table, notes, context
 
 
@@ -127,6 +127,8 @@ def _joined(
     usual = pd.DataFrame([own.get("usual", {}) for own in contexts])
     if differing := [name for name in usual if usual[name].nunique(dropna=False) > 1]:
         context["files_differ_in"] = differing
+    if len({str(own.get("full_load")) for own in contexts}) > 1:
+        context["full_load"] = None
     context["cold_is_warm_up"] = all(own.get("cold_is_warm_up") for own in contexts)
     return table, notes, context, typical
 
@@ -152,6 +154,7 @@ def _of_a_benchmark(source: Source, tool: str, choices: Choices) -> Reading:
         table[records.PHASE + "wait for the first token"] = first
         table[records.PHASE + "decoding"] = raw.seconds - first
     optional = ["first_token_seconds", *records.TOKENS, "start", "paid_seconds", "cut_off_after"]
+    optional.append("longest_gap_seconds")
     table = table.join(raw[optional].dropna(axis=1, how="all"))
     table["failed"] |= (
         (_is_invalid(raw.seconds) & ~is_cut_off) | (first < 0) | (first > raw.seconds)
@@ -165,7 +168,8 @@ def _of_a_benchmark(source: Source, tool: str, choices: Choices) -> Reading:
         cut = wording.count(is_cut_off.sum(), "request")
         notes.append(f"Kept {cut} out of the timings: cancelled when the benchmark stopped.")
     table = table[["group", *table.columns.drop("group")]]
-    return table, notes + _on_failures(table), {"cold_is_warm_up": True}
+    context = {"cold_is_warm_up": True, "full_load": serving.full_load(raw)}
+    return table, notes + _on_failures(table), context
 
 
 def _of_a_table(source: Source, choices: Choices) -> Reading:
@@ -206,6 +210,8 @@ def _of_a_table(source: Source, choices: Choices) -> Reading:
     table["run"] = records.runs(
         raw.drop(columns=trial if "trial" in table else []), names.fillna("")
     )
+    if not timings.is_curl(raw):
+        table = table.join(levels.read(raw, [*used, *_group_columns(raw, group), *times.parts]))
     if (is_a_copy := order.copies(raw, times.seconds, clock)).any():
         skipped.append(f"Left out {wording.lines(line[is_a_copy])}: copies of earlier requests.")
     table, ordering = _in_order(table[~is_a_copy], raw[~is_a_copy], clock)

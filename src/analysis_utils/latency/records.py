@@ -35,7 +35,9 @@ _NOT_A_DURATION |= {"tokens", "bytes", "size", "count", "depth", "speed", "tpot"
 _NOT_A_DURATION |= {"throughput", "rate", "mbps", "requests", "percent", "pct", "speedup", "inter"}
 _STATISTIC = re.compile(r"mean|avg|average|med|median|min|max|std|stdd?ev|p\d\d+|percentiles?")
 _PER_TOKEN = {"itl", "tpot", "inter", "per", "tokens"}
-OUTCOMES = {"status", "statuscode", "httpcode", "httpstatus", "responsecode", "ok", "success"}
+BOOLEANS = {"true", "false", "yes", "no"}
+SUCCESSES = {"ok", "success", "succeeded", "successful", "passed", "isok", "issuccess"}
+OUTCOMES = {"status", "statuscode", "httpcode", "httpstatus", "responsecode", *SUCCESSES}
 OUTCOMES |= {"grpccode", "grpcstatus", "grpcstatuscode", "httpstatuscode", "responsestatus"}
 ERRORS = {"error", "errors", "err", "errormsg", "errormessage", "errorcode", "exitcode", "failed"}
 ERRORS |= {"exception", "errortype", "iserror", "haserror", "failure", "failuremessage", "timedout"}
@@ -62,6 +64,18 @@ _A_LIST = re.compile(
 _METRIC, _VALUE = {"metric", "metricname"}, {"value", "metricvalue"}
 _MOST_UNTIMED = 0.05
 _KNOWN_UNITS = {"http_req_duration": "ms"}  # k6's
+APACHE_BENCH = "ApacheBench"
+# By tool: the columns that betray it, the unit of its times, and our names for other columns.
+_TOOLS = {
+    "JMeter": ({"timeStamp", "elapsed", "label"}, "ms", {}),
+    "Vegeta": ({"latency", "code", "bytes_in", "bytes_out"}, "ns", {"code": "status"}),
+    "Ollama": (
+        {"total_duration", "eval_duration", "eval_count"},
+        "ns",
+        {"prompt_eval_count": "input_tokens", "eval_count": "output_tokens"},
+    ),
+    APACHE_BENCH: ({"ctime", "dtime", "ttime"}, "ms", {"seconds": "start", "starttime": "date"}),
+}
 
 MOST_GROUPS = 200
 ONE_GROUP = "all requests"
@@ -100,6 +114,15 @@ _SUMMARIES = {
         "profile_export.jsonl (--export-level records)",
     ),
 }
+
+
+def tool_of(names: Iterable[str]) -> tuple[str | None, str | None]:
+    """The tool that wrote these columns, as they were or as `read` names them, and its unit."""
+    given = set(names)
+    for tool, (marks, unit, ours) in _TOOLS.items():
+        if all(name in given or ours.get(name) in given for name in marks):
+            return tool, unit
+    return None, None
 
 
 def column_names(source: Source, also: Sequence[str] = ()) -> list[str]:
@@ -275,6 +298,9 @@ def read(source: Source, phases: Sequence[str] = ()) -> Table:
             table.cells = _with_outcomes(table.cells)
     if _has_a_metric_a_line(list(table.cells)):
         table = _of_one_metric(table, phases)
+    if tool := tool_of(table.cells)[0]:
+        ours = {old: new for old, new in _TOOLS[tool][2].items() if new not in table.cells}
+        table.cells = table.cells.rename(columns=ours)
     for name in list(table.cells):
         # In JSON, a number in quotes may be meant as a name.
         is_meant = table.header_line or is_time(name)
@@ -371,7 +397,11 @@ def choose_group(records: pd.DataFrame, is_curl: bool) -> tuple[str | None, list
         if _preference(name) < len(_GROUP_WORDS)
     ]
     candidates = [
-        name for name in distinct if name in repeating + named and distinct[name] <= MOST_GROUPS
+        name
+        for name in distinct
+        if name in repeating + named and distinct[name] <= MOST_GROUPS
+        # True and False more often tell how a request went than what served it.
+        if not {str(value).lower() for value in records[name].dropna().unique()} <= BOOLEANS
     ]
     chosen = min(
         candidates, key=lambda n: (distinct[n] == 1, _preference(n), distinct[n], n), default=None
@@ -424,7 +454,7 @@ def doubt(source: Source, names: list[str]) -> str | None:
 def _doubt(names: list[str], numeric: list[str]) -> str | None:
     if len(statistics := list(filter(is_statistic, names))) > 1:
         return f"{wording.listing(statistics, limit=4)} are statistics of many timings"
-    if any(map(_marks_a_request, names)):
+    if any(map(_marks_a_request, names)) or tool_of(names)[0]:
         return None
     times = list(filter(is_duration, names))
     others = [name for name in numeric if name not in ("", RUN, *times)]

@@ -1,6 +1,7 @@
 """The results of LLM serving benchmarks, as one set of columns (docs/latency.md)."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import pandas as pd
@@ -12,7 +13,7 @@ from analysis_utils.files.tables import SECONDS_PER, Table
 
 Record = dict[str, Any]
 _NUMBERS = ["seconds", "first_token_seconds", "input_tokens", "output_tokens", "start"]
-_NUMBERS += ["paid_seconds", "cut_off_after"]
+_NUMBERS += ["paid_seconds", "cut_off_after", "longest_gap_seconds"]
 
 
 def _plain_values(record: Record) -> Record:
@@ -27,17 +28,20 @@ def _vllm(run: Record) -> Iterator[Record]:
             first + sum(gaps) if min(gaps, default=0) >= 0 else None
             for first, gaps in zip(firsts, run["itls"], strict=True)
         ]
+        pauses = [max(gaps, default=None) for gaps in run["itls"]]
     else:  # embeddings come in one piece
-        times, firsts = run["latencies"], [None] * len(run["latencies"])
+        times = run["latencies"]
+        firsts = pauses = [None] * len(times)
     names = ("input_lens", "output_lens", "start_times", "errors")
     *lists, errors = (run.get(name) or [None] * len(times) for name in names)
     paid = _paid(run.get("duration"), sum(not error for error in errors))
-    for seconds, first, inputs, outputs, start, error in zip(
-        times, firsts, *lists, errors, strict=True
+    for seconds, first, pause, inputs, outputs, start, error in zip(
+        times, firsts, pauses, *lists, errors, strict=True
     ):
         yield {
             "seconds": seconds,
             "first_token_seconds": first,
+            "longest_gap_seconds": pause,
             "input_tokens": inputs,
             "output_tokens": outputs,
             "failed": bool(error),
@@ -48,6 +52,13 @@ def _vllm(run: Record) -> Iterator[Record]:
 
 def _paid(duration: float | None, completed: int) -> float | None:
     return duration / completed if duration and duration > 0 and completed else None
+
+
+def full_load(cells: pd.DataFrame) -> str | None:
+    """Its settings, if the benchmark sent as fast as it could. Then the server set the pace."""
+    settings = cells.reindex(columns=["request_rate", "max_concurrency"]).map(str).drop_duplicates()
+    is_full = len(settings) == 1 and settings.request_rate.iloc[0].lower() in ("inf", "infinity")
+    return f"{len(cells)} requests, {settings.max_concurrency.iloc[0]} at once" if is_full else None
 
 
 def _guidellm(report: Record) -> Iterator[Record]:
@@ -125,6 +136,7 @@ def _genai_perf(export: Record) -> Iterator[Record]:
             yield {
                 "seconds": times[-1] if times else None,
                 "first_token_seconds": times[0] if len(times) > 1 else None,
+                "longest_gap_seconds": max((b - a for a, b in pairwise(times)), default=None),
                 "start": request["timestamp"] / 1e9,
                 "run": number,
             }

@@ -26,7 +26,6 @@ _CURL = {
     "time_total": "download",
 }
 _HEY = ["DNS+dialup", "Request-write", "Response-delay", "Response-read"]  # DNS is in the first
-_JMETER = {"timeStamp", "elapsed", "label"}
 
 
 @dataclass(frozen=True)
@@ -70,10 +69,14 @@ def is_curl(raw: pd.DataFrame) -> bool:
 def read(raw: pd.DataFrame, source: Source, choices: Choices) -> Timings:
     if is_curl(raw) and not choices.phases:
         return _curl(raw)
-    if set(raw) >= _JMETER:
-        choices = replace(choices, unit=choices.unit or "ms")
-        if not choices.phases:
-            return _jmeter(raw, str(choices.unit))
+    tool, unit = records.tool_of(raw)
+    choices = replace(choices, unit=choices.unit or unit)
+    if tool == "JMeter" and not choices.phases:
+        return _jmeter(raw, str(choices.unit))
+    if tool == records.APACHE_BENCH and not choices.phases:
+        times = _numeric(raw, ["ttime", "ctime", "dtime"]) * SECONDS_PER[str(choices.unit)]
+        note = f"Read {tool}'s columns, in {choices.unit}, and took ttime for the whole request."
+        return Timings(times.pop("ttime"), times, note)
     return of_columns(raw, source, choices)
 
 

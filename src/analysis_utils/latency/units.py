@@ -19,6 +19,13 @@ _IMPLAUSIBLE = 100
 """Where a guess leaves two medians this factor apart, it is likelier that their units differ."""
 
 
+def taken_for(unit: str) -> str:
+    """The guess, for a report's first line."""
+    if unit == "s":
+        return TAKEN_FOR_SECONDS
+    return f"No unit is stated, so the times were taken for {unit}, by their size."
+
+
 def stated(name: str) -> str | None:
     *rest, last = words(name) or [""]
     is_rate = bool(re.search(r"/ ?\w+\W*$", name))
