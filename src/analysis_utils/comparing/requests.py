@@ -61,7 +61,7 @@ class RequestComparison(Comparison):
 
     @cached_property
     def aspects(self) -> pd.DataFrame:
-        """The quantiles, token times and levels of each group that are clearly `slower` on one side."""
+        """Each group's quantiles, token times and levels that are clearly `slower` on one side."""
         lengths = self.sides[0].lengths_beside(self.sides[1])
         old, new = (side.samples(lengths) for side in self.sides)
         found = [

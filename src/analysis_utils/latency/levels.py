@@ -16,6 +16,7 @@ LEVEL = "level "
 _HIDDEN, _NUMBER = "text #", "number #"
 _BLANK = "blank"
 _A_NUMBER = re.compile(rf"{_NUMBER}\w+|[-\d.]+|{_BLANK}")
+_FIRST_WORD = r"(?s)^[^A-Za-z]*([A-Za-z]*).*"
 _MOST_LEVELS = 50
 _MOST_CODES = 5
 """A column with more numbers than this measures something, and its mix may well change."""
@@ -39,7 +40,7 @@ def read(raw: pd.DataFrame, used: list[str]) -> pd.DataFrame:
         if is_free and (is_numeric or _OF_A_RUN.intersection(words(name))):
             continue
         if is_free:
-            column = column.astype(str).str.extract(r"([^\W\d]+)", expand=False)
+            column = column.astype(str).str.replace(_FIRST_WORD, r"\1", regex=True)
         texts = labels(column.astype(float) if is_numeric else column).astype(str)
         common = texts.value_counts().index[:most]
         found[LEVEL + name] = texts.map({text: _shown(name, text, is_numeric) for text in common})

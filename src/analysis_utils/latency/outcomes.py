@@ -68,15 +68,18 @@ def unknown_columns(raw: pd.DataFrame, known: list[str]) -> pd.DataFrame:
     for name in raw.columns.drop(known, errors="ignore"):
         if is_understood(name):
             continue
-        column = raw[name]
+        column, has_many = raw[name], False
         if column.dtype.kind in "iuf":
             column = column.astype(float)
             if column.nunique() > _MOST_VALUES:  # a text for each would take long
                 column = column.where(column.isna() | (column == 0), np.inf)
             texts = labels(column).astype(str).str.removesuffix(".0").replace("inf", _OTHER)
         else:
+            if has_many := column.astype(str).nunique() > _MOST_VALUES:
+                is_long = column.astype(str).str.strip().str.len() > _LONGEST_BLANK
+                column = column.astype(object).mask(is_long, _OTHER)
             texts = labels(column).astype(str)
-        is_free = texts.nunique() > _MOST_VALUES or {*words(name)[-1:]} & records.BODIES
+        is_free = has_many or texts.nunique() > _MOST_VALUES or {*words(name)[-1:]} & records.BODIES
         short = texts.where(texts.str.len() <= _LONGEST_BLANK, _OTHER)
         texts = texts.mask(is_blank(short), "")
         marks[name] = texts.where(texts.isin(["", "0"]), _OTHER) if is_free else texts
