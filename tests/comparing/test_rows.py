@@ -98,3 +98,65 @@ def test_runs_with_nothing_in_common():
         au.compare(au.load("slow-rank", kind="ring"), au.load("ring-waits"))
     with pytest.raises(au.InputError, match="nothing to compare"):
         au.compare(simulate(4, 8), au.load("ring-waits"))
+
+
+LAYERS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+GRID = [(2**i, n, k) for n, k in LAYERS for i in range(14)]
+SQUARES = [(size,) * 3 for size in range(1024, 8193, 512)]
+
+
+def timed(shapes, seed, factor="1", **columns):
+    """Simulated. `factor` is an expression in m, n and k, by which the time is multiplied."""
+    table = pd.DataFrame(shapes, columns=list("mnk"))
+    noise = np.random.default_rng(seed).lognormal(0, 0.005, len(table))
+    time = (6 + 2 * table.m * table.n * table.k / 250e6) * noise * table.eval(factor)
+    return table.assign(time_us=time, **columns)
+
+
+def compared(before, after):
+    return au.compare(au.load(before), au.load(after))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "factor", "where", "rows", "regressed"),
+    [
+        (GRID, "0.9 + 0.5 * (m >= 1024)", "m ≥ 1,024", 16, True),
+        (GRID, "1 + 0.5 * (m == 1)", "m = 1", 4, True),
+        (GRID, "1 + 0.8 * (m * n > 8192 * 4096) * (m == 8192)", "", 2, False),
+        (GRID * 5, "1 + 0.8 * (m * n > 8192 * 4096) * (m == 8192)", "", 2, True),
+        (SQUARES, "1 + 0.3 * (m >= 7168)", "m ≥ 7,168", 3, False),
+    ],
+)
+def test_a_loss_in_part_of_a_sweep_never_passes(shapes, factor, where, rows, regressed):
+    found = compared(timed(shapes, 0), timed(shapes, 1, factor))
+    (part,) = found.summary["slower_parts"]
+    assert (part["where"], part["rows"], found.has_fault) == (where, rows, regressed)
+    assert keys(found)[0] == ("regression" if regressed else "cannot_tell")
+    if where == "":
+        assert found.summary["change"] == pytest.approx(0, abs=0.005)
+
+
+def test_one_stray_of_little_weight_passes():
+    found = compared(timed(GRID, 0), timed(GRID, 1, "1 + 0.5 * (m == 64) * (n == 6144)"))
+    assert keys(found)[0] == "no_regression"
+
+
+@pytest.mark.parametrize(("column", "name"), [("kernel", "gemm b"), ("method", "gemm method=b")])
+def test_the_slower_of_two_rivals_is_compared_too(column, name):
+    def rivals(seed, factor):
+        a, b = timed(SQUARES, seed), timed(SQUARES, seed + 1, factor)
+        return pd.concat([a.assign(**{column: "a"}), b.assign(**{column: "b"})])
+
+    found = compared(rivals(0, "1.03"), rivals(2, "1.8"))
+    assert found.conclusions[0].numbers["change"] == {name: pytest.approx(-0.43, abs=0.01)}
+    assert len(list(found.figures())) == 2
+    assert keys(compared(rivals(0, "1.03"), rivals(2, "1.03")))[0] == "no_regression"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "first"), [("fp8", "cannot_tell"), ("bfloat16", "no_regression")]
+)
+def test_another_data_type_never_passes(dtype, first):
+    assert (
+        keys(compared(timed(SQUARES, 0, dtype="bf16"), timed(SQUARES, 1, dtype=dtype)))[0] == first
+    )

@@ -104,6 +104,40 @@ def test_what_could_hide_a_loss_bars_the_all_clear(table):
     assert any(part["important"] for part in analysis.summary["unjudged"])
 
 
+def layers(sizes):
+    pairs = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+    return pd.concat(smooth(n=n, k=k, m=np.array(sizes)) for n, k in pairs)
+
+
+def test_short_sweeps_of_several_layers_are_cleared():
+    analysis = analyse(layers([512, 1024, 2048, 4096, 8192]))
+    assert keys(analysis)[0] == "no_dip" and analysis.unjudged == []
+
+
+@pytest.mark.parametrize(
+    ("table", "slow", "speed"),
+    [
+        (layers(range(1024, 8193, 512)), "k == 14336", 0.45),
+        (smooth(m=8192, sizes=range(1024, 16385, 1024)), "n == 1024", 0.53),
+        (smooth(m=8192, sizes=range(4096, 16385, 4096)), "n == 4096", 0.6),
+        (smooth(n=4096, k=np.r_[1024:1281:2, 8001:8100:2]), "k > 8000", 0.74),
+        (smooth(n=4096, k=np.r_[1024:1281:2, 8001:8100:2]), "k > 8000", 0.4),
+    ],
+    ids=["a layer", "the first", "the first of four", "far and odd", "far, odd and slower"],
+)
+def test_shapes_that_are_slow_without_a_faster_neighbour_are_not_judged(table, slow, speed):
+    is_slow = table.eval(slow).to_numpy()
+    analysis = analyse(table.assign(tflops=table.tflops * np.where(is_slow, speed, 1)))
+    assert not gives_an_all_clear(analysis) and analysis.regimes.empty
+    assert [part.share for part in analysis.unjudged] == [pytest.approx(is_slow.mean())]
+
+
+def test_a_long_launch_makes_no_first_shape_slow():
+    table = smooth(m=8192, sizes=range(1024, 16385, 1024))
+    work = 2e-12 * table.m * table.n * table.k
+    assert analyse(table.assign(tflops=work / (work / table.tflops + 1e-3))).unjudged == []
+
+
 def test_the_table_of_shapes_marks_those_that_were_not_judged():
     causes = tables.every_shape(analyse(pd.concat([smooth(), smooth(op="lone")[:1]]))).cause
     assert (causes == "too few shapes to tell").sum() == 1
@@ -150,9 +184,18 @@ def test_tile_steps_tell_the_order_of_a_log_without_echo_lines(order, write):
 
 
 @pytest.mark.parametrize(("order", "overhead"), [("cutlass", 1.1e-3), ("pytorch", 2e-5)])
-def test_the_launch_tells_it_too(order, overhead, write):
-    run = au.load(write(log(order, overhead, m=2048, n=2048, k=np.arange(64, 16384, 256))))
-    assert set(run.table.n) == {2048} and not run.context.get("is_order_assumed")
+def test_the_launch_settles_only_what_the_text_suggests(order, overhead, write):
+    text = log(order, overhead, m=2048, n=2048, k=np.arange(64, 16384, 256))
+    bare, named = au.load(write(text)), au.load(write("Using CUTLASS\n" + text))
+    assert set(bare.table.n) == {2048}
+    assert set(named.table["n" if order == "cutlass" else "k"]) == {2048}
+    assert bare.context.get("is_order_assumed", False) == (order == "cutlass")
+    assert named.context.get("is_order_assumed", False) == (order == "pytorch")
+
+
+def test_a_slow_host_is_not_taken_for_cutlass(write):
+    run = au.load(write(log("pytorch", 6e-4, m=2048, n=2048, k=np.arange(64, 16384, 256))))
+    assert set(run.table.n) == {2048} and run.context["is_order_assumed"]
 
 
 def test_an_order_that_cannot_be_told_is_named(write):

@@ -13,15 +13,16 @@ from analysis_utils.all_clear import Unjudged
 from analysis_utils.comparing import base, runs
 from analysis_utils.comparing.base import BaseComparison
 from analysis_utils.comparing.runs import FALSE_DISCOVERIES, gpu_of, overall
+from analysis_utils.gemm import pairing
+from analysis_utils.kinds import analyse
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.runs import Finding
-from analysis_utils.wording import capital, count, listing, percent
+from analysis_utils.wording import capital, count, listing, percent, sentences
 
 if TYPE_CHECKING:
     from analysis_utils.report.style import ReportFigure
 
 _MOST_LISTED = 10_000
-_NO_STRAY = -0.5  # in real repeats of a sweep, single shapes lost up to 40%
 _MORE = {
     "gemm": "Time about ten shapes of each operation, or each shape five times.",
     "ring": "Profile more steps or more ranks.",
@@ -31,6 +32,9 @@ _MORE = {
 
 class Comparison(BaseComparison):
     def __init__(self, baseline: Analysis, other: Analysis, threshold: float) -> None:
+        is_sweep = other.run.kind == "gemm"
+        if is_sweep and (alike := pairing.split_alike(baseline.run, other.run)):
+            baseline, other = map(analyse, alike)
         self.sides: tuple[Any, Any] = (baseline, other)
         self.keys, rows, self._alone = runs.matched(baseline, other)
         self.rows = rows
@@ -39,6 +43,11 @@ class Comparison(BaseComparison):
         """The rows that have no partner."""
         self.gpus = runs.different_gpus(baseline, other)
         self.groups = runs.judge_groups(rows, threshold)
+        # Where a whole group regressed, that says it all.
+        is_open = rows.group.isin(self.groups.name[~self.groups.regressed])
+        self._parts = runs.slower_parts(rows[is_open & is_sweep & (not self.gpus)], threshold)
+        self.groups["regressed"] |= self.groups.name.isin(self._parts.name[self._parts.regressed])
+        self.groups["improved"] &= ~self.groups.name.isin(self._parts.name)
         if self.gpus:
             self.groups["regressed"] = False
         had, has = rows.problem_before.notna(), rows.problem.notna()
@@ -61,6 +70,7 @@ class Comparison(BaseComparison):
             "regressions": self.changed("slower"),
             "improvements": self.changed("faster"),
             "groups": self.groups,
+            **({"slower_parts": self._parts} if self.run.kind == "gemm" else {}),
             "came": self.came[[*self.keys, "problem"]],
             "went": self.went[self.keys].assign(problem=self.went.problem_before),
             "unmatched": self.unmatched,
@@ -105,6 +115,8 @@ class Comparison(BaseComparison):
 
     def _unjudged(self) -> list[Unjudged]:
         own = [] if self.gpus else [*self._vague_groups(), *self._lone_losses()]
+        if self.run.kind == "gemm":
+            own += pairing.other_setups(*self.runs)
         return [*super()._unjudged(), *own, *self._without_a_partner()]
 
     def _vague_groups(self) -> Iterator[Unjudged]:
@@ -121,15 +133,13 @@ class Comparison(BaseComparison):
                 yield Unjudged(f"the speed of {names}", why, remedy, share, is_decisive=True)
 
     def _lone_losses(self) -> Iterator[Unjudged]:
-        """A few shapes that lost far more than shapes stray. They are too few to fail a group."""
-        rows = self.rows[self.rows.group.isin(self.groups.name[~self.groups.regressed])]
-        lost = rows[(rows.verdict == "slower") & (rows.change <= _NO_STRAY)]
-        if self.run.kind == "gemm" and len(lost):
+        """Shapes that lost more than strays do, but are too few to fail their group."""
+        for part in self._parts[~self._parts.regressed].itertuples():
             yield Unjudged(
-                f"{count(len(lost), 'shape')} at half the speed or less",
+                f"{_shapes(part)}, whose speed fell by {percent(-part.change)}",
                 "So few timings cannot tell a regression from a disturbance.",
                 "Time the shapes that got slower again, five times each and on their own.",
-                len(lost) / len(self.rows),
+                part.rows / len(self.rows),
                 is_decisive=True,
             )
 
@@ -168,14 +178,27 @@ class Comparison(BaseComparison):
     def _regression(self) -> Finding:
         bad = self.groups[self.groups.regressed]
         names = listing(bad.name, limit=4)
-        title, detail = f"{names} regressed", _changes(bad, "slower")
+        parts = self._parts[self._parts.regressed]
+        whole = bad[~bad.name.isin(parts.name)]
+        title = f"{names} regressed"
+        detail = sentences(
+            _changes(whole, "slower") if len(whole) else "",
+            *(
+                f"Speed changed by {percent(part.change, signed=True)} for {_shapes(part)}."
+                for part in parts.head(3).itertuples()
+            ),
+        )
         if self.run.kind == "gemm" and not all(map(gpu_of, self.sides)):
             old, new = (run.name for run in self.runs)
             title = f"{new} ran slower than {old}"
             title += f" in {names}" if len(self.groups) > 1 else ""
             detail += " The files do not both name a GPU. If it is the same, this is a regression."
-        numbers = {"change": bad.set_index("name").change.to_dict()}
-        return Finding("regression", title, detail, numbers)
+        if whole.empty:
+            title += f" at {count(parts.rows.sum(), 'shape')}"
+        changes = {
+            group.name: group.change for each in (whole, parts) for group in each.itertuples()
+        }
+        return Finding("regression", title, detail, {"change": changes})
 
     def _gain(self) -> list[Finding]:
         if (good := self.groups[self.groups.improved][::-1]).empty:
@@ -185,7 +208,7 @@ class Comparison(BaseComparison):
         return [Finding("improvement", title, _changes(good, "faster"), numbers)]
 
     def _ruled_out(self) -> str:
-        detail = "That is judged by whole groups, since single rows stray in any repeat."
+        detail = "That is judged by groups of rows, since single rows stray in any repeat."
         if self.groups.low.min() < -self.threshold:
             detail += f" The noise could hide a loss of up to {_loss(self.groups)}."
         return detail
@@ -221,6 +244,11 @@ class Comparison(BaseComparison):
 
         yield figures.curves(self)
         yield figures.changes(self)
+
+
+def _shapes(part: Any) -> str:
+    where = f" with {part.where}" if part.where else ""
+    return f"{count(part.rows, 'shape')} of {part.name}{where}"
 
 
 def _loss(groups: pd.DataFrame) -> str:

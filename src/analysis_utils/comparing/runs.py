@@ -1,13 +1,16 @@
 """Two analysed runs, matched row by row. Changes are in speed: -0.05 is 5% slower."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
-from analysis_utils.comparing.base import is_a_gain, is_a_loss, names_differ
+from analysis_utils.comparing.base import clear_loss, is_a_gain, is_a_loss, names_differ
 from analysis_utils.errors import InputError
 from analysis_utils.gemm.results import GemmResults
+from analysis_utils.gemm.shapes import SIZES
 from analysis_utils.runs import Results
 from analysis_utils.stats import median_interval
 from analysis_utils.wording import listing
@@ -16,6 +19,8 @@ _MEASURES = ["group", "seconds", "error", "tick", "problem"]
 FALSE_DISCOVERIES = 0.05
 _FEWEST = 6
 _LEAST_NOISE = 0.002
+_NO_STRAY = -0.5  # in real repeats of a sweep, single shapes lost up to 40%
+_BY_CHANCE = 0.01
 _TAILS = 4  # Student's degrees of freedom: timing noise has far heavier tails than a normal
 
 
@@ -72,11 +77,12 @@ def _spread(gain: pd.Series) -> float:
 def overall(rows: pd.DataFrame, alpha: float = 0.05) -> dict[str, float]:
     """The typical change, with an interval where the rows bear one."""
     gain, margin = np.sort(rows.gain), np.array([-1, 1]) * stats.norm.isf(alpha / 2)
-    if rows.error.notna().all():
+    centre, bounds = np.median(gain), median_interval(gain, alpha)
+    # The mean is more precise, but it is typical of a group only if the rows agree with it.
+    agree = ((rows.gain - gain.mean()).abs() < 4 * rows.error).all()
+    if rows.error.notna().all() and (agree or rows.group.is_unique or np.isnan(bounds[0])):
         centre = gain.mean()
         bounds = centre + margin * np.linalg.norm(rows.error) / len(rows)
-    else:
-        centre, bounds = np.median(gain), median_interval(gain, alpha)
     return dict(zip(["change", "low", "high"], np.expm1([centre, *bounds]), strict=True))
 
 
@@ -107,6 +113,54 @@ def _is_lopsided(one_way: int, other_way: int, rows: int, alpha: float) -> bool:
     """Real repeats have a few outliers too, but about as many each way."""
     chance = stats.binom.cdf(other_way, one_way + other_way, 0.5)
     return bool(one_way >= 0.05 * rows and chance < alpha / 10)
+
+
+def slower_parts(rows: pd.DataFrame, threshold: float) -> pd.DataFrame:
+    """For sweeps: in each group, the shapes that lost more than strays do, whatever the rest did.
+
+    The part `regressed` if chance is ruled out. Otherwise it must be timed again.
+    """
+    found = []
+    for name, group in rows.groupby("group"):
+        lost = (group.verdict == "slower") & (group.change <= -threshold)
+        if not lost.any():
+            continue
+        is_large = lost & (group.change <= -clear_loss(threshold))
+        where, part, chance, tried = _most_concentrated(group, lost)
+        regressed = chance * tried < _BY_CHANCE / rows.group.nunique()
+        if not regressed and (repeated := is_large & group.error.notna()).any():
+            where, part, regressed = "", repeated, True
+        if not regressed and not (chance < _BY_CHANCE and is_large[part].all()):
+            # Strays go both ways, so they add little to the time of the whole sweep.
+            added = (group.seconds - group.seconds_before)[group.verdict != "within noise"].sum()
+            is_costly = added >= threshold * group.seconds_before.sum()
+            where, part = "", lost & (is_costly | (group.change <= _NO_STRAY))
+        if part.any():
+            found.append((name, where, part.sum(), group.change[part].median(), regressed))
+    parts = pd.DataFrame(found, columns=["name", "where", "rows", "change", "regressed"])
+    return parts.astype({"regressed": bool})
+
+
+def _most_concentrated(group: pd.DataFrame, lost: pd.Series) -> tuple[str, pd.Series, float, int]:
+    """The range of a size in which most shapes lost, and that chance explains least.
+
+    That is its name, its shapes, the chance, and the number of ranges that were tried.
+    """
+    tallies = pd.concat(_ranges(group, lost))
+    chance = stats.hypergeom.sf(tallies.lost - 1, len(group), lost.sum(), tallies.shapes)
+    chance = np.where((tallies.lost >= 2) & (tallies.lost >= 0.75 * tallies.shapes), chance, 1)
+    best = tallies.iloc[chance.argmin()]
+    sizes, value = group[best.dimension], best.name
+    part = {"=": sizes == value, "≥": sizes >= value, "≤": sizes <= value}[best.sign]
+    return f"{best.dimension} {best.sign} {value:,}", part, chance.min(), len(tallies)
+
+
+def _ranges(group: pd.DataFrame, lost: pd.Series) -> Iterator[pd.DataFrame]:
+    """By each value of each size: the `shapes` at, above and below it, and how many `lost`."""
+    for name in SIZES:
+        at = lost.groupby(group[name]).agg(shapes="size", lost="sum")
+        for sign, tally in {"=": at, "≥": at[::-1].cumsum(), "≤": at.cumsum()}.items():
+            yield tally.assign(dimension=name, sign=sign)
 
 
 def gpu_of(results: Results) -> str:

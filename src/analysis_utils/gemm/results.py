@@ -54,7 +54,10 @@ class GemmResults(Results):
 
     @cached_property
     def _regimes(self) -> causes.Regimes:
-        return causes.find_regimes(self._explained)
+        # Sizes that are all misaligned may be slow for that reason, and not for being large.
+        is_open = blind_spots.lacks_an_aligned_match(self._fit)[self._explained["shape"]]
+        is_mixed = ~pd.Series(is_open).groupby(self._explained.series).transform("all")
+        return causes.find_regimes(self._explained[~(is_open & is_mixed)])
 
     @property
     def regimes(self) -> pd.DataFrame:
@@ -77,8 +80,10 @@ class GemmResults(Results):
     @cached_property
     def blind_spots(self) -> pd.Series:
         """By position among the shapes: why a loss would not have shown there; else empty."""
-        has_dip = self.rows.cause.notna().groupby(self.rows["shape"]).any().to_numpy()
-        return blind_spots.find(self._fit, has_dip)
+        is_dip, shape = self.rows.cause.notna(), self.rows["shape"]
+        is_known = is_dip & (self.rows.cause != "unexplained")
+        has_dip, has_a_cause = (rows.groupby(shape).any().to_numpy() for rows in (is_dip, is_known))
+        return blind_spots.find(self._fit, has_dip, has_a_cause)
 
     @cached_property
     def instead(self) -> pd.DataFrame:

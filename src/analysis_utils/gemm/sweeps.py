@@ -159,9 +159,10 @@ def _along_sweeps(shapes: pd.DataFrame) -> pd.DataFrame:
     lines = np.stack([_line_ids(shapes, moving) for moving in _DIRECTIONS])
     longest = np.stack([np.bincount(ids)[ids] for ids in lines]).argmax(axis=0)
     line = pd.Series(lines[longest, np.arange(len(shapes))] * len(_DIRECTIONS) + longest)
-    # A series that is nothing but one line is a sweep from three shapes on.
-    whole = shapes.groupby("series").m.transform("size").clip(3, settings.SHORTEST_SWEEP)
-    on_a_line = line.map(line.value_counts()) >= whole
+    # In a series that is nothing but lines, they are no accident, and count from three shapes on.
+    length = line.map(line.value_counts())
+    is_all_lines = length.groupby(shapes.series).transform("min") >= 3
+    on_a_line = is_all_lines | (length >= settings.SHORTEST_SWEEP)
 
     shapes = shapes.assign(moving="", along="", size=flops(shapes))
     for direction in np.unique(longest[on_a_line]):

@@ -6,21 +6,61 @@ from scipy.spatial import KDTree
 
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.fitting import Fit
-from analysis_utils.gemm.shapes import DIMENSIONS, LINEAR, SIZES, vector_length
+from analysis_utils.gemm.shapes import DIMENSIONS, LINEAR, SIZES, elements, flops, vector_length
 
-ALONE, MISALIGNED, ROUNDED = "alone", "misaligned", "rounded"
+ALONE, MISALIGNED, ROUNDED, SLOW = "alone", "misaligned", "rounded", "slow"
 _ROUND_OFF = 1.01  # 8,191 is twice 4,095
 
 
-def find(fit: Fit, has_dip: np.ndarray) -> pd.Series:
-    """For each shape, why it could not be judged; empty if it could. A dip was judged."""
+def find(fit: Fit, has_dip: np.ndarray, has_a_cause: np.ndarray) -> pd.Series:
+    """For each shape, why it could not be judged; empty if it could.
+
+    A dip was judged, unless misalignment may be the cause that it lacks.
+    """
     reasons = {
         MISALIGNED: lacks_an_aligned_match(fit),
         ALONE: _lacks_neighbours(fit),
         ROUNDED: 1.5 * fit.shapes.rounding.to_numpy() > settings.HIDDEN_LOSS,
+        SLOW: _slow_for_their_size(fit, has_dip),
     }
     found = np.select(list(reasons.values()), list(reasons), "")
-    return pd.Series(found, fit.shapes.index).mask(has_dip, "")
+    return pd.Series(found, fit.shapes.index).mask(
+        has_a_cause | (has_dip & (found != MISALIGNED)), ""
+    )
+
+
+def are_large(shapes: pd.DataFrame) -> pd.Series:
+    """Whether a shape should come near the full speed of any GPU."""
+    is_dense = flops(shapes) / elements(shapes) > 2 * settings.USUAL_BALANCE
+    return is_dense & (shapes.seconds > 2 * settings.LONG_LAUNCH)
+
+
+def _slow_for_their_size(fit: Fit, has_dip: np.ndarray) -> np.ndarray:
+    """Large shapes that are far slower than others, though not than their own neighbours.
+
+    A sweep's first shape has no smaller one to fall short of, and a whole sweep can be slow.
+    """
+    shapes = fit.shapes
+    seconds = shapes.seconds / np.exp(shapes.padding + shapes.misalignment)
+    is_fit = (shapes.along != "") & ~has_dip
+    # A long launch makes throughput rise slowly. The line through a sweep's other shapes shows it.
+    points = pd.DataFrame({"work": flops(shapes), "seconds": seconds})
+    later = points.where(is_fit & shapes.sweep.duplicated()).groupby(shapes.sweep)
+    first, last = later.transform("first"), later.transform("last")
+    slope = (last.seconds - first.seconds) / (last.work - first.work)
+    is_wide = last.work > settings.REACH * first.work
+    launch = (first.seconds - slope * first.work).where(is_wide, 0).clip(lower=0)
+    speed = (points.work / (seconds - launch)).where(
+        is_fit & are_large(shapes) & (seconds > launch)
+    )
+    # Only measured speeds set the standard, since a launch that is too long would inflate it.
+    measured = shapes.tflops.where(is_fit & are_large(shapes)).groupby(shapes.series)
+    usual = 1e12 * measured.transform("quantile", 0.75)
+    is_slow = speed < (1 - settings.HIDDEN_LOSS) * usual
+    # Among dips the usual speed is unsure, so there it takes a whole sweep to stand out.
+    is_among_dips = pd.Series(has_dip).groupby(shapes.series).transform("any")
+    is_throughout = (is_slow | ~are_large(shapes)).groupby(shapes.sweep).transform("all")
+    return (is_slow & (is_throughout | ~is_among_dips)).to_numpy()
 
 
 def _lacks_neighbours(fit: Fit) -> np.ndarray:
@@ -40,7 +80,7 @@ def _lacks_neighbours(fit: Fit) -> np.ndarray:
 
 
 def lacks_an_aligned_match(fit: Fit) -> np.ndarray:
-    """Whether a shape is misaligned, with no regression and no aligned shape to show the cost.
+    """Whether a shape is misaligned, and neither a regression nor an aligned shape shows the cost.
 
     A sweep of m at k = 4,095 is perfectly smooth, and may be several times too slow throughout.
     """
@@ -53,7 +93,7 @@ def lacks_an_aligned_match(fit: Fit) -> np.ndarray:
         of_size = effects.loc[[name in names for names in effects.dimensions]]
         lowest = shapes.series.map(of_size.groupby("series").alignment.min()).astype(float)
         is_misaligned |= is_below.to_numpy()
-        is_open |= (is_below & ~(lowest < enough)).to_numpy()
+        is_open |= (is_below & ~(lowest <= shapes[f"align_{name}"])).to_numpy()
     aligned = shapes[~is_misaligned]
     for series, open_ones in shapes[is_open].groupby("series"):
         if len(matches := aligned[aligned.series == series]):

@@ -17,11 +17,12 @@ from analysis_utils.gemm import settings
 _READINGS = {"pytorch": "m, k, n (PyTorch's order)", "cutlass": "m, n, k (CUTLASS's order)"}
 # Not CUTLASS_PATH or "the CUTLASS repo", which DeepSpeed asks for in any log.
 _MENTION = re.compile(r"cutlass(?!_path| repo)|^Tile description:", re.IGNORECASE | re.MULTILINE)
+_N = {"cutlass": "second", "pytorch": "third"}
 _TILE = 128
 _FEWEST_STEPS = 2
 # CUTLASS's Python interface takes 1.1 ms for a call in the public logs, and PyTorch 5 to 50 µs.
 _BELOW_CUTLASS = 1e-4
-_CUTLASS_LAUNCH = (5e-4, 5e-3)
+_CUTLASS_LAUNCH = (1e-3, 5e-3)
 _FEWEST_AT_THE_FLOOR = 3
 _SLOW_MEMORY = 1e11
 """Numbers a second. Any GPU that these scripts run on moves more."""
@@ -57,11 +58,20 @@ def choose(
         )
     if is_profiled:
         return _told("pytorch", "PyTorch's profiler timed its rows")
-    clues = _clues(rows)
-    if len(clues) == 1:
+    rows = _timed(rows)
+    clues, expected = _clues(rows), "cutlass" if is_named else "pytorch"
+    steps = [name for name, size in _N.items() if _steps_at_tiles(rows, size)]
+    for name in steps:
+        clues[name] = (
+            f"the time steps up after each multiple of {_TILE} in "
+            f"{'B' if name == 'cutlass' else 'C'}, as it does in n and not in k"
+        )
+    # The launch also depends on the host, so it settles only what the text suggests anyway.
+    if len(clues) == 1 and (steps or expected in clues):
         return _told(*clues.popitem())
-    name = "cutlass" if is_named else "pytorch"
-    why = "its timings point both ways" if clues else "its timings do not show the order"
+    name = "cutlass" if is_named or list(clues) == ["cutlass"] else "pytorch"
+    name = steps[0] if len(steps) == 1 else name
+    why = "its timings do not settle the order"
     note = (
         f"Assumed that each label AxBxC is {_READINGS[name]}, with k the reduction dimension. The "
         f"log {'names CUTLASS but ' if is_named else ''}has none of the echo lines that CUTLASS's "
@@ -80,12 +90,15 @@ def _override(name: str) -> str:
     return f"To override that, set order to {other} (--order {other})."
 
 
-def _clues(rows: pd.DataFrame) -> dict[str, str]:
-    """Each order that the timings speak for, with the evidence."""
+def _timed(rows: pd.DataFrame) -> pd.DataFrame:
     sizes = rows[["batch", "m", "second", "third"]]
     rows = rows.assign(work=2 * sizes.prod(axis=1))
     rows = rows.assign(seconds=rows.work / rows.tflops / 1e12)
-    rows = rows[(sizes > 0).all(axis=1) & (rows.seconds > 0) & np.isfinite(rows.seconds)]
+    return rows[(sizes > 0).all(axis=1) & (rows.seconds > 0) & np.isfinite(rows.seconds)]
+
+
+def _clues(rows: pd.DataFrame) -> dict[str, str]:
+    """The order that the launch speaks for, with the evidence."""
     found = {}
     if (shortest := rows.seconds.min()) < _BELOW_CUTLASS:
         found["pytorch"] = (
@@ -97,12 +110,6 @@ def _clues(rows: pd.DataFrame) -> dict[str, str]:
             f"even its smallest shapes take {wording.duration(shortest)}, as they do in CUTLASS's "
             "Python interface"
         )
-    for name, size, letter in (("cutlass", "second", "B"), ("pytorch", "third", "C")):
-        if _steps_at_tiles(rows, size):
-            found[name] = (
-                f"the time steps up after each multiple of {_TILE} in {letter}, as it does in n "
-                "and not in k"
-            )
     return found
 
 

@@ -93,8 +93,12 @@ def _read_one(
     if len(measured) == 1:
         notes += _per_call(found, measured[0])
         notes += _contradictions(parts[0], found, spare, source)
-        for name in _further_setups(parts[0], found, spare):
-            parts[0]["op"] += f" {name}=" + labels(found.cells[name])
+        for name, sets_the_speed in _further_setups(parts[0], found, spare).items():
+            setting = f" {name}=" + labels(found.cells[name])
+            if not sets_the_speed:  # it may do so in a run that this one is compared with
+                parts[0]["setting"] = parts[0].get("setting", "") + setting
+                continue
+            parts[0]["op"] += setting
             notes.append(f"The speed of a shape depends on {name}, so kept its values apart.")
             spare.remove(name)
     if found.open_end in [timing.column for timing in measured] and _is_cut(found):
@@ -282,18 +286,19 @@ def _contradictions(
     return []
 
 
-def _further_setups(table: pd.DataFrame, found: Table, spare: list[str]) -> list[str]:
-    """Rows of one shape count as repeats, unless a column that we do not know sets their speed."""
+def _further_setups(table: pd.DataFrame, found: Table, spare: list[str]) -> dict[str, bool]:
+    """The unknown columns in which a shape's rows differ, and whether each sets their speed."""
     keys = [table[name] for name in table.columns.drop(["line", "tflops"])]
     tflops = table.tflops.where(table.tflops.between(*TFLOPS_RANGE))
-    setups = []
+    setups = {}
     for name in spare:
         values = labels(found.cells[name]).set_axis(table.index)
         if _COUNTS_REPEATS.search(key(name)) or not 1 < len(set(values)) <= min(8, len(table) / 3):
             continue
         offset, shared = speed_offsets(tflops, values, keys)
-        if shared > 0.25 and offset.max() - offset.min() > _OTHER_SPEED:
-            setups.append(name)
+        if shared > 0.25:
+            setups[name] = offset.max() - offset.min() > _OTHER_SPEED
+        if setups.get(name):
             keys.append(values)
     return setups
 

@@ -22,12 +22,13 @@ from analysis_utils.gemm.shapes import (
 )
 from analysis_utils.gemm.sweeps import counted_rows, labels
 from analysis_utils.report.analysis import dropped_rows
-from analysis_utils.wording import count, listing, percent, shorten
+from analysis_utils.wording import count, listing, number, percent, shorten
 
 LABELS = {
     blind_spots.ALONE: "too few shapes to tell",
     blind_spots.MISALIGNED: "misaligned, at a cost that is not known",
     blind_spots.ROUNDED: "timed too coarsely to tell",
+    blind_spots.SLOW: "slow for its size",
 }
 """For a table's column of causes."""
 SWEEP_IT = "Sweep one size in small steps, over 30 values or more, and keep the others fixed."
@@ -46,6 +47,11 @@ _WHY_AND_REMEDY = {
         f"The rounding of the times could hide a dip of {percent(settings.HIDDEN_LOSS)}.",
         "Record more digits, or time more calls.",
     ),
+    blind_spots.SLOW: (
+        "That is slow for such sizes, but a sweep shows no dip where it starts slow or is slow "
+        "throughout.",
+        "Time the slow shapes again, with smaller and larger values of each size.",
+    ),
 }
 
 
@@ -53,7 +59,7 @@ def of(results: GemmResults) -> list[Unjudged]:
     return [
         *(assumed_order(results.run) if order_matters(results) else []),
         *_skipped_files(results),
-        *_outrun_kernels(results.run.table),
+        *outrun_kernels(results.run.table),
         *_blind_spots(results),
         *([] if has_a_loss(results) else _noise(results.model.internals)),
     ]
@@ -86,7 +92,7 @@ def _skipped_files(results: GemmResults) -> list[Unjudged]:
     return [Unjudged(what, why, "Mend or remove each file that was skipped.")]
 
 
-def _outrun_kernels(table: pd.DataFrame) -> list[Unjudged]:
+def outrun_kernels(table: pd.DataFrame) -> list[Unjudged]:
     """The rows that lost to a faster kernel, unless a library would choose between the two.
 
     That takes a known data type, and a name with a tile in it, as a library's kernels have.
@@ -124,6 +130,13 @@ def _blind_spots(results: GemmResults) -> list[Unjudged]:
             what = f"the shape {shape_text(next(shapes.itertuples()))}"
         if reason == blind_spots.MISALIGNED:
             what += f" with misaligned {listing(_misaligned_names(shapes), 'or')}"
+        if reason == blind_spots.SLOW:
+            peers = fit.shapes[fit.shapes.series.isin(shapes.series)]
+            usual = peers.tflops[blind_spots.are_large(peers)].quantile(0.75)
+            fixed = [d for d in DIMENSIONS if shapes[d].nunique() == 1 < len(shapes)]
+            sizes = listing(f"{name} = {shapes[name].iloc[0]:,}" for name in fixed)
+            what += f" with {sizes}" if fixed else ""
+            what += f", at {number(shapes.tflops.median())} against {number(usual)} TFLOP/s"
         # Any one shape may be the run's only dip. Beside a loss that was found, the share decides.
         is_decisive = not has_a_loss(results)
         share = len(shapes) / len(fit.shapes)
