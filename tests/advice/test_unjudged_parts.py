@@ -64,7 +64,7 @@ def test_public_configs_have_a_gap_only_for_a_tower():
         try:
             found[name] = gaps(folder / name)
         except NotModelled:
-            found[name] = unread.beside_the_text_model(read_config(folder / name))
+            found[name] = unread.beside_the_text_model(read_config(folder / name), built=[])
     assert [name for name in found if found[name]] == ["Qwen--Qwen3.5-27B.json"]
 
 
@@ -118,3 +118,43 @@ def test_an_extensions_operator_is_not_judged_by_advise_or_pad(torch):
     padding = au.pad(*model, gpu="h100")
     assert "mine::project" in padding.unjudged[0].what
     assert padding.conclusions[0].detail.startswith(LEAD)
+
+
+def with_a_head(name, labels):
+    return {"model_type": "bert", "architectures": [name], "id2label": dict.fromkeys(range(labels))}
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "padded"),
+    [
+        ("BertForMaskedLM", 2, [30522]),
+        ("BertForSequenceClassification", 1, []),
+        ("BertModel", 2, []),
+        ("BertForTokenClassification", 5003, [5003]),
+    ],
+)
+def test_the_head_is_that_of_the_named_class(name, labels, padded):
+    advice = au.advise(config=with_a_head(name, labels), gpu="h100", training=True)
+    assert [f.numbers["size"] for f in advice.conclusions if f.key == "change_size"] == padded
+
+
+def test_a_ratio_that_may_size_the_mlp_is_not_judged():
+    assert "mlp_ratio" in gaps(LLAMA | {"mlp_ratio": 2.667})[0].what
+    assert gaps(LLAMA | {"intermediate_size": 8192, "mlp_ratio": 2.0}) == []
+
+
+def test_a_size_that_transformers_did_not_build_is_not_judged():
+    config = {"d_model": 2048, "expansion_ratio": 4, "ffn_config": {"ffn_hidden_size": 5461}}
+    (gap,) = unread.beside_the_text_model(config, built=[2048, 8192])
+    assert "ffn_hidden_size" in gap.what and "expansion_ratio" not in gap.what
+    assert unread.beside_the_text_model(config, built=[2048, 8192, 5461]) == []
+
+
+def test_what_misalignment_costs_a_vector_is_not_stated():
+    advice = au.advise(config=LLAMA | {"vocab_size": 128257}, gpu="h100", decode=4096)
+    assert_finding(advice, "misaligned", size=128257, loss=None)
+
+
+def test_a_model_of_images_is_sent_to_pytorch():
+    with pytest.raises(au.InputError, match=r"au\.advise"):
+        ask({"model_type": "vit", "hidden_size": 768})

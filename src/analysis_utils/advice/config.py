@@ -186,13 +186,15 @@ def _misaligned(workload: Workload, priced: pd.DataFrame) -> list[dict[str, Any]
         for size in {getattr(call, name) for name in misaligned_sizes(call, call.dtype)}:
             rows_of.setdefault(size, []).append(call.Index)
     names, lost = _names(workload), priced.seconds * priced.loss / priced.seconds.sum()
+    # What misalignment costs was measured for matrices, and a vector runs other kernels.
+    is_known = priced.covered & ((priced.m > 1) | priced.measured.notna())
     return [
         {
             "size": size,
             "name": names.get(size, ""),
             "multiple": max(map(vector_length, priced.dtype[rows])),
             "ops": priced.layer[rows].unique().tolist(),
-            "loss": lost[rows].sum() if priced.covered[rows].all() else None,
+            "loss": lost[rows].sum() if is_known[rows].all() else None,
         }
         for size, rows in sorted(rows_of.items(), key=lambda item: -priced.seconds[item[1]].sum())
     ]
@@ -204,6 +206,7 @@ def _names(workload: Workload) -> dict[int, str]:
     names = {
         workload.sequence_length: "The sequence length",
         model.experts.count if model.experts else 0: keys["experts"],
+        model.labels or 0: keys["labels"],
         model.head_size: "The head size",
         model.hidden: keys["hidden"],
     }

@@ -7,7 +7,7 @@ from typing import Any
 from analysis_utils.advice import padding
 from analysis_utils.advice.captured import CapturedModel
 from analysis_utils.advice.configs import unread
-from analysis_utils.advice.configs.read import positive
+from analysis_utils.advice.configs.read import BUILD_IT, other_head, positive
 from analysis_utils.advice.pytorch import with_pytorch
 from analysis_utils.advice.result import Advice, keep, source_of_times
 from analysis_utils.all_clear import Unjudged, important
@@ -129,6 +129,8 @@ def advise_by_transformers(
         "dtype",
     }:
         raise InputError(f"{refusal} It takes no {min(others)}.")
+    if head := other_head(content):
+        raise InputError(f"{refusal} {head} is no language model either. {BUILD_IT}")
     length = positive("sequence_length", options.get("sequence_length", 2048))
     batch = positive("micro_batch", options.get("micro_batch", max(8192 // length, 1)))
     try:
@@ -139,8 +141,9 @@ def advise_by_transformers(
         why = (
             "With PyTorch and transformers installed, it is built and run." if is_absent else error
         )
-        raise InputError(f"{refusal} {why}") from None
-    not_built = unread.beside_the_text_model(content)
+        raise InputError(f"{refusal} {why} {BUILD_IT}") from None
+    built = {size for weights in model.parameters() for size in weights.shape}
+    not_built = unread.beside_the_text_model(content, built)
     advice = advise_module(
         prices, model, inputs, training, options.get("dtype"), not_built=not_built
     )

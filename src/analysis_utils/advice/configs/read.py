@@ -13,7 +13,7 @@ from analysis_utils.errors import InputError
 from analysis_utils.files import json_text
 from analysis_utils.files.sources import read_source
 from analysis_utils.gemm.sizing.calls import VOCABULARY_KEYS
-from analysis_utils.wording import listing
+from analysis_utils.wording import listing, shorten
 
 KEYS = {
     "hidden": ["hidden_size", "n_embd", "d_model", "n_embed"],
@@ -52,8 +52,12 @@ _NOT_MODELLED = {
     "a state-space model": "state_size",
     "a model with nested or per-layer sizes": "(attn|ffn|block|llm)_configs?|.*_per_layer_input",
 }
+_PREDICTS_TOKENS = re.compile(r".*(LM|LMHead.*|HeadsModel|PreTraining|Pretraining|Generation)")
+_FEW_LABELS = 64
+"""A head with fewer outputs is too small a part of the model to price."""
 _FULL_ATTENTION_EVERY = {"gemma2": 2, "gpt_oss": 2, "modernbert": 3, "llama4": 4, "gemma3": 6}
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
+BUILD_IT = "Build it in PyTorch, and pass it with its inputs to au.advise."
 
 
 class NotModelled(InputError):
@@ -123,7 +127,8 @@ def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Config:
         sizes["kv_heads"] = 1
     sizes = {s: positive(names[s], n, least=s not in _MAY_BE_ZERO) for s, n in sizes.items()}
     if absent := [names[s] for s in ("hidden", "heads", "vocabulary", "layers") if s not in sizes]:
-        raise InputError(f"The model's {listing(absent)} must be given, in the config or as flags.")
+        must = f"The model's {listing(absent)} must be given, in the config or as flags."
+        raise InputError(f"{must} If it is no language model: {BUILD_IT}" if kind else must)
 
     activation = config.get("hidden_act") or config.get("hidden_activation")
     gated = family.gated if family else activation in _GATED_ACTIVATIONS or "gemma" in kind
@@ -141,7 +146,9 @@ def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Config:
         tensor_parallel=positive("tensor_parallel", tensor_parallel),
         causal="bert" not in kind,
         **_windows(config, kind, sizes["layers"]),
+        **_head(config, is_encoder="bert" in kind),
     )
+    names["labels"] = "num_labels"
     if flaw := replace(model, tensor_parallel=1).flaw:  # advice can mend the others
         raise InputError(flaw)
     notes = []
@@ -157,8 +164,32 @@ def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Config:
             f"{'tied' if model.tied else 'untied'}, with {model.kv_heads} key-value "
             "heads. Check the parameter count."
         )
+    if head := other_head(config):
+        notes.append(f"{head} computes no logits over the vocabulary, so none are priced.")
     modules, is_plain = (family.modules, family.has_plain_mlp) if family else ({}, not kind)
     return Config(model, names, positions, notes, modules, kind or "a model", is_plain)
+
+
+def other_head(config: Mapping[str, Any]) -> str:
+    """The class in `architectures`, if it computes no logits over the vocabulary."""
+    classes = config.get("architectures")
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    # Code from a repository may call a whole language model XModel, as ChatGLM does.
+    is_bare = name.endswith("Model") and "AutoModelForCausalLM" not in str(config.get("auto_map"))
+    is_bare &= "AutoModelForSeq2SeqLM" not in str(config.get("auto_map"))
+    is_other = ("For" in name or is_bare) and not _PREDICTS_TOKENS.fullmatch(name)
+    return shorten(name) if is_other else ""
+
+
+def _head(config: Mapping[str, Any], is_encoder: bool) -> dict[str, Any]:
+    if not (name := other_head(config)):
+        return {}
+    named = config.get("id2label")
+    labels = len(named) if isinstance(named, Mapping) else config.get("num_labels") or 0
+    labels = positive("num_labels", labels, least=0)
+    has_many = labels >= _FEW_LABELS and not name.endswith("Model")
+    # A decoder scores every token, and then picks the last.
+    return {"labels": labels if has_many else 0, "is_pooled": is_encoder and "Token" not in name}
 
 
 def _defaults(family: Family | None) -> dict[str, Any]:

@@ -94,6 +94,10 @@ class Transformer:
     window: int = 0
     """The most keys that a query sees in the `windowed_layers`."""
     windowed_layers: int = 0
+    labels: int | None = None
+    """The outputs of a head that stands in place of the logits; 0 if there is none to price."""
+    is_pooled: bool = False
+    """Whether that head sees only one token of each sequence."""
 
     @property
     def expert_mlp(self) -> int:
@@ -124,7 +128,8 @@ class Transformer:
             return replace(self, tensor_parallel=1).parameters
         enough = self.experts.count if self.experts else 1  # tokens, to reach every expert
         weights = sum(g.calls * g.n * g.k for g in self._projections(1) + self._mlps(enough, False))
-        return weights + ((2 - self.tied) * self.vocabulary + self.positions) * self.hidden
+        outputs = (1 - self.tied) * self.vocabulary if self.labels is None else self.labels
+        return weights + (self.vocabulary + outputs + self.positions) * self.hidden
 
     @property
     def flaw(self) -> str:
@@ -168,8 +173,8 @@ class Transformer:
             if g.kind != "softmax" or attention == "eager"
         ]
         layers = [*inputs, *inner, output, *self._mlps(tokens, attention != "products")]
-        logits = Gemm("logits", 1, 1, tokens, self._per_gpu(self.vocabulary), self.hidden)
-        forward = [*layers, logits._replace(grows_with=("sequence", "vocabulary", ""))]
+        head = self._head(tokens, micro_batch)
+        forward = [*layers, *head]
         if is_decoding:  # where only the keys grow with the sequence, and no one pads a cache
             unpadded = {"sequence": ""}
             return [
@@ -178,8 +183,16 @@ class Transformer:
             ]
         backward = [gradient for gemm in forward for gradient in gemm.gradients()]
         if recompute:
-            forward = [*(gemm._replace(calls=2 * gemm.calls) for gemm in layers), forward[-1]]
+            forward = [*(gemm._replace(calls=2 * gemm.calls) for gemm in layers), *head]
         return forward + backward if training else forward
+
+    def _head(self, tokens: int, sequences: int) -> list[Gemm]:
+        if self.labels is None:
+            logits = Gemm("logits", 1, 1, tokens, self._per_gpu(self.vocabulary), self.hidden)
+            return [logits._replace(grows_with=("sequence", "vocabulary", ""))]
+        rows, follows = (sequences, "") if self.is_pooled else (tokens, "sequence")
+        classifier = Gemm("classifier", 1, 1, rows, self.labels, self.hidden)
+        return [classifier._replace(grows_with=(follows, "labels", ""))] if self.labels else []
 
     def _per_gpu(self, size: int) -> int:
         """Rounded up, so each GPU keeps a copy of a key-value head if there are too few."""

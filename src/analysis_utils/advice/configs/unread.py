@@ -1,10 +1,11 @@
 """The parts of a config that the advice does not price: nested models, and sizes that it ignores.
 
-A whole number in a config counts as a size, unless it is read or is known to change no matmul.
+A whole number in a config, or a ratio above 1, counts as a size, unless it is read or is known to
+change no matmul.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from analysis_utils.advice.configs.read import KEYS, Config
@@ -21,7 +22,7 @@ _HARMLESS = {
     r"|(task_)?type_vocab_size|(unpadded|original|org)_vocab_size",
     "positions": r".*(rope|rotary|alibi|position|_ctx|context_len|seq_len|sequence_len).*",
     "factors": r".*(scal(e|ar|ing)|softcap|multiplier|limit|clip|clamp|drop|_eps|epsilon|_coef"
-    r"|initializer|temperature|penalty).*|dim_model_base|.*multiple_of|.*divisible_by",
+    r"|initializer|alpha|temperature|penalty).*|dim_model_base|.*multiple_of|.*divisible_by",
     "generation": r"(model_)?(max|min)_length|top_[kp]|typical_p|num_beam.*|num_return_sequences"
     r"|.*ngram_size|num_logits_to_keep|task_specific_params|generation_config",
     "storage": r".*(quant|compress|version|seed|_plan).*|auto_map|transformers\.js_config"
@@ -33,6 +34,9 @@ _HARMLESS = {
 _IS_HARMLESS = re.compile("|".join(_HARMLESS.values()))
 _SWITCHES_A_PART_ON = re.compile(r".*(tower|output_gate|sparse_att|_nsa|_dsa|moba).*")
 _WIDTH = re.compile(r".*(hidden_size|intermediate_size|_dim|width|d_model)")
+_SIZES_THE_MLP = re.compile(r".*(mlp|ffn|expansion|intermediate).*(size|dim|ratio|factor|mult.*)")
+_MOST_RATIO = 64
+_ROUNDED_TO = 256
 _PICKS_KEYS = re.compile("index|sparse|_nsa|_dsa|moba")
 _OF_THE_TEXT_MODEL = re.compile(r".*(attn|attention|ffn|block|llm|layer|mamba|ssm).*")
 _REMEDY = "Give au.advise the PyTorch model, with inputs that reach every part, or profile a step."
@@ -54,10 +58,35 @@ def parts(content: Mapping[str, Any], config: Config) -> list[Unjudged]:
     return [*found, Unjudged(what, why, _REMEDY)]
 
 
-def beside_the_text_model(content: Mapping[str, Any]) -> list[Unjudged]:
-    """For a config of which transformers built the text model, and so read its other keys."""
-    nested = _nested_configs(content)
-    return [_nested(key, part) for key, part in nested if not _OF_THE_TEXT_MODEL.fullmatch(key)]
+def beside_the_text_model(content: Mapping[str, Any], built: Collection[int]) -> list[Unjudged]:
+    """For a config of which transformers built the text model, with weights of the `built` sizes.
+
+    It ignores the keys that only a repository's own code reads, so the MLP's must show in those.
+    """
+    hidden = next((content[key] for key in KEYS["hidden"] if type(content.get(key)) is int), 0)
+    ratios = {key: n for key, n in _mlp_numbers(content).items() if n < _MOST_RATIO and hidden}
+    found, ignored = [], {}
+    for key, ratio in ratios.items():
+        if all(abs(size - ratio * hidden) >= _ROUNDED_TO for size in built):
+            ignored[key] = ratio
+    for key, part in _nested_configs(content):
+        if not _OF_THE_TEXT_MODEL.fullmatch(key):
+            found.append(_nested(key, part))
+            continue
+        sizes = _mlp_numbers(part).items()
+        ignored |= {key: n for key, n in sizes if all(size % n for size in built)}
+    if ignored:
+        why = sentences("The model that transformers built has no such size.", _misaligned(ignored))
+        found.append(Unjudged(f"the config's {listing(map(shorten, ignored))}", why, _REMEDY))
+    return found
+
+
+def _mlp_numbers(part: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        str(key): value
+        for key, value in part.items()
+        if _SIZES_THE_MLP.fullmatch(str(key)) and type(value) in (int, float) and value > 1
+    }
 
 
 def _nested_configs(content: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -77,15 +106,20 @@ def _unread_keys(content: Mapping[str, Any], config: Config) -> list[str]:
     model = config.model
     read = {key for keys in KEYS.values() for key in keys}
     widths = [model.hidden, model.head_size, *model.mlp_sizes]
-    found = []
+    ratios = {key for key, n in _mlp_numbers(content).items() if n < _MOST_RATIO}
+    # Without a size for the MLP, any number about it may be what sets that.
+    found = [] if content.get(config.names["mlp"]) else list(_mlp_numbers(content))
+    found = [key for key in found if key not in read and content[key] * model.hidden != model.mlp]
     for key, value in ((str(key), value) for key, value in content.items()):
         if key in read or isinstance(value, Mapping) or _IS_HARMLESS.fullmatch(key):
             continue
         is_said_again = bool(_WIDTH.fullmatch(key)) and value in widths
+        if key in ratios:
+            is_said_again = any(abs(value * model.hidden - n) < 1 for n in model.mlp_sizes)
         is_switched_on = bool(value and _SWITCHES_A_PART_ON.fullmatch(key))
         if is_switched_on or (_holds_a_size(value) and not is_said_again):
             found.append(key)
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _holds_a_size(value: Any) -> bool:
@@ -94,7 +128,7 @@ def _holds_a_size(value: Any) -> bool:
         return any(map(_holds_a_size, value.values()))
     if isinstance(value, list | tuple):
         return any(map(_holds_a_size, value))
-    return type(value) is int and value > 0
+    return (type(value) is int and value > 0) or (type(value) is float and value > 1)
 
 
 def _misaligned(part: Mapping[str, Any]) -> str:

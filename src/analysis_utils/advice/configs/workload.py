@@ -63,6 +63,8 @@ class Workload:
     def _sizes(self, model: Transformer) -> dict[str, Size]:
         """Those that can be padded with no change to what the model has learnt."""
         found = {"sequence": Size(self.sequence_length, SEQUENCE)}
+        if model.labels:
+            found["labels"] = Size(model.labels, self.config.names["labels"], 1, True)
         for name in ("vocabulary", "mlp", "expert_mlp"):
             key, modules = self.config.names[name], self.config.modules.get(name, ())
             exact = name == "vocabulary" or self.config.has_plain_mlp

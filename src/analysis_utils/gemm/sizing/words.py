@@ -73,7 +73,7 @@ def finding(size: Any, whole: Whole, harm: str = "", in_modules: bool = False) -
 
 
 def _recipe(size: Any) -> str:
-    if size.name in VOCABULARY_KEYS:
+    if size.name in (*VOCABULARY_KEYS, "num_labels"):
         return cut_the_logits(size.size)
     return _ZEROS.format(extra=size.instead - size.size)
 
