@@ -3,6 +3,7 @@
 import errno
 import io
 import json
+import os
 import signal
 import sys
 import textwrap
@@ -133,6 +134,13 @@ def _exit_as_checked(analysis: Analysis) -> None:
 
 
 def _print(analysis: Analysis, as_json: bool) -> None:
+    try:
+        _print_whole(analysis, as_json)
+    except BrokenPipeError:  # a reader such as head has seen enough, and the check must go on
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _print_whole(analysis: Analysis, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(analysis.summary, indent=2, allow_nan=False))
         return

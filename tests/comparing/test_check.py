@@ -1,5 +1,7 @@
 """What --check must pass, fail and leave open for sweeps, requests and hangs. All is simulated."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -136,3 +138,11 @@ def test_a_job_with_an_unjudged_rank_never_passes(monkeypatch, name):
     monkeypatch.setattr(HangAnalysis, "_unjudged", lambda _: [Unjudged("rank 9", "No dump.")])
     found = au.compare(gloo("size_mismatch"), gloo(name))
     assert (status(found), keys(found)[0]) == (2, "cannot_tell")
+
+
+def test_a_reader_that_stops_early_leaves_the_status_as_it_is():
+    run = FIXTURES / "compare" / "timers_before.csv"
+    command = [sys.executable, "-m", "analysis_utils", "compare", run, run, "--check"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0

@@ -211,3 +211,16 @@ def test_a_ring_whose_links_are_all_slow_gets_no_all_clear():
 def test_a_ring_says_who_was_waited_for():
     found = au.analyse(simulate(ranks=16, steps=16, slow_ranks={5: 1e-3})).summary["waited_for"]
     assert found[0]["rank"] == 5 and sum(own["share"] for own in found) == approx(1)
+
+
+@pytest.mark.parametrize("factor", [1.08, 1.095])
+def test_a_rank_just_under_the_bar_is_steadily_a_little_slow(factor):
+    analysis = analyse(timers(steps=60, slow=[5], factor=factor))
+    assert_finding(analysis, "slightly_slow", at=0, ranks=[5], factor=approx(factor, abs=0.01))
+    assert analysis.stragglers == [] and "no_straggler" not in keys(analysis)
+
+
+def test_a_pipeline_with_no_column_of_stages_names_no_slow_worker():
+    table = timers(slow=[6, 7], factor=1.3).replace({"op": {"all_reduce": "backward_recv"}})
+    analysis = analyse(table)
+    assert analysis.stragglers == [] and keys(analysis)[0] == "stage_or_hardware"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from analysis_utils.all_clear import AllClear
@@ -70,6 +71,8 @@ def causes(job: Stragglers) -> list[Cause]:
                 describe(job, sorted({rank for own, _ in alike for rank in own}), alike[0][1])
             )
     found += _hidden_wait(job)
+    if not job.named and len(job.pace.slightly_slow):
+        found.append(_slightly_slow(job))
     if not job.named and len(job.lighter):
         found.append(_lighter(job))
     is_moving = job.moving_delay >= LARGE
@@ -236,6 +239,16 @@ def _heavy_stage(job: Stragglers, stage: HeavyStage) -> Cause:
     return Cause(Finding("stage_or_hardware", title, detail, numbers), advice)
 
 
+def _slightly_slow(job: Stragglers) -> Cause:
+    factors = job.pace.slightly_slow
+    ranks, factor = factors.index.tolist(), float(factors.median())
+    who, works = job.who(ranks), "work" if ranks[1:] else "works"
+    title = f"{capital(who)} steadily {works} {factor:.2f} times as long as the others"
+    detail = sentences(_waited_for(job, ranks), "Healthy GPUs can differ by nearly as much.")
+    finding = Finding("slightly_slow", title, detail, {"ranks": ranks, "factor": factor})
+    return Cause(finding, f"Compare the clocks and the power limit of {who} with the others'.")
+
+
 def _lighter(job: Stragglers) -> Cause:
     ranks, factor = job.lighter.index.tolist(), float(job.lighter.median())
     who, works = job.who(ranks), "work" if ranks[1:] else "works"
@@ -315,14 +328,16 @@ def _unexplained(job: Stragglers, is_explained: bool) -> list[Cause]:
         advice = f"Look at what {who} does just before each call to the other ranks."
     (waiting,) = _who_waits(job)
     why = "No difference in their recorded work explains it." if job.can_judge else ""
-    detail = sentences(str(waiting), why)
+    detail = sentences(
+        str(waiting), "The findings above explain only a part." if is_explained else why
+    )
     return [Cause(Finding("unexplained_waiting", title, detail, waiting.numbers), advice)]
 
 
 def _no_straggler(job: Stragglers) -> AllClear:
     evidence = (
         f"In an ordinary step, no rank works more than {job.ranks.factor.max():.2f} times as long "
-        f"as its peers. A factor above {job.ranks.high.max():.2f} is ruled out."
+        f"as its peers. A factor above {np.ceil(100 * job.ranks.high.max() + 0.1) / 100:.2f} is ruled out."
     )
     title, question = "No slow worker was found", "whether a rank is slow"
     return AllClear("no_straggler", title, evidence, question=question)
@@ -348,7 +363,8 @@ def _who_waits(job: Stragglers) -> list[Finding]:
         f"{duration(each.wait.mean())} for the others, and transfers take "
         f"{duration(each.transfer.mean())}"
     )
-    notable = job.waited_for.head(3).loc[lambda top: top.share >= NOTABLE]
+    is_known = job.waited_for.share.sum() >= 0.5  # or else the known part would mislead
+    notable = job.waited_for.head(3 * is_known).loc[lambda top: top.share >= NOTABLE]
     shares = listing(
         f"{percent(row.share)} is for {job.who([row.rank])}" for row in notable.itertuples()
     )
@@ -363,9 +379,7 @@ def _who_waits(job: Stragglers) -> list[Finding]:
         "Waiting for a rank that was not recorded counts as transfer."
         if job.context["missing"]
         else "",
-        "The records do not say which ranks share a call, so who is waited for is unknown."
-        if job.waited_for.empty
-        else "",
+        "" if is_known else "For most of that, the records do not say who is waited for.",
     )
     waited_for = dict(zip(notable["rank"], notable.share, strict=True))
     numbers = {"wait": each.wait.mean(), "share": job.waiting_share, "waited_for": waited_for}

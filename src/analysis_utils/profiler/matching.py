@@ -1,5 +1,7 @@
 """Which calls of different ranks are one call, and what that shows of the job's layout."""
 
+import re
+
 import numpy as np
 import pandas as pd
 from scipy.sparse import coo_array
@@ -11,6 +13,8 @@ CALL_COLUMNS = ["rank", "step", "op", "group", "stream", "seq", "size", "peer", 
 """`blocked` is the time in which the rank did nothing else. `group` names the members, and `stream`
 tells groups of the same members apart. `seq` and `peer` are -1 and `size` is 0, unless known."""
 MOST_RANKS = 1_000_000
+_PASSES = re.compile("forward|backward|fwd|bwd|activation|grad|pipe|(?<![a-z])pp", re.IGNORECASE)
+"""What a pipeline's sends and receives are named after."""
 ARROW = " → "
 
 
@@ -69,6 +73,8 @@ def _is_a_ring(transfers: pd.DataFrame) -> bool:
         links = set(ends[["sender", "receiver"]].drop_duplicates().itertuples(False, None))
         is_one_way = not any((receiver, sender) in links for sender, receiver in links)
         return is_one_way and bool((ends.groupby(transfers["rank"]).way.nunique() == 2).all())
+    if any(map(_PASSES.search, transfers.op.unique())):
+        return False
     orders = transfers.groupby(["rank", "step"]).op.agg(tuple)
     usual = orders.groupby("rank").agg(lambda own: max(own, key=len))
     # In a ring the slowest rank hardly waits. In a pipeline even that one waits for the bubble.

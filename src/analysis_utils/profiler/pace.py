@@ -112,15 +112,26 @@ class Pace:
     def _critical(self, tests: float) -> float:
         return float(stats.t.isf(_FALSE_ALARMS / 2 / max(tests, 1), self._freedom))
 
-    @cached_property
+    @property
     def least(self) -> float:
         """The excess from which a row is slow. One of 512 healthy GPUs may pass `SLOWER`."""
+        return max(_LEAST, self._slowest_healthy)
+
+    @cached_property
+    def _slowest_healthy(self) -> float:
         levels = np.log(self._overall.factor)
         if len(levels) < _MANY:
-            return _LEAST
+            return 0.0
         usual = levels[levels.index.isin(np.concatenate(list(self.usual.values())))]
         spread = min(stats.median_abs_deviation(usual, scale="normal"), _HEALTHY_SPREAD)
-        return max(_LEAST, stats.norm.isf(_FALSE_ALARMS / len(levels)) * spread)
+        return float(stats.norm.isf(_FALSE_ALARMS / len(levels)) * spread)
+
+    @property
+    def slightly_slow(self) -> pd.Series:
+        """The factors of the rows that are surely slower, but by too little to count as slow."""
+        levels = self.levels.drop([p.row for p in self.patterns if p.kind != "pause"])
+        is_slower = np.log(levels.low) >= max(_LEAST / 2, self._slowest_healthy)
+        return levels.factor[is_slower & (np.log(levels.factor) < 1.2 * self.least)]
 
     @property
     def lighter(self) -> pd.Series:
@@ -247,7 +258,9 @@ class Pace:
 
     def _often(self, row: int, cells: pd.Series, plain: pd.Series) -> Pattern | None:
         late = cells[cells >= self._late]
-        if len(late) < max(FEWEST_STEPS + 1, len(cells) / 10):
+        # A rank that is always a little slow crosses that bar by noise alone.
+        is_otherwise_usual = cells.drop(late.index).median() < late.median() / 2
+        if len(late) < max(FEWEST_STEPS + 1, len(cells) / 10) or not is_otherwise_usual:
             return None
         tail = stats.binom.sf(len(late) - 1, len(cells), self._chance(row, self._late))
         if tail * len(self._judged) >= _BY_CHANCE / 4:

@@ -99,12 +99,9 @@ def _calls_and_work(timeline: Timeline) -> tuple[Asked, Asked, list[Event]]:
     marks = [event for event in timeline.annotations if _CALL.match(event.name)]
     on_host = [(mark, mark) for mark in marks if mark.name.startswith("gloo")]
     if calls or (working and not on_host):
-        activity = [kernel for kernel, _ in working]
-        return (
-            calls,
-            working + [(copy, launch or copy) for copy, launch in timeline.launched_copies],
-            activity,
-        )
+        copies = [(copy, launch or copy) for copy, launch in timeline.launched_copies]
+        loading = [(event, event) for event in timeline.annotations if "DataLoader" in event.name]
+        return calls, working + copies + loading, [kernel for kernel, _ in working]
     named = {*map(id, marks), *map(id, timeline.steps)}
     activity = [e for e in timeline.annotations + timeline.operations if id(e) not in named]
     around = Spans(activity)

@@ -92,8 +92,7 @@ class Timeline:
 
     @property
     def launched_copies(self) -> list[Launched]:
-        copying = [launch for launch in self._launches if "Mem" in launch.name]
-        return _with_launches(self.copies, copying)[0]
+        return _with_launches(self.copies, self._launches)[0] if self.copies else []
 
     def step_of(self, event: Event) -> int | None:
         """The profiler's step in which this event ran, if the profiler counted steps."""
