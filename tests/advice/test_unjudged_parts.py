@@ -158,3 +158,24 @@ def test_what_misalignment_costs_a_vector_is_not_stated():
 def test_a_model_of_images_is_sent_to_pytorch():
     with pytest.raises(au.InputError, match=r"au\.advise"):
         ask({"model_type": "vit", "hidden_size": 768})
+
+
+@pytest.mark.parametrize(
+    ("method", "dtype", "first", "are_important"),
+    [
+        ("awq", None, "cannot_tell", [True]),
+        ("gptq", "fp8", "cannot_tell", [True]),
+        ("fp8", None, "keep", [False]),
+        ("fp8", "fp8", "keep", []),
+    ],
+)
+def test_quantized_kernels_are_not_judged(method, dtype, first, are_important):
+    config = LLAMA | {"quantization_config": {"quant_method": method}}
+    advice = au.advise(config=config, gpu="h100", dtype=dtype)
+    assert keys(advice)[0] == first
+    assert [part.is_important for part in advice.unjudged] == are_important
+
+
+def test_the_misaligned_shard_of_an_aligned_size_is_named():
+    advice = au.advise(config=LLAMA | {"vocab_size": 32008}, gpu="h100", tensor_parallel=8)
+    assert "4,001" in assert_finding(advice, "change_size", at=0, size=32008).detail

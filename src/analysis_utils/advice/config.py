@@ -10,6 +10,7 @@ from analysis_utils.advice.configs.read import Config, from_config
 from analysis_utils.advice.configs.workload import SEQUENCE, Workload, best_covered
 from analysis_utils.advice.result import Advice, around, gain_text, keep, source_of_times
 from analysis_utils.advice.whole import PricedModel
+from analysis_utils.all_clear import important
 from analysis_utils.errors import InputError
 from analysis_utils.gemm.shapes import (
     SIZES,
@@ -84,7 +85,10 @@ def advise_config(
     sure = [design for design in redesigns if design["is_sure"]][:_SHOWN]
     misaligned = _misaligned(workload, model.priced)
 
-    changes = [size_words.finding(size, model.whole) for size in padded.itertuples(index=False)]
+    changes = [
+        size_words.finding(size, model.whole, _harm(size, config))
+        for size in padded.itertuples(index=False)
+    ]
     if config.model.flaw:
         changes.insert(0, _divisible(config, sure, budget))
     else:
@@ -94,12 +98,12 @@ def advise_config(
     said = {*padded["size"], *(-(-size // split) for size in padded["size"])}
     # A design mends the sizes that follow from others, such as the width of qkv.
     flags = [f for f in misaligned if f["size"] not in said and (f["name"] or not redesigns)]
-    unpriced = unread.parts(content, config)
+    unpriced = unread.parts(content, config) + unread.quantized(content, prices.dtype)
     findings = [
         *changes,
         *(_misalignment(flag, model) for flag in flags),
         *([] if has_a_gain else _no_change(prices, model.priced, budget, not misaligned)),
-        *model.about_the_time(is_whole=not unpriced),
+        *model.about_the_time(is_whole=not important(unpriced)),
         *size_words.how_to_measure(padded),
         _about(workload, model.priced, sequence_length, micro_batch),
         *source_of_times(prices, model.priced),
@@ -142,6 +146,14 @@ def _attention(prices: Prices, asked: str | None) -> str:
     if asked == "fused":
         raise InputError(f"{capital(prices.name)} has no fused attention. Ask a GPU, with --gpu.")
     return "products"
+
+
+def _harm(size: Any, config: Config) -> str:
+    """Where a size is split over GPUs, the kernels see only its shard."""
+    parts, harm = config.model.tensor_parallel, size_words.usual_harm(size)
+    if parts == 1 or not _by_field(config, {size.name: size.instead}):
+        return harm
+    return f"is split over {parts} GPUs into shards of {-(-size.size // parts):,}, and that {harm}"
 
 
 def _advised(padded: pd.DataFrame) -> dict[str, int]:

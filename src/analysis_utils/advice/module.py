@@ -144,6 +144,7 @@ def advise_by_transformers(
         raise InputError(f"{refusal} {why} {BUILD_IT}") from None
     built = {size for weights in model.parameters() for size in weights.shape}
     not_built = unread.beside_the_text_model(content, built)
+    not_built += unread.quantized(content, prices.dtype)
     advice = advise_module(
         prices, model, inputs, training, options.get("dtype"), not_built=not_built
     )

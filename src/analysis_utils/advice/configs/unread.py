@@ -39,7 +39,35 @@ _MOST_RATIO = 64
 _ROUNDED_TO = 256
 _PICKS_KEYS = re.compile("index|sparse|_nsa|_dsa|moba")
 _OF_THE_TEXT_MODEL = re.compile(r".*(attn|attention|ffn|block|llm|layer|mamba|ssm).*")
+_QUANTIZES = ("quantization_config", "compression_config", "quantization")
+_FLOAT8 = re.compile("fp8|float8")
+_PLAIN_FLOATS = ("fp8", "mxfp4")
 _REMEDY = "Give au.advise the PyTorch model, with inputs that reach every part, or profile a step."
+
+
+class _Mentioned(Unjudged):
+    @property
+    def is_important(self) -> bool:
+        return False
+
+
+def quantized(content: Mapping[str, Any], dtype: str) -> list[Unjudged]:
+    """Quantized weights run kernels of their own, unless those are the kernels of `dtype`."""
+    part = next(filter(None, map(content.get, _QUANTIZES)), None)
+    if not part:
+        return []
+    method = str(part.get("quant_method") or "") if isinstance(part, Mapping) else ""
+    if _FLOAT8.search(method) and _FLOAT8.match(dtype):
+        return []
+    # Makers release models in these formats, which are also unpacked to train or to serve them.
+    # So the advice for a wide type answers a real question there.
+    kind = _Mentioned if method in _PLAIN_FLOATS else Unjudged
+    what = f"the kernels for the config's {shorten(method) or 'quantized'} weights"
+    why = (
+        f"The advice is for weights in {dtype or 'the measured type'}. Others may need other sizes."
+    )
+    remedy = "Add --dtype fp8." if _FLOAT8.search(method) else "Profile a step with those weights."
+    return [kind(what, why, remedy)]
 
 
 def parts(content: Mapping[str, Any], config: Config) -> list[Unjudged]:
