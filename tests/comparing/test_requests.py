@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from samples import assert_finding, keys
 from simulate_changes import status
-from simulate_requests import jmeter, scattered
+from simulate_requests import jmeter, queued, scattered
 
 import analysis_utils as au
 
@@ -122,3 +122,43 @@ def test_a_group_is_not_called_a_row():
     seconds = scattered(500)
     found = compared({"latency_ms": seconds}, {"latency_ms": 1.025 * seconds})
     assert found.groups.slower.tolist() == [1] and keys(found) == ["no_regression", "overall"]
+
+
+@pytest.mark.parametrize(("start", "factor"), [(261, 1.6), (150, 2), (150, 1.3), (210, 1.3)])
+def test_a_server_that_slows_down_on_the_way_is_no_queue(start, factor):
+    rng, place = np.random.default_rng(0), np.arange(300)
+    steady, noise = rng.lognormal(5, 0.15, (2, 300))
+    after = {"latency_ms": noise * np.where(place >= start, factor, 1)}
+    for before in (steady, steady * np.where(place < 60, 1.5, 1), 150 * queued(rng, 300, 0.5, 0.1)):
+        found = compared({"latency_ms": before}, after)
+        assert status(found) != 0 and any("slow down" in part.what for part in found.unjudged)
+
+
+def test_a_queue_in_the_new_run_alone_never_passes():
+    rng = np.random.default_rng(0)
+    before, after = rng.lognormal(0, 0.15, 300), queued(rng, 300, 0.5, 0.15)
+    assert status(compared({"latency_s": before}, {"latency_s": after})) != 0
+
+
+def test_a_queue_that_slows_down_late_does_not_pass_by_its_early_requests():
+    before = queued(np.random.default_rng(0), 300, 0.8, 0.15)
+    after = before * np.where(np.arange(300) >= 200, 2, 1)
+    assert status(compared({"latency_s": before}, {"latency_s": after})) != 0
+
+
+def k6(path, failed):
+    lines = ["metric_name,timestamp,metric_value,check,status"]
+    for i, ms in enumerate(scattered(100)):
+        lines += [f"http_req_duration,{i},{ms},,200", f"checks,{i},{int(i >= failed)},has a body,"]
+    path.write_text("\n".join(lines) + "\n")
+    return au.load(path)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"), [(0, 80, 2), (10, 80, 2), (0, 0, 0), (10, 11, 0), (80, 0, 0)]
+)
+def test_more_of_k6s_checks_fail(tmp_path, before, after, expected):
+    old, new = k6(tmp_path / "old.csv", before), k6(tmp_path / "new.csv", after)
+    assert status(au.compare(old, new)) == expected
+    shares = [part.share for part in au.analyse(new).unjudged if "checks" in part.what]
+    assert shares == ([after / 200] if after else [])

@@ -33,6 +33,8 @@ from analysis_utils.wording import (
 )
 
 _QUICKEST = 0.02
+_QUICK = 0.1
+_CLEAR_COURSE = 3  # in margins, since the best of many places for a step is chosen
 _FEWEST_IN_A_QUEUE = 100
 _FAR_IN_LENGTH = 2
 _ALIKE = 2  # so many requests in a row are worth one
@@ -235,7 +237,34 @@ class RequestComparison(Comparison):
             of_a_side.insert(0, gaps.doubtful_unit(self._doubtful_unit))
         first = [*of_a_side, *self._sudden_gains(), *self._new_mix(), *self._new_failures()]
         first += [*self._unlike_answers(), *self._other_pace(), *self._unlike_values()]
+        first += [*self._failed_checks(), *self._new_drift()]
         return [*first, *self._costlier_cold(), *super()._unjudged(), *self._slower_tails()]
+
+    def _failed_checks(self) -> Iterator[Unjudged]:
+        (before, of_before), (after, of_after) = (
+            run.context.get("failed_checks", (0, 0)) for run in self.runs
+        )
+        if after and (not before or _chance_of_more(before, of_before, after, of_after) < 0.025):
+            yield Unjudged(
+                "the requests whose checks failed",
+                f"{after:,} of {count(of_after, 'check')} failed, against {before:,} of "
+                f"{of_before:,} before.",
+                gaps.MEND_THE_CHECKS,
+            )
+
+    def _new_drift(self) -> Iterator[Unjudged]:
+        """A run that slows down on the way can keep its median, and its quickest requests."""
+        old, new = (side.drift.set_index("name").reindex(self.groups.name) for side in self.sides)
+        is_clear = (new.low >= self.threshold) & (new.change >= base.clear_loss(self.threshold))
+        is_shared = (old.low > 0) & (old.high >= new.low)
+        for name, own in new[is_clear & ~is_shared].iterrows():
+            when = f", in one step {percent(own['at'])} of the way through" if own["at"] > 0 else ""
+            yield Unjudged(
+                f"why the requests{gaps.of_groups([name])} slow down during the run",
+                f"Their time grows by {percent_interval(own.change, own.low, own.high)}{when}. "
+                "The baseline shows no such rise.",
+                "Look for what changed on the server during the run, and repeat it.",
+            )
 
     def _unlike_values(self) -> Iterator[Unjudged]:
         grouping = [f"{levels.LEVEL}{run.context.get('grouped_by')}" for run in self.runs]
@@ -356,14 +385,22 @@ class RequestComparison(Comparison):
         return super()._is_too_vague(group) and not self._only_queues(group.name)
 
     def _only_queues(self, name: str) -> bool:
-        """Whether a queue is all that blurs this group's median.
+        """Whether a queue is all that blurs this group's median, in both runs.
 
         Under load, the median of one server swings severalfold between repeats. Its quickest
         requests found the queue empty, so they still show whether the server itself got slower.
         """
         old, new = self._seconds[name]
         sizes = np.array([len(old), len(new)])
-        if sizes.min() < _FEWEST_IN_A_QUEUE or (sizes < _ALIKE * self._independent[name]).all():
+        if sizes.min() < _FEWEST_IN_A_QUEUE or (sizes < _ALIKE * self._independent[name]).any():
+            return False
+        # A drift or a step makes neighbours alike too, but leaves them independent around it.
+        for found in filter(None, map(statistics.course, (old, new))):
+            if abs(found.change) > _CLEAR_COURSE * found.change_margin:
+                return False
+        # The quickest requests may all date from before the server slowed down.
+        late = new[-max(len(new) // 3, _FEWEST_IN_A_QUEUE) :]
+        if late.min() * (1 - self.threshold) > np.quantile(old, _QUICK):
             return False
         before, after = (
             stats.quantile_test(seconds, p=_QUICKEST, alternative=side).confidence_interval(0.85)

@@ -11,6 +11,7 @@ from analysis_utils.latency.statistics import FEWEST
 from analysis_utils.wording import count, duration, listing, number, percent
 
 _NOTABLE_COLD_LOAD = 0.1
+MEND_THE_CHECKS = "See in k6's summary which checks failed, and mend their cause."
 
 
 def unjudged(results: LatencyResults) -> list[Unjudged]:
@@ -23,6 +24,7 @@ def unjudged(results: LatencyResults) -> list[Unjudged]:
         _order,
         _open_pairs,
         failed,
+        _failed_checks,
         _cut_off,
         _unmatched,
         _columns,
@@ -35,6 +37,20 @@ def of_groups(names: Iterable[str]) -> str:
     """What follows "the requests": nothing, where they are all there is."""
     groups = list(names)
     return "" if groups == [ONE_GROUP] else f" of {listing(groups, limit=4)}"
+
+
+def _failed_checks(results: LatencyResults) -> Unjudged | None:
+    bad, checks = results.run.context.get("failed_checks", (0, 0))
+    if not bad:
+        return None
+    return Unjudged(
+        "the requests whose checks failed",
+        f"{bad:,} of {count(checks, 'check')} failed. The file does not say for which requests, so "
+        "their times count as those of sound ones.",
+        MEND_THE_CHECKS,
+        bad / checks,
+        is_decisive=bad >= IMPORTANT_SHARE * len(results.run.table),  # each may have many checks
+    )
 
 
 def _unlike_mix(results: LatencyResults) -> Unjudged | None:

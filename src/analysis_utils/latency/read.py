@@ -129,6 +129,8 @@ def _joined(
         context["files_differ_in"] = differing
     if len({str(own.get("full_load")) for own in contexts}) > 1:
         context["full_load"] = None
+    if checks := [own["failed_checks"] for own in contexts if "failed_checks" in own]:
+        context["failed_checks"] = np.sum(checks, axis=0).tolist()
     context["cold_is_warm_up"] = all(own.get("cold_is_warm_up") for own in contexts)
     return table, notes, context, typical
 
@@ -227,9 +229,11 @@ def _of_a_table(source: Source, choices: Choices) -> Reading:
     if "trial" in table:
         grouping += f" Each value of {trial} is a trial."
     notes = [grouping, *pooled, times.note, *ordering, why, *found.notes, *skipped]
-    context = {"not_added": times.not_added, "guess": times.guess, "grouped_by": group}
+    context: dict[str, Any] = {"not_added": times.not_added, "guess": times.guess}
+    context["grouped_by"] = group
     context["usual"] = outcomes.usual(marks)
     context["targets"] = outcomes.usual(raw[targets].apply(labels)) if targets else None
+    context["failed_checks"] = found.failed_checks if isinstance(found, records.Checked) else None
     known = {name: value for name, value in context.items() if value}
     return table.reset_index(drop=True), notes + _on_failures(table), known
 

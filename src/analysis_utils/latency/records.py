@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -116,6 +116,12 @@ _SUMMARIES = {
 }
 
 
+@dataclass
+class Checked(Table):
+    failed_checks: tuple[int, int] = (0, 0)
+    """How many of k6's checks failed, and of how many. No line ties a check to its request."""
+
+
 def tool_of(names: Iterable[str]) -> tuple[str | None, str | None]:
     """The tool that wrote these columns, as they were or as `read` names them, and its unit."""
     given = set(names)
@@ -214,12 +220,15 @@ def _of_one_metric(table: Table, phases: Sequence[str]) -> Table:
     names = [name for name in metrics.unique() if name]
     if not (wanted := next((n for n in phases if n in names), None) or total_column(names)):
         return table
+    passed = pd.to_numeric(cells[value][metrics == "checks"], errors="coerce")
+    if len(passed):
+        table = Checked(**vars(table), failed_checks=(int(passed.eq(0).sum()), len(passed)))
     cells = cells[metrics == wanted]
     if "time" in cells and cells.time.dtype.kind == "O":  # k6 dates a line when it writes it
         cells = cells.rename(columns={"time": "end_timestamp"})
     name = f"{wanted} ({_KNOWN_UNITS[wanted]})" if wanted in _KNOWN_UNITS and not phases else wanted
     others = [n for n in cells if n == metric or is_duration(n) or is_blank(cells[n]).all()]
-    note = f"Each line holds one metric. Took the lines of {wanted}, and no others."
+    note = f"Each line holds one metric. Took the times of {wanted}, and no others."
     cells = cells.drop(columns=others).rename(columns={value: name})
     return replace(table, cells=cells, notes=[*table.notes, note])
 
