@@ -440,3 +440,50 @@ def test_members_that_nccl_does_not_show_are_not_judged(write, size, shown):
 def test_a_dump_signal_is_no_timeout(write):
     analysis = analysis_of(write(SIZE + timeouts([0, 2, 3]) + dump_signal(1, 500, 499)))
     assert analysis.fault == "stalled" and "timed out" not in analysis.conclusions[0].title
+
+
+@pytest.mark.parametrize("time", ["10:29:37", "10:30:03"])
+def test_a_late_rank_may_time_out_in_the_next_call(write, time):
+    saving = "Saving model checkpoint to out\n"
+    last = timeouts([0], seq=501, size=99, time=f"0612 {time}")
+    analysis = analysis_of(write(SIZE + timeouts([1, 2, 3]) + saving + last))
+    assert_finding(analysis, "missing_call", at=0, seq=500, suspect_ranks=[0])
+    assert_finding(analysis, "checkpoint", at=1, line=8)
+    assert not analysis.unjudged
+    # A rank can leave a broadcast early, so its next call does not show that it was late.
+    assert verdict(write(SIZE + timeouts([1, 2, 3], op="BROADCAST") + last))[1] == []
+
+
+def test_a_rank_whose_timeout_cannot_be_placed_is_not_called_silent(write):
+    log = SIZE + timeouts([1, 2, 3]) + timeouts([0], seq=7, time="0612 10:40:00")
+    analysis = analysis_of(write(log))
+    (gap,) = analysis.unjudged
+    assert not analysis.suspect_ranks and "rank 0" in gap.why and "line 8" in gap.what
+
+
+def test_a_log_that_records_no_call_is_a_baseline_but_no_all_clear(write):
+    lines = [line for line in debug_log().splitlines(True) if "opCount" not in line]
+    quiet = analysis_of(write("".join(lines), "quiet.log"))
+    (gap,) = quiet.unjudged
+    assert keys(quiet) == ["cannot_tell"] and "NCCL_DEBUG_SUBSYS" in gap.remedy
+    hung = au.load(write(SIZE + timeouts([1, 2, 3])))
+    assert au.compare(quiet.run, hung).has_fault
+    assert au.compare(hung, quiet.run).is_inconclusive
+
+
+@pytest.mark.parametrize(
+    ("log", "differences"),
+    [
+        (timeouts([1, 2, 3]) + dump_signal(0, 499, 499), []),
+        (timeouts([1, 2, 3], seq=900), []),
+        (timeouts([1, 2, 3]) + timeouts([0], seq=501, size=99, time="0612 10:30:03"), []),
+        (timeouts([0, 1, 3]), ["suspect"]),
+        (timeouts([1, 2, 3], op="ALLGATHER"), ["call"]),
+        (timeouts([1, 2, 3], size=99), ["input"]),
+    ],
+)
+def test_what_makes_two_hangs_differ(write, log, differences):
+    before = au.load(write(SIZE + timeouts([1, 2, 3]), "old.log"))
+    found = au.compare(before, au.load(write(SIZE + log)))
+    assert list(found.differences) == differences
+    assert found.has_fault == bool(differences) and not found.is_inconclusive

@@ -381,7 +381,15 @@ def test_a_communicator_may_get_the_address_of_a_destroyed_one(write):
 def test_a_ras_report_that_is_cut_after_its_table_gives_no_all_clear(write):
     table = "".join((HANGS / "ras.txt").read_text().splitlines(keepends=True)[:3])
     assert keys(analysis_of(write(table))) == ["cannot_tell"]
-    assert keys(analysis_of(write(table.replace("MISMATCH", "OK")))) == ["no_fault"]
+
+
+def test_a_ras_report_is_a_snapshot_that_states_the_size(write):
+    table = "".join((HANGS / "ras.txt").read_text().splitlines(keepends=True)[:3])
+    calm = analysis_of(write(table := table.replace("MISMATCH", "OK")))
+    assert calm.is_inconclusive and [gap.what for gap in calm.unjudged] == ["the job's progress"]
+    totals = "(total)   per node  per process    (total)  (total)\n  3  4  1  12  12\n"
+    for report, size in ((table, 8), (totals + table, 12)):
+        assert analysis_of(write(report + timeout(1))).summary["world_size"] == size
 
 
 @pytest.mark.parametrize(

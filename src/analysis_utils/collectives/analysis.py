@@ -47,6 +47,8 @@ class HangAnalysis(HangResults, Analysis):
             return f"A pasted table of {count(len(job.entries), 'pending collective')}."
         if job.log.get("source") == "stated":
             return "A job's log, which tells of a hang but names no call."
+        if job.log.get("source") == "no_calls":
+            return "A job's log, with NCCL's debug lines but none for a call."
         if job.log:
             ranks = count(len(job.dumps), "rank")
             if job.without_dump:

@@ -37,7 +37,7 @@ def first_hang(lines: list[Line], events: list[Line]) -> FirstHang:
     attempt_of = _attempts(lines, set(events))
     first, *others = _bursts(events) or [[]]
     late, unplaced, again = list[Line](), list[Line](), list[Line]()
-    writers, calls = set(map(_writer, first)), _calls(first)
+    writers, calls = set(map(_writer, first)), _within_reach(first)
     for burst in others:
         timeouts = [line for line in burst if _LIMIT.search(line.text)] or burst
         if not writers.isdisjoint(map(_writer, timeouts)):
@@ -72,14 +72,16 @@ def first_hang(lines: list[Line], events: list[Line]) -> FirstHang:
 
 
 def _offsets(events: list[Line]) -> dict[Line, int]:
-    """How long after the first that timed out each process made the same call, if it is long."""
+    """How long after the first that timed out each process made its call, if it is long."""
     timeouts = [line for line in events if _LIMIT.search(line.text)]
+    first_rank = {_writer(line) for line in timeouts[:1]}
+    calls = _within_reach([line for line in events if _writer(line) in first_rank])
     offsets = {}
     for line in {_writer(line): line for line in reversed(timeouts)}.values():
         waited = [_RAN_FOR.search(text) for text in (line.text, timeouts[0].text)]
         longer = (int(waited[0][1]) - int(waited[1][1])) / 1000 if waited[0] and waited[1] else 0
         offset = round(_seconds_between(timeouts[0], line) - longer)
-        if abs(offset) > _USUAL_SPREAD and _calls([line]) == _calls(timeouts[:1]):
+        if abs(offset) > _USUAL_SPREAD and _calls([line]) <= calls:
             offsets[line] = offset
     return offsets
 
@@ -118,6 +120,11 @@ def _writer(line: Line) -> object:
 
 def _calls(lines: list[Line]) -> set[str]:
     return {number for line in lines for number in _CALL.findall(line.text)}
+
+
+def _within_reach(lines: list[Line]) -> set[str]:
+    """A late rank may get through the calls that the others left behind, and hang in the next."""
+    return {str(int(number) + more) for number in _calls(lines) for more in (0, 1)}
 
 
 def _attempts(lines: list[Line], events: set[Line]) -> dict[Line, int]:

@@ -196,9 +196,11 @@ def _verdict(job: Job, cause: Cause, results: HangResults) -> Finding:
 
 def _late(results: HangResults, cause: Cause) -> tuple[str, str]:
     job, context = results.job, results.run.context
+    # If it timed out in a later call, the stamp tells only when it made that one.
+    bound = "up to " if len(results.stuck) > 1 else ""
     return (
         f"{capital(who(job, cause.suspects))} made {call_text(job, cause.entry)} "
-        f"{duration(context['late']['seconds'])} after the others",
+        f"{bound}{duration(context['late']['seconds'])} after the others",
         f"The timeout is {duration(context['timeout_seconds'])}, so the others spent most or all "
         "of it waiting. This rests on the log's stamps, and holds if the hosts' clocks agree.",
     )

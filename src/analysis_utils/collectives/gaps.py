@@ -66,8 +66,9 @@ def _silent_ranks(results: HangResults) -> list[Unjudged]:
     """A suspect's silence is the finding itself, and after a crash nobody need have spoken."""
     job = results.job
     quoted = {alarm["rank"] for alarms in results.stated.values() for alarm in alarms}
+    quoted |= set(results.run.context.get("unplaced_ranks", []))  # these have their own gap
     silent = sorted(set(job.without_dump) - set(results.suspect_ranks) - quoted)
-    if not silent or job.log.get("source") == "crash":
+    if not silent or job.log.get("source") in ("crash", "no_calls"):
         return []
     if not job.dumps:
         why = "No line says which rank wrote it."
@@ -75,7 +76,8 @@ def _silent_ranks(results: HangResults) -> list[Unjudged]:
     them = "it" if len(silent) == 1 else "them"
     why, remedy = f"There is no readable dump of {them}.", "Collect the dump of every rank."
     if job.log:
-        why, remedy = f"The log does not show {them} in any call.", "Give the output of every rank."
+        calls = "any call of this hang" if results.has_hung else "any call"
+        why, remedy = f"The log does not show {them} in {calls}.", "Give the output of every rank."
     share = len(silent) / job.world_size
     return [Unjudged(who(job, silent), why, remedy, share, is_decisive=True)]
 

@@ -24,6 +24,8 @@ _JOB_SIZES = [
     rf"starting with {_N} processes",
     rf"num[ _-]processes{_IS}{_N}",  # Accelerate
     rf"slurm_ntasks={_N}",
+    rf"\(total\) +\(total\)\s+(?:[\d-]+ +){{4}}{_N}",  # RAS: the job's GPUs
+    rf"per comm +in group\s+(?:[\d-]+ +){{5}}{_N}",  # RAS: its first communicators
 ]
 _PART_SIZES = [rf"world[ _-]?size{_IS}{_N}", rf"num_gpus[ =]{_N}"]
 _PREFIX = re.compile(r"\[rank(\d{1,6})\]:")

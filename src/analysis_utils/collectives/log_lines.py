@@ -170,7 +170,7 @@ def _messages(line: Line) -> list[Line]:
 @dataclass
 class Evidence:
     source: str
-    """One of "watchdog", "fingerprints", "ras", "nccl_debug", "crash" and "stated"."""
+    """One of "watchdog", "fingerprints", "ras", "nccl_debug", "crash", "stated", "no_calls"."""
     rows: list[dict[str, Any]]
     """Of the tidy table, with `group_rank` and `line`. Without a `rank`, one for each process."""
     notes: list[str] = field(default_factory=list)

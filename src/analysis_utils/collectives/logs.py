@@ -49,7 +49,11 @@ def may_tell(source: Source) -> bool:
     errors = errors_before(lines, [], Progress([]))
     has_failed = any(is_deadly(error) and error["rank"] is not None for error in errors)
     has_hung = any(_is_event(line) or alarms.is_statement(line) for line in lines)
-    return has_failed or has_hung or nccl.DEBUG_MARK in source.utf8
+    return has_failed or has_hung or _has_nccl_lines(source)
+
+
+def _has_nccl_lines(source: Source) -> bool:
+    return nccl.DEBUG_MARK in source.utf8 or nccl.INFO_MARK in source.utf8
 
 
 def read(sources: list[Source]) -> Reading:
@@ -71,6 +75,7 @@ def read(sources: list[Source]) -> Reading:
     if hang.unplaced:
         found.is_partial = True
         found.gaps.append(_unplaced(hang.unplaced))
+        told["unplaced_ranks"] = _writers(hang.unplaced)
     rows = sorted(found.rows, key=lambda row: row["rank"] or 0)
     table = from_rows(rows, "group_rank", "line")
     notes = [*_hung_again(hang, sources), *found.notes]
@@ -88,6 +93,8 @@ def _without_a_timeout(sources: list[Source], told: dict[str, Any]) -> Evidence:
         if not told["has_timed_out"]:
             raise
     if not told["has_timed_out"]:
+        if any(map(_has_nccl_lines, sources)):
+            return Evidence("no_calls", [], gaps=[nccl.NO_CALLS])
         raise sources[0].error("has no whole line that tells of a timeout or a mismatch.")
     stated = (alarm for alarm in told["alarms"] if alarm["kind"] != "other")
     return Evidence("stated", [], heard={alarm["rank"] for alarm in stated} - {None})
@@ -114,16 +121,26 @@ def _told(sources: list[Source], hang: FirstHang, events: list[Line]) -> dict[st
         "has_timed_out": bool(ends),
     }
     if hang.late:
-        ranks = sorted({line.rank for line in hang.late if line.rank is not None})
         told["late"] = {
-            "ranks": ranks,
+            "ranks": _writers(hang.late),
             "seconds": abs(hang.late_by),
             "is_earlier": hang.late_by < 0,
         }
     if not all(map(_is_mismatch, ends)):
-        told["chores"] = chores.before_timeout(sources, ends)
+        told["chores"] = chores.before_timeout(sources, ends) or _chores_of_the_late(hang)
         told["timeout_seconds"] = timeout_seconds(ends)
     return told
+
+
+def _chores_of_the_late(hang: FirstHang) -> list[dict[str, Any]]:
+    """Their output may be written only after the others have timed out."""
+    late = hang.late[::-1] if hang.late_by > 0 else []
+    found = chores.before_timeout(list(dict.fromkeys(line.file for line in late)), late)
+    return [chore for chore in found if chore["rank"] in (None, *_writers(late))]
+
+
+def _writers(lines: list[Line]) -> list[int]:
+    return sorted({line.rank for line in lines if line.rank is not None})
 
 
 def _is_event(line: Line) -> bool:
@@ -145,9 +162,11 @@ def _hung_again(hang: FirstHang, sources: list[Source]) -> list[str]:
 
 
 def _unplaced(lines: list[Line]) -> Unjudged:
+    ranks = _writers(lines)
+    whose = f"rank {wording.ranges(ranks)}" if ranks else "other ranks"
     return Unjudged(
         f"the timeouts from line {lines[0].number:,} of {lines[0].file.name} on",
-        "They are of other ranks, in other calls and at another time: either a second hang, or "
+        f"They are of {whose}, in other calls and at another time: either a second hang, or "
         "this one on a host whose clock differs.",
         "Give the output of one attempt, from hosts whose clocks agree.",
     )

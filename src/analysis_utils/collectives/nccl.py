@@ -14,6 +14,13 @@ from analysis_utils.files.sources import Source
 from analysis_utils.runs import dropped, premise
 
 DEBUG_MARK = b": opCount "
+INFO_MARK = b"] NCCL INFO "
+NO_CALLS = Unjudged(
+    "the job's calls",
+    "The log shows no timeout, but it records no call either.",
+    "Set NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,COLL to record them.",
+    share=1,
+)
 _PROCESS = re.compile(r":(?P<pid>\d+):\d+ \[(?P<gpu>\d{1,3})\] NCCL INFO")
 _HOST = re.compile(r"[\w.-]*")
 _LONGEST_MESSAGE = 400

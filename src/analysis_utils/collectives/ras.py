@@ -80,12 +80,17 @@ def read(source: Source) -> Evidence:
 
 
 def _unexplained(lines: list[Line]) -> list[Unjudged]:
-    """With no counts to compare, only the table can say that all is well."""
+    """With no counts to compare, the table tells only of one moment."""
     rows = [row for line in lines if (row := _ROW.search(line.text))]
     states = {state for row in rows for state in row.group(4, 5)} - {"RUNNING", "OK"}
     states |= {block[3] for line in lines if (block := _BLOCK.search(line.text))}
     if rows and not states:
-        return []
+        why = (
+            "RAS reports no error and no rank behind the others, but it is a snapshot. Ranks that "
+            "are all stuck in one call look the same."
+        )
+        remedy = "Check that the job still makes steps, or give its log."
+        return [Unjudged("the job's progress", why, remedy, share=1)]
     why = "The report's table is missing."
     if states:
         why = f"RAS marks some as {wording.listing(sorted(states))}, but no counts could be read."

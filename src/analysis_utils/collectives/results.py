@@ -11,7 +11,7 @@ import pandas as pd
 
 from analysis_utils.collectives.diagnosis import Cause, Side, diagnose, may_be_one_host
 from analysis_utils.collectives.job import Job
-from analysis_utils.collectives.waits import Wait, find_waits
+from analysis_utils.collectives.waits import Wait, find_waits, may_be_rooted
 from analysis_utils.runs import Results, Run
 from analysis_utils.wording import count, ranges, shorten
 
@@ -75,7 +75,9 @@ class HangResults(Results):
     def _with_the_log(self, cause: Cause) -> Cause:
         """Its stamps tell who came late, and its messages which of the silent ranks was absent."""
         if cause.fault == "stalled" and self.late_ranks:
-            return replace(cause, fault="missing_call", suspects=self.late_ranks)
+            return replace(
+                cause, fault="missing_call", suspects=self.late_ranks, is_ambiguous=False
+            )
         absent = self.stated_absent
         is_told = absent and cause.fault == "no_dump" and set(absent) <= set(self.job.without_dump)
         return replace(cause, suspects=absent, is_ambiguous=False) if is_told else cause
@@ -84,12 +86,19 @@ class HangResults(Results):
     def late_ranks(self) -> list[int]:
         """The few that made the call when its time was nearly up, unless clocks may explain it."""
         late, timeout = self.run.context.get("late"), self.run.context.get("timeout_seconds")
-        if not late or not timeout or not self.job.has_ranks or len(self.stuck) != 1:
+        if not late or not timeout or not self.job.has_ranks:
             return []
-        ranks, seconds, wait = late["ranks"], late["seconds"], self.stuck[0]
+        ranks, seconds = late["ranks"], late["seconds"]
+        of_others = [wait for wait in self.stuck if not set(wait.waiting) <= set(ranks)]
+        if len(of_others) != 1:
+            return []
+        (wait,) = of_others
+        # No rank gets through a call without a root until all have made it.
+        passed = set() if may_be_rooted(wait.entry) else set(wait.passed)
+        were_awaited = set(ranks) <= {*wait.waiting, *passed} and set(wait.passed) <= set(ranks)
         is_a_zone = abs(math.remainder(seconds, _TIME_ZONES)) <= 5
         is_a_host = len(ranks) > 1 and may_be_one_host(ranks)
-        are_few = 2 * len(ranks) <= len(wait.waiting) and not wait.needs and not wait.passed
+        are_few = were_awaited and 2 * len(ranks) <= len({*wait.waiting, *ranks}) and not wait.needs
         is_too_late = seconds >= _NEARLY * timeout and not late.get("is_earlier")
         return ranks if is_too_late and are_few and not is_a_zone and not is_a_host else []
 

@@ -76,14 +76,19 @@ class HangComparison(BaseComparison):
 
 
 def _traits(hang: dict[str, Any]) -> dict[str, str]:
-    """What tells one hang from another, in words."""
-    sides = [side for side in hang["sides"] if side["op"]]
-    calls = sorted({f"{side['op']} #{side['seq']}" for side in sides})
+    """What tells one hang from another, in words.
+
+    The call's number does not, as one bug strikes at different steps. Nor does it matter whether
+    an absent rank was silent, said where it stood, or came late and went on.
+    """
+    sides = [side for side in hang["sides"] if side["op"] and side["standing"] != "moved on"]
+    calls = sorted({side["op"] for side in sides})
+    fault = "missing_call" if hang["fault"] == "no_dump" else hang["fault"] or ""
     inputs = sorted({sentences(str(side["sizes"]), *side["dtypes"] or []) for side in sides})
     # The numbers in an error, such as a process id, differ between two runs that fail alike.
     errors = [re.sub(r"\d+", "#", error["text"]) for error in hang["errors"][:1]]
     traits = {
-        "fault": (hang["fault"] or "").replace("_", " "),
+        "fault": fault.replace("_", " "),
         "suspect": f"rank {ranges(hang['suspect_ranks'])}" if hang["suspect_ranks"] else "",
         "call": listing(map(shorten, calls)),
         "group": shorten(str(hang["group"] or "")),
