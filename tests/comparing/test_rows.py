@@ -103,6 +103,7 @@ def test_runs_with_nothing_in_common():
 LAYERS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 GRID = [(2**i, n, k) for n, k in LAYERS for i in range(14)]
 SQUARES = [(size,) * 3 for size in range(1024, 8193, 512)]
+LINE = [(m, 4096, 4096) for m in range(1024, 16385, 512)]
 
 
 def timed(shapes, seed, factor="1", **columns):
@@ -125,6 +126,17 @@ def compared(before, after):
         (GRID, "1 + 0.8 * (m * n > 8192 * 4096) * (m == 8192)", "", 2, False),
         (GRID * 5, "1 + 0.8 * (m * n > 8192 * 4096) * (m == 8192)", "", 2, True),
         (SQUARES, "1 + 0.3 * (m >= 7168)", "m ≥ 7,168", 3, False),
+        (LINE, "1 + 0.2 * (4096 <= m <= 6656)", "m from 4,096 to 6,656", 6, True),
+        (LINE, "1 + 0.1 * (4096 <= m <= 5120)", "m from 4,096 to 5,120", 3, False),
+        (LINE, "1 + 0.2 * (4096 <= m <= 6144) * (m != 5120)", "m from 4,096 to 6,144", 5, True),
+        (LINE * 3, "1 + 0.2 * (4096 <= m <= 5632)", "m from 4,096 to 5,632", 4, True),
+        (
+            GRID,
+            "1 + 0.2 * (16 <= m <= 128) * (n == 28672)",
+            "m from 16 to 128, n = 28,672 and k = 4,096",
+            4,
+            True,
+        ),
     ],
 )
 def test_a_loss_in_part_of_a_sweep_never_passes(shapes, factor, where, rows, regressed):

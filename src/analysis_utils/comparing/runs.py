@@ -1,6 +1,7 @@
 """Two analysed runs, matched row by row. Changes are in speed: -0.05 is 5% slower."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,8 @@ _FEWEST = 6
 _LEAST_NOISE = 0.002
 _NO_STRAY = -0.5  # in real repeats of a sweep, single shapes lost up to 40%
 _BY_CHANCE = 0.01
+_SHORTEST_BAND = 3  # two strays often lie side by side
+_MOST = 0.75
 _TAILS = 4  # Student's degrees of freedom: timing noise has far heavier tails than a normal
 
 
@@ -126,11 +129,15 @@ def slower_parts(rows: pd.DataFrame, threshold: float) -> pd.DataFrame:
         if not lost.any():
             continue
         is_large = lost & (group.change <= -clear_loss(threshold))
-        where, part, chance, tried = _most_concentrated(group, lost)
-        regressed = chance * tried < _BY_CHANCE / rows.group.nunique()
+        candidates = [_most_concentrated(group, lost), *_bands(group, lost)]
+        where, part, chance, tried = min(candidates, key=lambda each: each[2])
+        anywhere = chance * tried * rows.group.nunique()
+        regressed = anywhere < _BY_CHANCE
+        is_suspect = anywhere < FALSE_DISCOVERIES
+        is_suspect |= chance < _BY_CHANCE and is_large[part].mean() > 0.5
         if not regressed and (repeated := is_large & group.error.notna()).any():
             where, part, regressed = "", repeated, True
-        if not regressed and not (chance < _BY_CHANCE and is_large[part].all()):
+        if not regressed and not is_suspect:
             # Strays go both ways, so they add little to the time of the whole sweep.
             added = (group.seconds - group.seconds_before)[group.verdict != "within noise"].sum()
             is_costly = added >= threshold * group.seconds_before.sum()
@@ -148,7 +155,7 @@ def _most_concentrated(group: pd.DataFrame, lost: pd.Series) -> tuple[str, pd.Se
     """
     tallies = pd.concat(_ranges(group, lost))
     chance = stats.hypergeom.sf(tallies.lost - 1, len(group), lost.sum(), tallies.shapes)
-    chance = np.where((tallies.lost >= 2) & (tallies.lost >= 0.75 * tallies.shapes), chance, 1)
+    chance = np.where((tallies.lost >= 2) & (tallies.lost >= _MOST * tallies.shapes), chance, 1)
     best = tallies.iloc[chance.argmin()]
     sizes, value = group[best.dimension], best.name
     part = {"=": sizes == value, "≥": sizes >= value, "≤": sizes <= value}[best.sign]
@@ -161,6 +168,30 @@ def _ranges(group: pd.DataFrame, lost: pd.Series) -> Iterator[pd.DataFrame]:
         at = lost.groupby(group[name]).agg(shapes="size", lost="sum")
         for sign, tally in {"=": at, "≥": at[::-1].cumsum(), "≤": at.cumsum()}.items():
             yield tally.assign(dimension=name, sign=sign)
+
+
+def _bands(group: pd.DataFrame, lost: pd.Series) -> Iterator[tuple[str, pd.Series, float, int]]:
+    """Like `_most_concentrated`: neighbouring sizes that lost, in all sweeps or in one."""
+    varying = [name for name in SIZES if group[name].nunique() > 1]
+    for name, is_one_sweep, step in product(varying, [False, True], [1, 2]):
+        fixed = [other for other in varying if other != name and is_one_sweep]
+        # A step of two bridges one size that noise hid, but never leads into the next sweep.
+        place = group.groupby([*fixed, name]).ngroup()
+        place += step * group.groupby(fixed).ngroup() if fixed else 0
+        share = lost.groupby(place).mean()
+        hit = share.index[share >= _MOST].to_numpy()
+        for band in np.split(hit, np.flatnonzero(np.diff(hit) > step) + 1):
+            if len(band) < _SHORTEST_BAND:
+                continue
+            part = place.between(band[0], band[-1])
+            if lost[part].mean() >= _MOST:
+                low, high = group.loc[part, varying].min(), group.loc[part, varying].max()
+                sizes = [f"{other} = {low[other]:,}" for other in fixed]
+                where = listing([f"{name} from {low[name]:,} to {high[name]:,}", *sizes])
+                chance = stats.hypergeom.sf(
+                    lost[part].sum() - 1, len(group), lost.sum(), part.sum()
+                )
+                yield where, part, chance, 2 * len(group)
 
 
 def gpu_of(results: Results) -> str:
