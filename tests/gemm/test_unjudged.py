@@ -132,6 +132,45 @@ def test_shapes_that_are_slow_without_a_faster_neighbour_are_not_judged(table, s
     assert [part.share for part in analysis.unjudged] == [pytest.approx(is_slow.mean())]
 
 
+def doubling(squares, slow=0, factor=1):
+    """From shapes that wait for the launch or for memory up to the plateau."""
+    m = 2 ** np.arange(7, 15) if squares else 2 ** np.arange(13)
+    n = m if squares else 4096
+    time = 6 + np.maximum(2 * m * n * n / 650e6, 2 * (2 * m * n + n * n) / 2.8e6)
+    time *= np.where(m == slow, factor, 1) * np.random.default_rng(0).lognormal(0, 0.005, len(m))
+    return pd.DataFrame({"m": m, "n": n, "k": n, "time_us": time})
+
+
+@pytest.mark.parametrize(("squares", "slow", "factor"), [(True, 2048, 2), (False, 256, 1.6)])
+def test_a_shape_that_lags_on_a_steep_rise_is_not_judged(squares, slow, factor):
+    analysis = analyse(doubling(squares, slow, factor))
+    assert not gives_an_all_clear(analysis)
+    (part,) = analysis.unjudged
+    assert f"m={slow:,}," in part.what
+    assert keys(analyse(doubling(squares)))[0] == "no_dip"
+
+
+def test_an_all_clear_states_the_loss_that_a_rise_could_hide():
+    def hidden(table):
+        return assert_finding(analyse(table), "no_dip", at=0).numbers["hidden_loss"]
+
+    assert hidden(doubling(False, 256, 1.2)) >= 1 - 1 / 1.2
+    assert hidden(doubling(True, 2048, 2)[:5]) == pytest.approx(0.5, abs=0.05)
+    assert hidden(doubling(True)[5:]) < 0.1
+
+
+def test_a_gradual_rise_is_cleared():
+    sizes = np.arange(1024, 5121, 1024)
+    table = pd.DataFrame({"m": sizes, "n": sizes, "k": sizes, "tflops": [90, 180, 230, 245, 250]})
+    assert keys(analyse(table))[0] == "no_dip"
+
+
+def test_a_dip_on_a_rise_is_a_lower_bound():
+    on_a_rise, on_the_plateau = (analyse(doubling(True, slow, 1.5)) for slow in (4096, 8192))
+    assert "at least" in on_a_rise.conclusions[0].detail
+    assert "at least" not in on_the_plateau.conclusions[0].detail
+
+
 def test_a_long_launch_makes_no_first_shape_slow():
     table = smooth(m=8192, sizes=range(1024, 16385, 1024))
     work = 2e-12 * table.m * table.n * table.k

@@ -9,6 +9,7 @@ from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.shapes import DIMENSIONS, LINEAR, SIZES, elements, flops, vector_length
 
 ALONE, MISALIGNED, ROUNDED, SLOW = "alone", "misaligned", "rounded", "slow"
+STEEP = "steep"
 _ROUND_OFF = 1.01  # 8,191 is twice 4,095
 
 
@@ -22,6 +23,7 @@ def find(fit: Fit, has_dip: np.ndarray, has_a_cause: np.ndarray) -> pd.Series:
         ALONE: _lacks_neighbours(fit),
         ROUNDED: 1.5 * fit.shapes.rounding.to_numpy() > settings.HIDDEN_LOSS,
         SLOW: _slow_for_their_size(fit, has_dip),
+        STEEP: _lag_on_a_rise(fit),
     }
     found = np.select(list(reasons.values()), list(reasons), "")
     return pd.Series(found, fit.shapes.index).mask(
@@ -61,6 +63,39 @@ def _slow_for_their_size(fit: Fit, has_dip: np.ndarray) -> np.ndarray:
     is_among_dips = pd.Series(has_dip).groupby(shapes.series).transform("any")
     is_throughout = (is_slow | ~are_large(shapes)).groupby(shapes.sweep).transform("all")
     return (is_slow & (is_throughout | ~is_among_dips)).to_numpy()
+
+
+def possible_loss(shapes: pd.DataFrame) -> pd.Series:
+    """The most that a shape can have lost, by its neighbours. On a steep rise, that is much.
+
+    At best it takes the time of the smaller one, or has the throughput of the larger one. The last
+    of a sweep at best continues the line through the two before it.
+    """
+    work = flops(shapes)
+    at_next_speed = work * (shapes.seconds / work).groupby(shapes.sweep).shift(-1)
+    best = at_next_speed.fillna(_on_the_line(shapes.sweep, work, shapes.seconds, (2, 1)))
+    best = np.maximum(best, shapes.seconds.groupby(shapes.sweep).shift())
+    return (1 - best / shapes.seconds).where(shapes.along != "")
+
+
+def _on_the_line(
+    sweep: pd.Series, work: pd.Series, time: pd.Series, back: tuple[int, int]
+) -> pd.Series:
+    """Each shape's time, were it linear in the work through the two shapes so many places back."""
+    points = pd.DataFrame({"work": work, "time": time})
+    a, b = (points.groupby(sweep).shift(places) for places in back)
+    return a.time + (b.time - a.time) * (work - a.work) / (b.work - a.work)
+
+
+def _lag_on_a_rise(fit: Fit) -> np.ndarray:
+    """Shapes that may have lost much, and yet have more throughput than the smaller neighbour.
+
+    On log scales, a healthy time lies on or below the line between its neighbours.
+    """
+    work, time = np.log(flops(fit.shapes)), np.log(fit.shapes.seconds)
+    lag = time - _on_the_line(fit.shapes.sweep, work, time, (1, -1))
+    lags = lag > fit.noise.threshold(settings.DIP_SIGMAS)
+    return (lags & (possible_loss(fit.shapes) > settings.HIDDEN_LOSS)).to_numpy()
 
 
 def _lacks_neighbours(fit: Fit) -> np.ndarray:

@@ -7,10 +7,11 @@ import pandas as pd
 
 from analysis_utils.all_clear import AllClear
 from analysis_utils.gemm import settings
+from analysis_utils.gemm.model.blind_spots import possible_loss
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.report import alignment, hardware, slowdowns, tiles
 from analysis_utils.gemm.report.phrases import not_ruled_out, within
-from analysis_utils.gemm.shapes import elements, flops
+from analysis_utils.gemm.shapes import elements, flops, shape_text
 from analysis_utils.runs import Finding
 from analysis_utils.wording import count, duration, number, percent, sentences
 
@@ -94,8 +95,15 @@ def no_dip(fit: Fit) -> Finding:
             f"No row falls {percent(-np.expm1(-least))} short of its neighbours.",
             f"{limit} a smaller loss." if least > noise.threshold(0) else "",
         )
+        if (possible := possible_loss(fit.shapes)).max() > -np.expm1(-least):
+            worst = shape_text(next(fit.shapes.loc[[possible.idxmax()]].itertuples()))
+            detail = (
+                "Throughput rises so much between sizes that a loss of up to "
+                f"{percent(possible.max())} could hide, at {worst}."
+            )
+        numbers = {"hidden_loss": np.fmax(possible.max(), -np.expm1(-least))}
         question = "whether a shape is slower than it should be"
-        return AllClear("no_dip", "No dip stands out", detail, question=question)
+        return AllClear("no_dip", "No dip stands out", detail, numbers, question=question)
     if fit.shapes.series.value_counts().max() < 12:
         title = "There are too few shapes to look for dips"
         return Finding("too_few_shapes", title, "No shape takes clearly longer than a larger one.")

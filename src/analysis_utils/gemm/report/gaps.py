@@ -29,6 +29,7 @@ LABELS = {
     blind_spots.MISALIGNED: "misaligned, at a cost that is not known",
     blind_spots.ROUNDED: "timed too coarsely to tell",
     blind_spots.SLOW: "slow for its size",
+    blind_spots.STEEP: "may be slow, between sizes that lie far apart",
 }
 """For a table's column of causes."""
 SWEEP_IT = "Sweep one size in small steps, over 30 values or more, and keep the others fixed."
@@ -51,6 +52,11 @@ _WHY_AND_REMEDY = {
         "That is slow for such sizes, but a sweep shows no dip where it starts slow or is slow "
         "throughout.",
         "Time the slow shapes again, with smaller and larger values of each size.",
+    ),
+    blind_spots.STEEP: (
+        "The time there is longer than the neighbours suggest, but they lie so far apart on a "
+        "rising curve that a dip cannot be told from the rise.",
+        "Time more sizes between those neighbours.",
     ),
 }
 
@@ -130,12 +136,13 @@ def _blind_spots(results: GemmResults) -> list[Unjudged]:
             what = f"the shape {shape_text(next(shapes.itertuples()))}"
         if reason == blind_spots.MISALIGNED:
             what += f" with misaligned {listing(_misaligned_names(shapes), 'or')}"
-        if reason == blind_spots.SLOW:
-            peers = fit.shapes[fit.shapes.series.isin(shapes.series)]
-            usual = peers.tflops[blind_spots.are_large(peers)].quantile(0.75)
+        if reason in (blind_spots.SLOW, blind_spots.STEEP):
             fixed = [d for d in DIMENSIONS if shapes[d].nunique() == 1 < len(shapes)]
             sizes = listing(f"{name} = {shapes[name].iloc[0]:,}" for name in fixed)
             what += f" with {sizes}" if fixed else ""
+        if reason == blind_spots.SLOW:
+            peers = fit.shapes[fit.shapes.series.isin(shapes.series)]
+            usual = peers.tflops[blind_spots.are_large(peers)].quantile(0.75)
             what += f", at {number(shapes.tflops.median())} against {number(usual)} TFLOP/s"
         # Any one shape may be the run's only dip. Beside a loss that was found, the share decides.
         is_decisive = not has_a_loss(results)

@@ -7,7 +7,9 @@ from typing import Any
 
 import pandas as pd
 
+from analysis_utils.gemm import settings
 from analysis_utils.gemm.model import proofs
+from analysis_utils.gemm.model.blind_spots import possible_loss
 from analysis_utils.gemm.model.causes import has_a_low_clock
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.report.phrases import (
@@ -222,7 +224,7 @@ def _unexplained_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
     title = f"{dips_text(dips)}{_sizes(dips)}{within(fit, dips.series)} {verdict}"
     if open_rivals := rivals_among(dips):
         title += f", and may be {listing(rival_names(open_rivals), 'or')}"
-    detail = sentences(_proof(fit, dips), detail, elsewhere(every, dips))
+    detail = sentences(_at_least(fit, dips), _proof(fit, dips), detail, elsewhere(every, dips))
     numbers = dip_numbers(dips) | {"rivals": open_rivals}
     return [
         Finding("unexplained_dips", title, sentences(detail, how_to_tell(open_rivals)), numbers)
@@ -237,6 +239,17 @@ def _sizes(dips: pd.DataFrame) -> str:
     if len(sizes) > _MOST_SIZES:
         return f" between {along} = {sizes.min():,.0f} and {sizes.max():,.0f}"
     return f" at {along} = {listing(f'{size:,.0f}' for size in sorted(sizes))}"
+
+
+def _at_least(fit: Fit, dips: pd.DataFrame) -> str:
+    """On a rising curve, a loss is measured against the slower neighbour."""
+    most = possible_loss(fit.shapes).iloc[dips["shape"]].max()
+    if not most > dips.loss.max() + settings.MATERIAL:
+        return ""
+    return (
+        "Throughput rises between the neighbouring sizes, so the loss is at least "
+        f"{percent(dips.loss.max())}, and may reach {percent(most)}."
+    )
 
 
 def _proof(fit: Fit, dips: pd.DataFrame) -> str:
