@@ -335,9 +335,10 @@ def _unexplained(job: Stragglers, is_explained: bool) -> list[Cause]:
 
 
 def _no_straggler(job: Stragglers) -> AllClear:
+    bound = np.ceil(100 * job.ranks.high.max() + 0.1) / 100  # rounding must not tighten it
     evidence = (
         f"In an ordinary step, no rank works more than {job.ranks.factor.max():.2f} times as long "
-        f"as its peers. A factor above {np.ceil(100 * job.ranks.high.max() + 0.1) / 100:.2f} is ruled out."
+        f"as its peers. A factor above {bound:.2f} is ruled out."
     )
     title, question = "No slow worker was found", "whether a rank is slow"
     return AllClear("no_straggler", title, evidence, question=question)
