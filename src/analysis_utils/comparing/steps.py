@@ -224,14 +224,12 @@ class StepComparison(BaseComparison):
 
     def _dearer_pauses(self) -> Unjudged | None:
         """Pauses that may recur or last: there are two, the run ends in one, or the baseline
-        paused in the same step. Beside a pause, a long first step may be another. One pause
-        alone counts only if it dwarfs the rest of the run."""
+        paused in the same step. One pause alone counts only if it dwarfs the rest of the run."""
         old, new = (step_times.excess(steps, PAUSE) for steps in self.steps)
-        roles = [steps.role[steps.role != CUT_OFF] for steps in self.steps]
-        has_new_warm_up = (roles[1] == WARM_UP).any() and not (roles[0] == WARM_UP).any()
-        may_recur = len(new) + has_new_warm_up > 1 or new.index.isin(old.index).any()
+        last = self.steps[1].role[self.steps[1].role != CUT_OFF].iloc[-1]
+        may_recur = len(new) > 1 or new.index.isin(old.index).any()
         is_most_of_it = new.sum() > 2 * self.speed["after"] * self._counted[1]
-        if new.empty or not (may_recur or is_most_of_it or roles[1].iloc[-1] == PAUSE):
+        if new.empty or not (may_recur or is_most_of_it or last == PAUSE):
             return None
         before, after = old.sum() / self._counted[0], new.sum() / self._counted[1]
         # One checkpoint may well take half as long again as another.
