@@ -74,9 +74,14 @@ def ranges(numbers: Iterable[int], limit: int = 12) -> str:
     return f"{text} and {len(values) - shown:,} more" if shown < len(values) else text
 
 
-def lines(numbers: Iterable[int]) -> str:
+def numbered(noun: str, numbers: Iterable[int], limit: int = 12) -> str:
+    """As in "step 4", or "ranks 0-3, 8"."""
     distinct = set(numbers)
-    return f"{'line' if len(distinct) == 1 else 'lines'} {ranges(distinct, limit=6)}"
+    return f"{noun if len(distinct) == 1 else noun + 's'} {ranges(distinct, limit)}"
+
+
+def lines(numbers: Iterable[int]) -> str:
+    return numbered("line", numbers, limit=6)
 
 
 def capital(text: str) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from analysis_utils.collectives.results import HangResults
 from analysis_utils.runs import Finding
-from analysis_utils.wording import capital, ranges, sentences
+from analysis_utils.wording import capital, numbered, sentences
 
 
 def quotation(logged: dict[str, Any]) -> str:
@@ -41,7 +41,7 @@ def _writers(lines: list[dict[str, Any]]) -> list[int]:
 
 
 def _named(ranks: list[int]) -> str:
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {ranges(ranks)}" if ranks else "a rank"
+    return numbered("rank", ranks) if ranks else "a rank"
 
 
 def _error(results: HangResults) -> Finding:

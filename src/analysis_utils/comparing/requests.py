@@ -73,7 +73,7 @@ class RequestComparison(Comparison):
             for name in self.groups.name
         ]
         every = pd.concat([own for own in found if len(own)] or found[:1], ignore_index=True)
-        if any(self._unlike_answers()):  # then the scaling to equal lengths is a guess
+        if self._unlike_answers:  # then the scaling to equal lengths is a guess
             every = every[every.aspect.isin(["first_token", "per_token"])]
         return every.sort_values("ratio", ascending=False, kind="stable")
 
@@ -199,7 +199,7 @@ class RequestComparison(Comparison):
         if np.isnan(total["low"]):
             detail = sentences(detail, "There are too few requests for an interval.")
         title = f"The speed of the median request changed by {base.signed(total)}"
-        if any(self._unlike_answers()):
+        if self._unlike_answers:
             title = "The speeds cannot be compared, since the answers differ so much in length"
             return Finding("overall", title, "")
         return Finding("overall", title, detail, total)
@@ -236,7 +236,7 @@ class RequestComparison(Comparison):
         if self._doubtful_unit:
             of_a_side.insert(0, gaps.doubtful_unit(self._doubtful_unit))
         first = [*of_a_side, *self._sudden_gains(), *self._new_mix(), *self._new_failures()]
-        first += [*self._unlike_answers(), *self._other_pace(), *self._unlike_values()]
+        first += [*self._unlike_answers, *self._other_pace(), *self._unlike_values()]
         first += [*self._failed_checks(), *self._new_drift()]
         return [*first, *self._costlier_cold(), *super()._unjudged(), *self._slower_tails()]
 
@@ -271,24 +271,29 @@ class RequestComparison(Comparison):
         old, new = (side.timed.drop(columns=grouping, errors="ignore") for side in self.sides)
         return levels.unlike_mixes({"of the baseline": old, "of the run": new}, are_runs=True)
 
-    def _unlike_answers(self) -> Iterator[Unjudged]:
+    @cached_property
+    def _unlike_answers(self) -> list[Unjudged]:
         """Scaling to equal lengths must not make up for answers that were cut short."""
         old, new = (
             statistics.lengths(side.timed).get("output_tokens", pd.Series()).dropna()
             for side in self.sides
         )
         if old.empty or new.empty:
-            return
+            return []
         low, high = old.quantile([0.05, 0.95]) * [1 / _FAR_IN_LENGTH, _FAR_IN_LENGTH]
         before, after = (own[~own.between(low, high)] for own in (old, new))
         chance = _chance_of_more(len(before), len(old), len(after), len(new))
-        if len(after) / len(new) - len(before) / len(old) >= IMPORTANT_SHARE and chance < 0.005:
-            yield Unjudged(
+        rise = len(after) / len(new) - len(before) / len(old)
+        if not (rise >= IMPORTANT_SHARE and chance < 0.005):
+            return []
+        return [
+            Unjudged(
                 f"{count(len(after), 'answer')} of a length that the baseline hardly has",
                 f"They have about {after.median():,.0f} tokens, against {old.median():,.0f} "
                 "before, so they may be cut short or be other work.",
                 "Check the answers, and ask for the same lengths in both runs.",
             )
+        ]
 
     def _other_pace(self) -> Iterator[Unjudged]:
         groups = self.throughput[~self.throughput.regressed]

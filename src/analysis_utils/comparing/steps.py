@@ -12,7 +12,16 @@ from analysis_utils.comparing import base, step_times
 from analysis_utils.comparing.base import NO_SPEED, BaseComparison, Speed
 from analysis_utils.comparing.step_times import CUT_OFF, PAUSE, USUAL, WARM_UP
 from analysis_utils.runs import Finding
-from analysis_utils.wording import capital, count, duration, listing, percent, ranges, sentences
+from analysis_utils.wording import (
+    capital,
+    count,
+    duration,
+    listing,
+    numbered,
+    percent,
+    ranges,
+    sentences,
+)
 
 NOTABLE = 0.02
 """A part is named once it moved by this share of the step."""
@@ -168,7 +177,7 @@ class StepComparison(BaseComparison):
             numbers[side] = steps.index[steps.role.isin(reasons)].tolist()
             for role, reason in reasons.items():
                 if len(seconds := steps.seconds[steps.role == role]):
-                    which = _steps(seconds.index)
+                    which = numbered("step", seconds.index)
                     details.append(f"{which} of the {side} ({duration(seconds.sum())}), {reason}")
         if not details:
             return []
@@ -216,7 +225,7 @@ class StepComparison(BaseComparison):
         if new.mean() - old.mean() < _MANY:
             return None
         return Unjudged(
-            f"the run's long {_steps(new.index[new])}",
+            f"the run's long {numbered('step', new.index[new])}",
             "So few steps cannot tell a warm-up or a pause from a lasting change.",
             "Record more steps of both runs.",
             new.mean(),
@@ -236,17 +245,13 @@ class StepComparison(BaseComparison):
         if after < 1.5 * before or after - before < self.threshold * self.speed["before"]:
             return None
         return Unjudged(
-            f"the pausing in {_steps(new.index)} of the run",
+            f"the pausing in {numbered('step', new.index)} of the run",
             sentences(
                 f"That adds {duration(new.sum())}, against {duration(old.sum())} in the baseline.",
                 "If it recurs, that is a regression.",
             ),
             "Record enough steps to hold three such pauses.",
         )
-
-
-def _steps(numbers: pd.Index) -> str:
-    return f"{'step' if len(numbers) == 1 else 'steps'} {ranges(numbers)}"
 
 
 def changed_parts(before: pd.Series, after: pd.Series) -> pd.DataFrame:

@@ -11,7 +11,7 @@ from analysis_utils.profiler.job import UNRECORDED
 from analysis_utils.profiler.pace import FEWEST_STEPS, SLOWER
 from analysis_utils.profiler.stragglers import LARGE, NOTABLE, Stragglers
 from analysis_utils.profiler.timeline import without_kernels
-from analysis_utils.wording import count, duration, percent, ranges
+from analysis_utils.wording import count, duration, numbered, percent
 
 SCHEDULE = (
     "Give the profiler schedule=torch.profiler.schedule(wait=1, warmup=2, active=5), and call "
@@ -78,7 +78,7 @@ def partial_ranks(job: Stragglers) -> list[Unjudged]:
     lacked = lacks.columns[lacks.loc[ranks].any()].tolist()
     what = job.who(ranks)
     if job.has_steps and len(lacked) < len(steps):
-        what += f" in {'steps' if lacked[1:] else 'step'} {ranges(lacked, 4)}"
+        what += f" in {numbered('step', lacked, 4)}"
     why = "Only other ranks recorded that part of the run."
     if incomplete["rank"].isin(ranks).any():
         why = (

@@ -14,7 +14,7 @@ from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.profiler.events import Autograd, Device, Event, Launch, Trace, args_of, decode
 from analysis_utils.profiler.numbering import ranks_in_names
-from analysis_utils.wording import folded, ranges
+from analysis_utils.wording import folded, numbered
 
 _OPERATIONS = ("cpu_op", "operator")
 _LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime")
@@ -240,7 +240,7 @@ def each_timeline(sources: list[Source], notes: list[str]) -> Iterator[tuple[int
 def without_kernels(lost: list[int], steps: int) -> Unjudged:
     """For `Timeline.lost_steps`, of so many steps in all."""
     return Unjudged(
-        f"the GPU's work in {'steps' if lost[1:] else 'step'} {ranges(lost, 4)}",
+        f"the GPU's work in {numbered('step', lost, 4)}",
         "No kernel was recorded there, as when the profiler's buffer runs full.",
         "Record fewer steps.",
         min(len(lost) / steps, 0.99),

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from analysis_utils.profiler import job
-from analysis_utils.wording import ranges
+from analysis_utils.wording import numbered
 
 
 class Waiting:
@@ -67,6 +67,6 @@ class Waiting:
 
     def who(self, ranks: list[int]) -> str:
         """As in "ranks 2-3", or "rank 5 (rank 1 of host n2)"."""
-        text = f"{'ranks' if ranks[1:] else 'rank'} {ranges(ranks, 8)}"
+        text = numbered("rank", ranks, 8)
         own = [self._names[rank] for rank in ranks if rank in self._names]
         return f"{text} ({', '.join(own)})" if 0 < len(own) <= 2 else text

@@ -14,7 +14,7 @@ from analysis_utils.ring.delays import Origin
 from analysis_utils.ring.results import RingResults, kind_name
 from analysis_utils.ring.whole_job import WholeJobAnalysis
 from analysis_utils.runs import Finding, Run
-from analysis_utils.wording import count, duration, listing, percent, ranges
+from analysis_utils.wording import count, duration, listing, numbered, percent, ranges
 
 if TYPE_CHECKING:
     from analysis_utils.report.style import ReportFigure
@@ -35,8 +35,7 @@ class RingAnalysis(RingResults, Analysis):
         ranks = table["rank"].unique().tolist()
         kinds = table.drop_duplicates(["phase", "buffer"])
         return (
-            f"{count(len(table), 'wait')} of {'rank' if len(ranks) == 1 else 'ranks'} "
-            f"{ranges(ranks)} "
+            f"{count(len(table), 'wait')} of {numbered('rank', ranks)} "
             f"({listing(map(kind_name, kinds.itertuples()))}), "
             f"{duration(table.seconds.sum())} in all."
         )

@@ -3,7 +3,7 @@
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.ring.delays import FEWEST_RANKS
 from analysis_utils.ring.results import RingResults
-from analysis_utils.wording import listing, ranges
+from analysis_utils.wording import listing, numbered, ranges
 
 COST_OF_A_CALL = 5e-5
 _NEARLY_ALL = 0.9
@@ -32,7 +32,7 @@ def _ranks(results: RingResults) -> list[Unjudged]:
         ]
     found = []
     if absent:
-        what = f"{'ranks' if absent[1:] else 'rank'} {ranges(absent, 8)}"
+        what = numbered("rank", absent, 8)
         share = len(absent) / (len(absent) + len(present))
         why = "A fault beside a missing rank does not show."
         found.append(Unjudged(what, why, _ALL_FILES, share, is_decisive=True))
