@@ -16,6 +16,10 @@ _ALIGNMENT = re.compile(r"align[abc]?(\d{1,2})")
 _TRANSPOSES = re.compile(r"_([nt]{2})(?![a-z])|_([NT]{2})[NT](?![A-Za-z])")
 _TENSILE_TRANSPOSES = re.compile(r"Cijk_(Ailk|Alik)_(Bljk|Bjlk)")
 _TENSOR_CORES = re.compile(r"tensorop|s1688|s16816|tf32|xf32|nvjet", re.IGNORECASE)
+_PLAIN_FLOAT32 = re.compile(
+    r"(?<![a-z])sgemm|scudnn|f32f32_f32f32|grad(?:2d)?_\w*engine\w*<float|Cijk_\w{4}_\w{4}_S(?:B|_B)_"
+)
+_NARROW = re.compile(r"half|f16|fp16|bfloat", re.IGNORECASE)
 
 LIBRARY_GEMM = "library GEMM"
 # The first that fits. Attention and convolution kernels often have "gemm" in their names too.
@@ -31,6 +35,9 @@ def purpose(kernel: str) -> str:
     """What a kernel is for, as far as its name says; otherwise "other"."""
     if communication.is_a_kernel(kernel):
         return "communication"
+    # Inductor names a pointwise kernel after all that it fused, such as the bias of an addmm.
+    if re.match(r"triton_(?:poi|red|per)_", kernel):
+        return "other"
     named = (name for name, words in _PURPOSES.items() if re.search(words, kernel, re.IGNORECASE))
     return next(named, "other")
 
@@ -45,6 +52,12 @@ def short(kernel: str) -> str:
 
 def uses_tensor_cores(kernel: str) -> bool:
     return bool(_TENSOR_CORES.search(kernel))
+
+
+def is_plain_float32(kernel: str) -> bool:
+    """Whether a matmul's or a convolution's kernel computes in float32, without tensor cores."""
+    is_excepted = uses_tensor_cores(kernel) or _NARROW.search(kernel)
+    return bool(_PLAIN_FLOAT32.search(kernel)) and not is_excepted
 
 
 def named_alignment(kernel: str) -> int | None:

@@ -42,7 +42,13 @@ class Cause(NamedTuple):
 
 
 def write(job: Stragglers) -> list[Finding]:
-    found = [cause.finding for cause in causes(job)]
+    found = causes(job)
+    return [cause.finding for cause in found] + beside_the_causes(job, found)
+
+
+def beside_the_causes(job: Stragglers, explained: list[Cause]) -> list[Finding]:
+    """The all-clear if there can be one, the measured waiting, and what it costs."""
+    found = [cause.finding for cause in explained]
     is_steady = job.named or job.moving_delay >= LARGE
     cost = [_slowdown(job)] if is_steady and job.slowdown else []
     is_open = any(
@@ -50,7 +56,7 @@ def write(job: Stragglers) -> list[Finding]:
     )
     clear = [] if is_open else [_no_straggler(job)]
     is_told = any(finding.key == "unexplained_waiting" for finding in found)
-    return [*found, *clear, *([] if is_told else _who_waits(job)), *cost]
+    return [*clear, *([] if is_told else _who_waits(job)), *cost]
 
 
 def causes(job: Stragglers) -> list[Cause]:

@@ -99,7 +99,7 @@ def _calls_and_work(timeline: Timeline) -> tuple[Asked, Asked, list[Event]]:
     marks = [event for event in timeline.annotations if _CALL.match(event.name)]
     on_host = [(mark, mark) for mark in marks if mark.name.startswith("gloo")]
     if calls or (working and not on_host):
-        copies = [(copy, launch or copy) for copy, launch in timeline.launched_copies]
+        copies = [(copy, launch or copy) for copy, launch in timeline.copies]
         loading = [(event, event) for event in timeline.annotations if "DataLoader" in event.name]
         return calls, working + copies + loading, [kernel for kernel, _ in working]
     named = {*map(id, marks), *map(id, timeline.steps)}

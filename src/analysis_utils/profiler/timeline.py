@@ -62,12 +62,18 @@ class Timeline:
         self.operations = [event for name in _OPERATIONS for event in by_category[name]]
         """PyTorch's calls on the host, such as aten::mm."""
         self.annotations = by_category["user_annotation"]
-        self.copies = [event for name in _COPIES for event in by_category[name]]
-        """The GPU's transfers of memory, which are no kernels."""
-        launches = [event for name in _LAUNCHES for event in by_category[name]]
-        self._launches = launches
-        self.kernels, self.restarts = _with_launches(by_category["kernel"], launches)
+        copies = [event for name in _COPIES for event in by_category[name]]
+        self.frames = by_category["python_function"]
+        """The calls of Python functions, which `with_stack=True` records."""
+        self.overheads = by_category["overhead"]
+        """What the driver and the profiler say of their own work."""
+        self.runtime_calls = [event for name in _LAUNCHES for event in by_category[name]]
+        """The host's calls to CUDA or HIP, such as launches."""
+        launched, self.restarts = _with_launches(by_category["kernel"] + copies, self.runtime_calls)
         """`restarts` holds the time at which each further recording of a merged file begins."""
+        self.kernels = launched[: len(by_category["kernel"])]
+        self.copies = launched[len(self.kernels) :]
+        """The GPU's transfers of memory, which are no kernels."""
         self.device = _device(trace, self.kernels)
         process = trace.distributed_info
         rank = process.rank if process else None
@@ -90,17 +96,18 @@ class Timeline:
         events = [*self.operations, *self.annotations, *(each.kernel for each in self.kernels)]
         return self.rank, len(events), hash(frozenset((e.name, e.pid, e.ts, e.dur) for e in events))
 
-    @property
-    def launched_copies(self) -> list[Launched]:
-        return _with_launches(self.copies, self._launches)[0] if self.copies else []
-
     def step_of(self, event: Event) -> int | None:
         """The profiler's step in which this event ran, if the profiler counted steps."""
         return next((int(step.name.partition("#")[2]) for step in self._steps.around(event)), None)
 
-    @cached_property
+    @property
     def step_lengths(self) -> dict[int, float]:
-        """The wall-clock seconds of each step that the profiler counted.
+        """The wall-clock seconds of each step that the profiler counted."""
+        return {step: (end - start) / 1e6 for step, (start, end) in self.step_bounds.items()}
+
+    @cached_property
+    def step_bounds(self) -> dict[int, tuple[float, float]]:
+        """When each of those steps begins and ends, in the order of time.
 
         The host runs ahead of the GPU. So a step ends when both have finished it, and it begins
         when both have finished what came before.
@@ -115,16 +122,16 @@ class Timeline:
                 continue
             first_kernel[number] = min(first_kernel.get(number, math.inf), kernel.ts)
             last_kernel[number] = max(last_kernel.get(number, -math.inf), kernel.end)
-        lengths, reached = dict[int, float](), -math.inf
+        bounds, reached = dict[int, tuple[float, float]](), -math.inf
         for number, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
-            if not lengths:  # the GPU may still be busy with a step from before the recording
+            if not bounds:  # the GPU may still be busy with a step from before the recording
                 earlier = (at for at in unowned if at <= first_kernel.get(number, -math.inf))
                 reached = max(earlier, default=reached)
-            if number - 1 in lengths:  # what lies between two steps belongs to the second
-                start = reached
-            end = max(end, last_kernel.get(number, end))
-            lengths[number], reached = max(end - max(start, reached), 0) / 1e6, max(reached, end)
-        return lengths
+            # What lies between two steps belongs to the second.
+            start = reached if number - 1 in bounds else max(start, reached)
+            reached = max(start, end, last_kernel.get(number, end))
+            bounds[number] = start, reached
+        return bounds
 
     @cached_property
     def lost_steps(self) -> list[int]:
@@ -188,25 +195,6 @@ class Timeline:
                 others.append(kernel)
         return list(launched.values()), others
 
-    def breakdown(self, groups: dict[str, list[Event]]) -> dict[str, float]:
-        """The seconds in which each group of GPU events ran and no earlier group did, and `idle`.
-
-        Streams that overlap count once. The time between two recordings does not count.
-        """
-        found, seen, busy = {}, [], 0.0
-        for name, events in groups.items():
-            seen += events
-            covered = sum(map(covered_time, self._by_gpu(seen)))
-            found[name], busy = (covered - busy) / 1e6, covered
-        spans = (max(e.end for e in part) - min(e.ts for e in part) for part in self._by_gpu(seen))
-        return found | {"idle": max(sum(spans) - busy, 0) / 1e6}
-
-    def _by_gpu(self, events: list[Event]) -> Iterable[list[Event]]:
-        parts = defaultdict(list)
-        for event in events:
-            parts[event.pid, bisect_right(self.restarts, event.ts)].append(event)
-        return parts.values()
-
 
 def each_timeline(sources: list[Source], notes: list[str]) -> Iterator[tuple[int, Timeline]]:
     """One at a time, each with its rank. A copy or an unreadable trace adds to `notes`.
@@ -249,16 +237,6 @@ def without_kernels(lost: list[int], steps: int) -> Unjudged:
 
 def sequence_of(event: Event) -> int | None:
     return args_of(event, Autograd).sequence
-
-
-def covered_time(events: Iterable[Event]) -> float:
-    """In microseconds, counting once where events overlap."""
-    covered, reached = 0.0, -math.inf
-    for event in sorted(events, key=lambda event: event.ts):
-        if event.end > reached:
-            covered += min(event.dur, event.end - reached)
-            reached = event.end
-    return covered
 
 
 def _with_launches(

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import asdict, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
 
 from analysis_utils.all_clear import Unjudged
-from analysis_utils.gemm.sizing.words import cut_the_logits
 from analysis_utils.report.analysis import Analysis
 from analysis_utils.report.blocks import Change
 from analysis_utils.runs import Finding
-from analysis_utils.trace import findings, gaps
+from analysis_utils.trace import findings, fixes, gaps
+from analysis_utils.trace.fixes import Fix
 from analysis_utils.trace.results import TraceResults
+from analysis_utils.trace.words import Told, whole_of
 from analysis_utils.wording import count, duration, sentences
 
 if TYPE_CHECKING:
@@ -27,9 +31,10 @@ class TraceAnalysis(TraceResults, Analysis):
         if not self.is_measured:
             ran = f"{what} from the CPU or the meta device, with {calls}."
         else:
-            device = self.trace["device"] or "an unnamed GPU"
-            ran = f"{what} on {device}, with {calls} and {duration(self.gpu_seconds)} of kernels."
-        steps = self.trace["steps"] // ranks
+            device, whole = self.trace["device"] or "an unnamed GPU", whole_of(self)
+            time = f"{duration(whole.seconds)} of {'wall clock' if self.clock else 'kernels'}"
+            ran = f"{what} on {device}, with {calls} in {time}."
+        steps = (self.clock and self.clock.totals["steps"] or self.trace["steps"]) // ranks
         over = ([count(steps, "step")] if steps > 1 else []) + (["all ranks"] if ranks > 1 else [])
         return sentences(
             ran,
@@ -37,28 +42,73 @@ class TraceAnalysis(TraceResults, Analysis):
             "A shape is (m × k) @ (k × n)." if len(self.shapes) else "",
         )
 
+    @cached_property
+    def fixes(self) -> pd.DataFrame:
+        """What to change, the largest saving first. Savings overlap, and must not be added.
+
+        The columns are `cause`, `seconds`, `saving`, `low`, `high`, `where`, `change` and `code`.
+        """
+        rows = [
+            asdict(fix) | {"where": told.places, "change": told.change, "code": told.code}
+            for fix, told in self._ranked
+        ]
+        columns = ["cause", "seconds", "saving", "low", "high", "where", "change", "code"]
+        return pd.DataFrame(rows, columns=columns)
+
+    def details(self) -> dict[str, Any]:
+        return {"job": super().details()["job"] | {"fixes": self.fixes}}
+
+    @cached_property
+    def _ranked(self) -> list[tuple[Fix, Told]]:
+        return [(fix, self._told(fix)) for fix in fixes.ranked(self)]
+
+    def _told(self, fix: Fix) -> Told:
+        """Why the ranks wait says more than that they do, so it comes first."""
+        told = findings.told(self, fix)
+        if fix.cause != "communication" or not self._rank_causes:
+            return told
+        first, *others = (cause.advice for cause in self._rank_causes)
+        causes = [cause.finding for cause in self._rank_causes]
+        if self._waits_more_than_it_transfers:
+            (own,) = told.findings
+            own = replace(own, detail=own.detail.removesuffix(told.change).rstrip())
+            return Told([*causes, own], first, "", told.places, others)
+        return replace(told, findings=[*told.findings, *causes], further=[first, *others])
+
+    @property
+    def _waits_more_than_it_transfers(self) -> bool:
+        return bool(
+            self.ranks and self.ranks.by_rank.wait.sum() > self.ranks.by_rank.transfer.sum()
+        )
+
     def _conclude(self) -> list[Finding]:
-        return findings.write(self)
+        of_the_ranks = []
+        if self.ranks:
+            from analysis_utils.profiler.findings import beside_the_causes  # which needs scipy
+
+            of_the_ranks = beside_the_causes(self.ranks, self._rank_causes)
+        own = [cause.finding for cause in self._unranked_causes]
+        if own and not any(fix.at_stake > 0 for fix, _ in self._ranked if self.clock):
+            return own + findings.write(self, self._ranked, of_the_ranks)
+        return findings.write(self, self._ranked, own + of_the_ranks)
 
     def _next_steps(self) -> list[str]:
-        steps = [cause.advice for cause in self._rank_causes]
-        if self.useful_sizes.empty:
-            return steps
-        return [
-            *steps,
-            "Change the size where the model defines it, or let au.pad(model, inputs) pad the "
-            "linear layers inside each call. Padded tokens need a mask.",
-            cut_the_logits("old_size", "If you pad a vocabulary, cut"),
-            "To time each shape beside its fix first: analysis-utils measure TRACE -o fixes.csv",
-            "To see what it really saved: analysis-utils compare TRACE NEW_TRACE",
-        ]
+        steps = [told.change for _, told in self._ranked]
+        steps += [cause.advice for cause in self._unranked_causes]
+        steps += [step for _, told in self._ranked for step in told.further]
+        if self._ranked and self.is_measured:
+            steps.append("To see what a fix really saved: analysis-utils compare TRACE NEW_TRACE")
+        return steps
 
     def _change(self) -> Change | None:
         """For a size, the first finding says what to change."""
-        return super()._change() if self._is_about_ranks else None
+        if self._is_about_ranks:
+            return Change(self._rank_causes[0].advice, "What to do:")
+        is_a_size = self._ranked and self._ranked[0][0].cause == "shape"
+        return super()._change() if self._ranked and not is_a_size else None
 
     def _unjudged(self) -> list[Unjudged]:
-        return gaps.unjudged(self)
+        return gaps.unjudged(self, {fix.cause for fix, _ in self._ranked})
 
     @cached_property
     def _rank_causes(self) -> list[Cause]:
@@ -69,14 +119,21 @@ class TraceAnalysis(TraceResults, Analysis):
         return causes(self.ranks)
 
     @property
+    def _unranked_causes(self) -> list[Cause]:
+        """Those of the ranks, where the communication is too short or too little known for a fix."""
+        is_a_fix = any(fix.cause == "communication" for fix, _ in self._ranked)
+        return [] if is_a_fix else self._rank_causes
+
+    @property
     def _is_about_ranks(self) -> bool:
         return self.conclusions[0].key in {cause.finding.key for cause in self._rank_causes}
 
     def _figures(self) -> Iterator[ReportFigure | None]:
         from analysis_utils.ring import figures as of_ranks
-        from analysis_utils.trace import figures
+        from analysis_utils.trace import figures, step_figure
 
-        first_two = [figures.where_the_time_goes, of_ranks.step_of_each]
-        yield from (draw(self) for draw in (first_two[::-1] if self._is_about_ranks else first_two))
+        first = [step_figure.typical_step, figures.where_the_time_goes]
+        first.insert(0 if self._is_about_ranks else 2, of_ranks.step_of_each)
+        yield from (draw(self) for draw in first)
         yield of_ranks.work_map(self)
         yield figures.against_the_profile(self)

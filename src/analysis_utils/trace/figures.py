@@ -9,9 +9,9 @@ from matplotlib.ticker import LogLocator
 
 from analysis_utils.report import style
 from analysis_utils.report.style import ReportFigure
-from analysis_utils.trace.findings import PARTS, PURPOSES
 from analysis_utils.trace.results import TraceResults
 from analysis_utils.trace.tables import label
+from analysis_utils.trace.words import PARTS, PURPOSES
 from analysis_utils.wording import (
     count,
     duration,
@@ -23,7 +23,7 @@ _COLOURS = {
     "matmuls": style.BLUE,
     "saved by a fix": style.RED,
     "matmuls to look into": style.ORANGE,
-    "not judged": style.GREY,
+    "the rest": style.GREY,
 }
 
 
@@ -44,13 +44,13 @@ def where_the_time_goes(job: TraceResults) -> ReportFigure | None:
             offset: dict[str, Any] = {"xytext": (4, 0), "textcoords": "offset points"}
             ax.annotate(percent(end / factor / total), (end, place), va="center", **offset)
         ax.set_yticks(places, [style.label(name, 60) for name in bars.index])
-        kind = "GPU time" if job.is_measured else "predicted time"
+        kind = "time" if job.is_measured else "predicted time"
         ax.set(xlabel=f"{kind} ({unit})", xlim=(0, 1.14 * left.max()), ylim=(len(bars) - 0.4, -0.6))
         ax.grid(False, axis="y")
         style.legend_below(canvas, ncols=4)
 
     saved = bars["saved by a fix"].sum()
-    whole = f"{duration(total)} of {'GPU' if job.is_measured else 'predicted'} time"
+    whole = f"{duration(total)} of {'wall clock' if job.is_measured else 'predicted time'}"
     title = f"Other sizes would save {duration(saved)} of {whole}" if saved else f"Where {whole} go"
     if saved and (unsure := job.sizes.saving[~(job.sizes.low > 0)].clip(lower=0).sum()):
         title += f", and may save {duration(unsure)} more"
@@ -73,10 +73,17 @@ def _bars(job: TraceResults) -> pd.DataFrame:
         rest = bars[_MOST_SHAPES:]
         bars = bars[:_MOST_SHAPES].copy()
         bars.loc[count(len(rest), "more shape")] = rest.sum()
-    others = job.other_kernels.groupby("purpose").seconds.sum().sort_values(ascending=False)
-    if not job.is_measured and job.breakdown:
-        others = pd.Series({PARTS[name]: job.breakdown[name] for name in ("attention", "other")})
-    return pd.concat([bars, others[others > 0].rename(PURPOSES).to_frame("not judged")]).fillna(0)
+    if (job.is_measured or job.is_predicted) and (parts := job.breakdown):
+        # Where streams overlap, the shapes share out the time in which any matmul runs.
+        with_shapes = bars.sum(axis=None)
+        bars *= min(parts["matmul"] / (with_shapes or 1), 1)
+        others = pd.Series(parts).rename(PARTS | {"matmul": "matmuls without shapes"})
+        others["matmuls without shapes"] -= with_shapes
+        others = others[others > 1e-6 * sum(parts.values())]
+    else:
+        others = job.other_kernels.groupby("purpose").seconds.sum().rename(PURPOSES)
+    others = others[others > 0].sort_values(ascending=False)
+    return pd.concat([bars, others.to_frame("the rest")]).fillna(0)
 
 
 def against_the_profile(job: TraceResults) -> ReportFigure | None:

@@ -1,156 +1,123 @@
-"""A trace's findings: what to change, where the time went, and what the numbers rest on."""
+"""A trace's findings: the fixes in their order, where the time went, and what that rests on."""
 
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from analysis_utils.all_clear import AllClear
-from analysis_utils.gemm import kernel_names, settings
-from analysis_utils.gemm.shapes import shape_text, vector_length
+from analysis_utils.gemm import kernel_names
 from analysis_utils.gemm.sizing import words as sizes
 from analysis_utils.runs import Finding
+from analysis_utils.trace import fixes, host_findings, kernel_findings
+from analysis_utils.trace.account import MATMUL_KERNELS
+from analysis_utils.trace.fixes import Fix
 from analysis_utils.trace.results import TraceResults
-from analysis_utils.wording import count, duration, listing, percent, sentences, shorten
-
-RECORDING = (
-    "torch.profiler.profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], "
-    "schedule=torch.profiler.schedule(wait=1, warmup=2, active=5), record_shapes=True, "
-    "with_stack=True), and call its step() after each step"
+from analysis_utils.trace.words import CAUSES, PARTS, RECORDING, Told, whole_of
+from analysis_utils.wording import (
+    capital,
+    count,
+    duration,
+    listing,
+    numbered,
+    percent,
+    sentences,
+    shorten,
 )
-PURPOSES = {
-    kernel_names.LIBRARY_GEMM: "GEMM kernels without shapes",
-    "custom matmul": "custom matmul kernels",
-    "attention": "fused attention",
-    "unfused attention": "the rest of unfused attention",
-    "convolution": "convolutions",
-    "communication": "communication",
-    "other": "other kernels",
+
+_OF_THE_HOST = {
+    "data_loading": host_findings.data_loading,
+    "launching": host_findings.launching,
+    "synchronizing": host_findings.synchronizing,
+    "compiling": host_findings.compiling,
+    "other": host_findings.other,
+    "communication": host_findings.communication,
 }
-PARTS = {
-    "matmul": "matmuls",
-    "attention": "attention",
-    "communication": "communication",
-    "other": "other kernels",
-    "idle": "idle time",
+_OF_THE_KERNELS = {
+    "precision": kernel_findings.precision,
+    "attention": kernel_findings.attention,
+    "fusion": kernel_findings.fusion,
+    "shape": kernel_findings.shape,
 }
-_LEVERS = {
-    "communication": "Communication includes waiting for other ranks.",
-    "idle": "An idle GPU waits for the host: for Python, data loading or the profiler itself.",
-    "other": "torch.compile can often fuse such other kernels.",
-}
-_MOST_SIZES = 3
-
-AtStake = tuple[float, Finding]
-"""A finding with the seconds that it could gain, which decide its place."""
 
 
-def write(job: TraceResults) -> list[Finding]:
-    useful = job.useful_sizes
-    is_minor = useful.seconds < settings.NOTABLE_TIME * job.matmul_seconds
-    named = useful[~is_minor | useful.index.isin(useful.index[:1])].head(_MOST_SIZES)
-    changes = [_size(job, row) for row in named.itertuples(index=False)]
-    further = sizes.more_sizes(useful.drop(named.index), whole_of(job)) + _views(job)
-    if not changes and len(job.shapes):
-        stake = np.nan_to_num(settings.USUALLY_GAINED * job.matmul_seconds)
-        changes, further = [(stake, finding) for finding in further or [_fine(job)]], []
-    at_stake = [*changes, *_fusing(job), *_where_the_time_went(job), *_waiting(job)]
-    ordered = [finding for _, finding in sorted(at_stake, key=lambda pair: -pair[0])]
-    if job.lacks_shapes:
-        after_waits = len(_waiting(job)) if job.ranks and job.ranks.named else 0
-        ordered.insert(after_waits, _no_shapes(job))
-    return ordered + _basis(job) + further + _no_modules(job, named)
+def told(job: TraceResults, fix: Fix) -> Told:
+    if job.clock and fix.cause in _OF_THE_HOST:
+        return _OF_THE_HOST[fix.cause](job, job.clock, fix)
+    words = _OF_THE_KERNELS[fix.cause](job, fixes.costs(job)[fix.cause])
+    if not fix.waits_for_the_host:
+        return words
+    lead = "Once the host keeps up, "
+    findings = [replace(f, title=lead + f.title[0].lower() + f.title[1:]) for f in words.findings]
+    if fix.cause in ("precision", "fusion"):  # whose titles promise nothing
+        findings = [
+            replace(f, title=f"{f.title}, which matters once the host keeps up")
+            for f in words.findings
+        ]
+    return replace(words, findings=findings)
 
 
-def whole_of(job: TraceResults) -> sizes.Whole:
-    if job.is_measured:
-        return sizes.Whole(job.gpu_seconds, "all GPU time", is_measured=True)
-    if job.breakdown:
-        return sizes.Whole(sum(job.breakdown.values()), "the step")
-    return sizes.Whole(job.matmul_seconds, "the matmul time")
+def write(
+    job: TraceResults, ranked: list[tuple[Fix, Told]], of_the_ranks: list[Finding]
+) -> list[Finding]:
+    """`of_the_ranks` are the findings on who waits for whom, unless a fix holds them."""
+    causes = [fix.cause for fix, _ in ranked]
+    found = [finding for _, words in ranked for finding in words.findings]
+    breakdown, shapeless = _where_the_time_went(job, ranked), _shapeless(job)
+    if found:
+        found += [*_what_limits(job, ranked), *breakdown, *of_the_ranks, *shapeless]
+    elif _is_mostly("convolution", job):
+        found = [*breakdown, *of_the_ranks, *shapeless]
+    else:
+        found = [*(shapeless or [_fine(job)]), *of_the_ranks, *breakdown]
+    named = kernel_findings.named_sizes(job)[: None if "shape" in causes else 0]
+    further = sizes.more_sizes(job.useful_sizes.drop(named.index), whole_of(job))
+    further += [view for view in kernel_findings.views(job) if len(named) or "shape" not in causes]
+    found += kernel_findings.channels(job) + _warm_up(job, causes) + _basis(job)
+    return found + further + _no_modules(job, named)
 
 
-def _size(job: TraceResults, size: Any) -> AtStake:
-    """Sizes come best first, so none may rank above the one before it."""
-    best = job.sizes.saving.fillna(job.sizes.seconds / 2).fillna(np.inf).cummin()
-    stake = best[(job.sizes["size"] == size.size) & (job.sizes.instead == size.instead)].iloc[0]
-    return stake, sizes.finding(
-        size, whole_of(job), _harm(job, size), job.trace.get("has_paths", False)
-    )
+def _is_mostly(part: str, job: TraceResults) -> bool:
+    parts = job.breakdown if job.is_measured else None
+    return bool(parts and parts[part] == max(parts.values()))
 
 
-def _harm(job: TraceResults, size: Any) -> str:
-    """What the trace's kernels show of this size."""
-    shapes, whole = job.shapes_with(size.size), whole_of(job)
-    if size.evidence == "kernel":
-        shapes = shapes[shapes.evidence == "kernel"]
-        stated = sorted(set(shapes.kernel.map(kernel_names.named_alignment)))
-        names = listing(f"align{elements}" for elements in stated)
-        return f"puts {whole.share(shapes.seconds.sum())} into fallback kernels ({names})"
-    if not job.is_measured:
-        return ""
-    time = f"They take {whole.share(size.seconds)}"
-    return f"{sizes.usual_harm(size)}, though no kernel's name shows a loss. {time}"
-
-
-def _fusing(job: TraceResults) -> list[AtStake]:
-    """Attention that ran as a product, a softmax and a product."""
-    unfused, whole = job.attention[~job.attention.fused], whole_of(job)
-    seconds = unfused.seconds.sum(min_count=1)
-    if unfused.empty or seconds < settings.NOTABLE_TIME * whole.seconds:
-        return []
-    saving, low, high = unfused[["saving", "low", "high"]].sum(skipna=False)
-    inside = job.shapes[job.shapes.in_attention & job.shapes.evidence.notna()]
-    if saving <= inside.saving.sum():  # padding is the smaller change
-        return []
-    title = "Fuse attention with scaled_dot_product_attention"
-    if low > 0:
-        title += f" to save {'' if job.is_measured else 'a predicted '}{whole.share(saving)}"
-    takes = "" if np.isnan(seconds) else f", and take {whole.share(seconds)}"
-    detail = sentences(
-        f"{count(unfused.calls.sum(), 'call')} run as a product, a softmax and a product{takes}.",
-        ""
-        if np.isnan(saving)
-        else f"The saving's 90% interval is {duration(low)} to {duration(high)}.",
-        "A fused kernel needs no padded sequence. So do this or pad those products: the two "
-        "savings do not add up."
-        if len(inside)
-        else "",
-    )
-    numbers = {
-        "seconds": seconds,
-        "saving": saving,
-        "low": low,
-        "high": high,
-        "overlaps_padding": not inside.empty,
-    }
-    stake = np.nan_to_num(seconds / 2 if np.isnan(saving) else saving)
-    return [(stake, Finding("fuse_attention", title, detail, numbers))]
-
-
-def _views(job: TraceResults) -> list[Finding]:
-    if (views := job.shapes[job.shapes.evidence == "address"]).empty:
-        return []
-    worst, seconds = next(views.itertuples()), views.seconds.sum(min_count=1)
-    title = "Misaligned views may need slower kernels"
-    if views.cause.notna().all():
-        title = f"Misaligned views put {whole_of(job).share(seconds)} into fallback kernels"
-    detail = (
-        f"That is in {count(len(views), 'shape')} with aligned sizes, such as {shape_text(worst)}. "
-        f"{view(worst)} Align the tensor that it is sliced from, or the slice's start."
-    )
-    numbers = {"shapes": len(views), "seconds": seconds, "row_stride": worst.leading}
-    return [Finding("misaligned_views", title, detail, numbers)]
+def _shapeless(job: TraceResults) -> list[Finding]:
+    return [_no_shapes(job)] if job.lacks_shapes else []
 
 
 def _fine(job: TraceResults) -> AllClear:
+    title, clock = "Your matmuls are fine", job.clock
+    detail = "No shape was found that padding would speed up."
+    if len(job.useful_sizes):
+        detail = "Padding would save too little to be worth it."
+    if job.is_measured and clock:
+        title += f", and the GPU is busy for {percent(clock.busy / clock.seconds)} of the time"
+        detail += f" No cause that we know takes {percent(fixes.WORTH_A_LOOK)} of a step."
+    if job.shapes.seconds[job.shapes.dtype == "tf32"].sum() > job.matmul_seconds / 2:
+        detail += " Most matmuls run in tf32. In bfloat16 they can be twice as fast."
     return AllClear(
         "matmuls_fine",
-        "Your matmuls are fine",
-        "No shape was found that padding would speed up.",
+        title,
+        detail,
         {"shapes": len(job.shapes)},
         question="whether the step could be faster",
-        in_part="The shapes that were judged are fine: none would gain from padding.",
+        in_part="No fix was found in the part that was judged.",
     )
+
+
+def _what_limits(job: TraceResults, ranked: list[tuple[Fix, Told]]) -> list[Finding]:
+    """The host, if faster kernels would gain little."""
+    clock, waiting = job.clock, any(fix.waits_for_the_host for fix, _ in ranked)
+    if not (job.is_measured and clock and clock.is_host_bound):
+        return []
+    if not waiting and clock.totals["waiting"] > clock.busy / 2:
+        return []
+    seconds = clock.totals["waiting"]
+    waits = (
+        f"waits for the GPU for only {duration(seconds)}" if seconds else "never waits for the GPU"
+    )
+    gain = "can gain no more than that" if seconds else "gain nothing"
+    detail = f"It {waits} in this trace, so faster kernels {gain} until the host keeps up."
+    return [Finding("host_bound", "The host is the limit", detail, {"waiting": seconds})]
 
 
 def _no_shapes(job: TraceResults) -> Finding:
@@ -167,6 +134,10 @@ def _no_shapes(job: TraceResults) -> Finding:
         title = f"Most GEMM time has no shapes: {whole_of(job).share(seconds)}"
     elif seconds or trace["without_shapes"] or not trace["operations"] or len(job.unread):
         title = "This trace has no shapes of matmuls, so they cannot be judged"
+        if seconds:
+            kernels = job.other_kernels[job.other_kernels.purpose == kernel_names.LIBRARY_GEMM]
+            share = whole_of(job).share(seconds)
+            how = f"{capital(count(kernels.launches.sum(), 'GEMM kernel'))} take {share}. {how}"
     else:
         return Finding(
             "no_matmul", "This trace has no matmul", "No mm, addmm, bmm or the like was called."
@@ -176,62 +147,55 @@ def _no_shapes(job: TraceResults) -> Finding:
     )
 
 
-def _where_the_time_went(job: TraceResults) -> list[AtStake]:
-    if not job.is_measured or not job.gpu_seconds > 0:
+def _where_the_time_went(job: TraceResults, ranked: list[tuple[Fix, Told]]) -> list[Finding]:
+    clock = job.clock
+    # The meta device's durations say nothing, so the host's are shown only beside their fix.
+    is_shown = job.is_measured or any(fix.cause in _OF_THE_HOST for fix, _ in ranked)
+    if not clock or not clock.seconds or not is_shown or job.is_predicted:
         return []
-    others = job.other_kernels.groupby("purpose").seconds.sum().sort_values(ascending=False)
-    share = job.matmul_seconds / job.gpu_seconds
-    with_shapes = " with shapes" if len(job.unread) else ""
-    title = f"Matmuls{with_shapes} are {percent(share)} of this job's GPU time"
-    if larger := [name for name in others.index[:2] if others[name] > job.matmul_seconds]:
-        shares = (
-            f"{percent(others[name] / job.gpu_seconds)} to {PURPOSES[name]}" for name in larger
-        )
-        title += f", while {listing(shares).replace(' to ', ' goes to ', 1)}"
-    if job.shapes.empty:
-        title = f"Its kernels take {duration(job.gpu_seconds)}"
-    longest = job.other_kernels.head(3).itertuples()
-    names = listing(f"{shorten(k.kernel, 50)} ({duration(k.seconds)})" for k in longest)
+    names = PARTS | {"other": "other kernels and copies"}
+    if not job.is_measured:
+        names = PARTS | {"other": "other operations", "idle": "the time between operations"}
+    parts = _largest_first(clock.breakdown, clock.seconds)
+    shares = listing(f"{percent(time / clock.seconds)} to {names[part]}" for part, time in parts)
+    title = f"Of {duration(clock.seconds)} of wall clock, {shares.replace(' to ', ' goes to ', 1)}"
+    waits = _largest_first(clock.idle, clock.seconds)
+    causes = listing(f"{CAUSES[cause]} ({duration(time)})" for cause, time in waits)
+    others = job.other_kernels
+    longest = others[~others.purpose.isin(MATMUL_KERNELS)].head(3).itertuples()
+    kernels = listing(f"{shorten(k.kernel, 50)} ({duration(k.seconds)})" for k in longest)
     detail = sentences(
-        f"Besides matmuls, the longest kernels are {names}." if names else "",
-        _timeline(job.breakdown),
+        f"The idle time goes to {causes}." if causes and job.is_measured and clock.account else "",
+        f"Besides matmuls, the longest kernels are {kernels}." if kernels else "",
+        f"The matmuls and attention reach {percent(job.mfu)} of the GPU's peak in 16 bits (MFU)."
+        if job.mfu
+        else "",
+        "The fixes' savings overlap, so do not add them up." if ranked[1:] else "",
     )
-    numbers = {"share": share, "others": others.to_dict()}
-    return [
-        (
-            settings.USUALLY_GAINED * max(others, default=0),
-            Finding("breakdown", title, detail, numbers),
-        )
-    ]
+    numbers = {"shares": {part: time / clock.seconds for part, time in clock.breakdown.items()}}
+    return [Finding("breakdown", title, detail, numbers)]
 
 
-def _waiting(job: TraceResults) -> list[AtStake]:
-    """A cause of waiting ranks by what it costs, and other waiting by the communication."""
-    if not (ranks := job.ranks):
+def _largest_first(times: dict[str, float], whole: float) -> list[tuple[str, float]]:
+    """Without those that would be shown as 0.0%."""
+    shown = (item for item in times.items() if item[1] >= 0.0005 * whole)
+    return sorted(shown, key=lambda item: -item[1])
+
+
+def _warm_up(job: TraceResults, causes: list[str]) -> list[Finding]:
+    """Compiling has a finding of its own, which says the same."""
+    clock = job.clock
+    if not (clock and clock.warm_up and clock.steady_step and clock.totals["warm_up"]):
         return []
-    from analysis_utils.profiler import findings as rank_findings  # which needs scipy
-
-    if rank_findings.causes(ranks):
-        share = 1 - 1 / ranks.slowdown[0] if ranks.named and ranks.slowdown else ranks.waiting_share
-        stake = share * ranks.seconds * len(ranks.work) if job.is_measured else np.inf
-    else:
-        kernels = job.other_kernels
-        stake = settings.USUALLY_GAINED * kernels.seconds[kernels.purpose == "communication"].sum()
-    return [(stake, finding) for finding in rank_findings.write(ranks)]
-
-
-def _timeline(breakdown: dict[str, float] | None) -> str:
-    """A table of format 1 may have no breakdown."""
-    if not breakdown:
-        return ""
-    parts = sorted(breakdown.items(), key=lambda part: -part[1])
-    names = PARTS | {"other": "other kernels with copies"}
-    times = listing(f"{names[name]} ({duration(seconds)})" for name, seconds in parts if seconds)
-    return sentences(
-        f"With overlapping streams counted once, the GPU's {duration(sum(breakdown.values()))} go "
-        f"to {times}.",
-        _LEVERS.get(parts[0][0], ""),
+    if "compiling" in causes and set(clock.warm_up) <= set(clock.account["compiling"]):
+        return []
+    seconds, steps = clock.totals["warm_up"], clock.warm_up
+    title = f"The warm-up in {numbered('step', steps)} takes {whole_of(job).share(seconds)}"
+    detail = (
+        f"A steady step takes {duration(clock.steady_step)}. The idle time of the warm-up is held "
+        "against no cause. To leave it out, give the profiler's schedule a longer warmup."
     )
+    return [Finding("warm_up", title, detail, {"steps": steps, "seconds": seconds})]
 
 
 def _no_modules(job: TraceResults, named: Any) -> list[Finding]:
@@ -289,13 +253,20 @@ def _basis(job: TraceResults) -> list[Finding]:
 def _predicted(job: TraceResults, assumed: str) -> Finding:
     if (profile := job.profile) is None:
         detail = "Name the GPU that you will use, as in --gpu h100, to get predicted times."
-        return Finding("no_times", "No GPU ran, so there are no times", detail)
+        title = "No GPU ran, so there are no times"
+        if job.clock:
+            title = "No GPU was recorded, so all times are the host's"
+        return Finding("no_times", title, detail)
     widened = sorted(set(job.shapes.dtype[job.shapes.dtype != job.shapes.runs_as]))
     untimed = int(job.shapes.seconds.isna().sum())
-    parts = job.breakdown or {"matmul": job.matmul_seconds}
-    times = listing(f"{PARTS[name]} {duration(time)}" for name, time in parts.items() if time > 0)
+    parts = (job.is_predicted and job.breakdown) or {"matmul": job.matmul_seconds}
+    kernels = {name: time for name, time in parts.items() if name != "idle" and time > 0}
+    times = listing(f"{PARTS[name]} {duration(time)}" for name, time in kernels.items())
     detail = sentences(
         f"They are: {times}." if times else "",
+        "Loading and compiling count for as long as they took here, with no GPU's work beside them."
+        if parts.get("idle")
+        else "",
         f"The profile cannot time {count(untimed, 'shape')}." if untimed else "",
         f"Matmuls in {listing(widened)} are judged as bfloat16." if widened else "",
         "Attention counts as the fused kernel that a GPU runs."
@@ -305,11 +276,7 @@ def _predicted(job: TraceResults, assumed: str) -> Finding:
         *job.prices.caveats(job.calls),
     )
     return Finding(
-        "predicted", f"No GPU ran: all times are predicted by the {profile.name} profile", detail
+        "predicted",
+        f"No GPU ran: all kernels' times are predicted by the {profile.name} profile",
+        detail,
     )
-
-
-def view(shape: Any) -> str:
-    if shape.leading % vector_length(shape.runs_as):
-        return f"An operand's rows lie {shape.leading:,} elements apart."
-    return "An operand's start or row stride must be misaligned."

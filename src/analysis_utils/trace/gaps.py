@@ -3,24 +3,26 @@
 from typing import Any
 
 from analysis_utils.all_clear import Unjudged
-from analysis_utils.gemm import kernel_names
 from analysis_utils.profiler.ranks import NAME_THEM
 from analysis_utils.profiler.timeline import without_kernels
-from analysis_utils.trace.findings import RECORDING
+from analysis_utils.trace.clock import Clock, by_cause
 from analysis_utils.trace.results import TraceResults
+from analysis_utils.trace.words import RECORDING, whole_of
 from analysis_utils.wording import count, duration, listing, shorten
 
-_MOST_OF_IT = 0.5
+_MUCH = 0.1
+"""The share of the steady time from which a part that no fix speaks of bars the all-clear."""
+_MANY_OTHER_KERNELS = 0.35
+"""A model with fused norms and activations still spends up to a third of its time in them."""
+_FAR_SLOWER = 1.6
 
 
-def unjudged(job: TraceResults) -> list[Unjudged]:
-    return (
-        _ranks(job)
-        + lost_steps(job.trace) * (not job.ranks)
-        + _unread(job)
-        + _plain_float32(job)
-        + _rest_of_the_step(job)
-    )
+def unjudged(job: TraceResults, fixed: set[str]) -> list[Unjudged]:
+    """`fixed` are the causes that have a fix."""
+    found = _ranks(job) + lost_steps(job.trace) * (not job.ranks) + _unread(job)
+    if job.is_measured and (clock := job.clock) and clock.seconds:
+        found += _of_the_kernels(job, clock, fixed) + _of_the_idle_time(job, clock, fixed)
+    return found
 
 
 def lost_steps(trace: dict[str, Any]) -> list[Unjudged]:
@@ -58,7 +60,7 @@ def _unread(job: TraceResults) -> list[Unjudged]:
         return []
     share = calls / (calls + judged)
     if job.is_measured and (seconds := unread.seconds.sum()) > 0:
-        share = seconds / job.gpu_seconds
+        share = min(seconds / whole_of(job).seconds, 1)
     what = f"{count(calls, 'call')} with a matrix product"
     names = listing(map(shorten, unread.op), limit=3)
     why = f"No shapes could be read from {names}." if names else "No shapes were recorded."
@@ -66,27 +68,57 @@ def _unread(job: TraceResults) -> list[Unjudged]:
     return [Unjudged(what, why, "" if is_told else f"Record with {RECORDING}.", share)]
 
 
-def _plain_float32(job: TraceResults) -> list[Unjudged]:
-    """Only their shapes are judged, though their type costs far more."""
-    shapes = job.shapes
-    is_plain = (shapes.dtype == "float32") & ~shapes.kernel.map(
-        kernel_names.uses_tensor_cores
-    ).astype(bool)
-    if not job.is_measured or not (seconds := shapes.seconds[is_plain].sum()) > 0:
-        return []
-    why = "They use no tensor cores, and this report does not price another type."
-    how = "Try tf32 or bfloat16, which change the rounding."
-    return [Unjudged("the precision of the float32 matmuls", why, how, seconds / job.gpu_seconds)]
+def _of_the_kernels(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Unjudged]:
+    parts, totals, found = clock.breakdown, clock.totals, []
+
+    def add(what: str, why: str, seconds: float, remedy: str = "") -> None:
+        found.append(Unjudged(what, why, remedy, min(seconds / clock.seconds, 0.99)))
+
+    convolutions = parts["convolution"] - totals["conversions"] * ("fusion" in fixed)
+    if convolutions - totals["float32_convolution"] * ("precision" in fixed) >= 0.05 * clock.steady:
+        add("the convolutions' speed", "We have no timings to hold them against.", convolutions)
+    others = parts["other"] - totals["pageable"] - totals["copies"]
+    others -= totals["run_seconds"] * ("fusion" in fixed)
+    if others >= _MANY_OTHER_KERNELS * clock.seconds:
+        why = "They are listed, but not held against what they could take."
+        add("the kernels that are no matmuls", why, others)
+    if totals["copies"] >= _MUCH / 2 * clock.steady:
+        why = "No kernel runs beside them, and the trace does not say what they hold."
+        how = "Copy less, or on a stream of its own while the GPU computes."
+        add("the copies between the host and the GPU", why, totals["copies"], how)
+    by_type = job.shapes.groupby("dtype").seconds.sum()
+    if by_type.get("float64", 0) >= _MUCH / 2 * clock.steady:
+        why = "No other type is priced for them, though any other is far faster."
+        add("the precision of the float64 matmuls", why, by_type["float64"])
+    sound = job.shapes[job.shapes.evidence.isna() & job.shapes.predicted.notna()]
+    slow = sound[sound.seconds > _FAR_SLOWER * sound.predicted]
+    lost = (slow.seconds - slow.predicted).sum()
+    if lost >= _MUCH * clock.steady and not job.is_other_gpu:
+        why = (
+            f"With sound shapes, they take {slow.seconds.sum() / slow.predicted.sum():.1f} times "
+            f"as long as {job.prices.name} predicts."
+        )
+        how = "Check the GPU's clock and power limit, and whether other work shares it."
+        add(f"why {count(len(slow), 'shape')} ran slowly", why, lost, how)
+    return found
 
 
-def _rest_of_the_step(job: TraceResults) -> list[Unjudged]:
-    """Shapes say nothing of a step that goes mostly to idle time or to other kernels."""
-    parts = job.breakdown if job.is_measured and job.breakdown else {}
-    idle, other, whole = parts.get("idle", 0), parts.get("other", 0), sum(parts.values())
-    if not idle + other > _MOST_OF_IT * whole:
-        return []
-    if idle > other:
-        why = "This report does not say what the host did meanwhile."
-        return [Unjudged("the time in which the GPU is idle", why, share=idle / whole)]
-    why = "They are listed, but not held against what they could take."
-    return [Unjudged("the kernels that are no matmuls", why, share=other / whole)]
+def _of_the_idle_time(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Unjudged]:
+    totals, found = clock.totals, []
+    if not clock.account:
+        why = "This table was saved without the host's events."
+        share = clock.breakdown["idle"] / clock.seconds
+        found.append(Unjudged("why the GPU is idle", why, "Load the trace itself.", share))
+        return found if share >= _MUCH / 2 else []
+    steady = {reason: time for reason, time in clock.reasons.items() if reason != "warm_up"}
+    small = sum(time for cause, time in by_cause(steady).items() if cause not in fixed)
+    if small >= _MUCH * clock.steady:
+        why = "It has several small causes, or lies inside CUDA graphs or the profiler."
+        found.append(Unjudged("the rest of the idle time", why, share=small / clock.seconds))
+    # Later steps show whether the time before the first kernel recurs.
+    is_open = totals["steps"] < 2 * job.trace["files"] and not totals["fetches"]
+    if is_open and totals["start_up"] >= _MUCH * clock.seconds:
+        what = f"the {duration(totals['start_up'])} before the first kernel"
+        why = "That may be a start-up, or a part of every step."
+        found.append(Unjudged(what, why, f"Record with {RECORDING}."))
+    return found

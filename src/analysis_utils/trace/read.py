@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import compress
 from typing import Any
 
 import pandas as pd
@@ -19,7 +20,10 @@ from analysis_utils.profiler import ranks
 from analysis_utils.profiler.events import Device, Event, Inputs, Launch, args_of, is_trace
 from analysis_utils.profiler.timeline import Launched, Spans, Timeline, each_timeline, sequence_of
 from analysis_utils.runs import Reading
-from analysis_utils.trace import operations
+from analysis_utils.trace import account, operations
+from analysis_utils.trace.account import MATMUL_KERNELS, Account
+from analysis_utils.trace.host import Host
+from analysis_utils.trace.kernels import Purposes, misaligned_channels
 
 _LABELS = ["dtype", "contiguous", "device", "sms", "kernel", "grid"]
 _COLUMN_TYPES = {
@@ -29,11 +33,14 @@ _COLUMN_TYPES = {
 }
 _REASONS = {
     "no shapes": "no shapes were recorded, or a matrix is empty",
+    "compiling": "the compiler only traced it",
     "no kernel": "no kernel ran for it while the profiler was on",
 }
 _MULTIPLIES = re.compile("gem[mv]|Cijk|nvjet")
-_LIKE_A_MATMUL = re.compile(r"(?:^|_)(?:add)?b?m[mv](?:_|$)|matmul|(?<!fb)gemm|^_\w*(?:Linear|MLP)")
-_MATMUL_KERNELS = (kernel_names.LIBRARY_GEMM, "custom matmul")
+_LIKE_A_MATMUL = re.compile(
+    r"(?!triton_(?:poi|red|per)_)"
+    r"(?:.*(?:(?:^|_)(?:add)?b?m[mv](?:_|$)|matmul|(?<!fb)gemm)|_\w*(?:Linear|MLP))"
+)
 _purpose = cache(kernel_names.purpose)
 
 
@@ -59,12 +66,15 @@ class Rank:
     """Each call's sizes and `seconds`, and whether it is `fused`."""
     unread: list[tuple[str, float]] = field(default_factory=list)
     """The name and the seconds of each call that multiplies matrices, but gave no row."""
-    breakdown: dict[str, float] = field(default_factory=dict)
+    channels: list[dict[str, Any]] = field(default_factory=list)
+    """The misaligned ones of its convolutions."""
+    account: Account = field(default_factory=Account)
     step_lengths: dict[int, float] = field(default_factory=dict)
     lost_steps: list[int] = field(default_factory=list)
     world_size: int = 0
     has_shapes: bool = False
     has_paths: bool = False
+    has_stack: bool = False
     timings: ranks.Timings | None = None
 
 
@@ -97,23 +107,47 @@ def read_rank(timeline: Timeline, number: int = 0) -> Rank:
     rank.has_paths, rank.step_lengths = timeline.has_paths, timeline.step_lengths
     rank.has_shapes = any(args_of(event, Inputs).dims for event in timeline.operations[:200])
     rank.world_size, rank.lost_steps = timeline.world_size or 0, timeline.lost_steps
-    products = operations.matmuls(timeline)
-    purposes, in_attention = _add_attention(rank, timeline, products)
+    rank.has_stack = bool(timeline.frames)
+    host, products = Host(timeline), operations.matmuls(timeline)
+    traced: list[Event] = []
+    if not rank.ran_on_gpu:  # where no kernel tells which calls were real
+        is_traced = host.compiling.holds([product.ts for product in products])
+        traced = list(compress(products, is_traced))
+        products = list(compress(products, ~is_traced))
+    if traced:
+        rank.left_out["compiling"] = [product.number for product in traced]
+    calls = operations.attention(timeline, products)
+    calls = [
+        call for call in calls if rank.ran_on_gpu or not host.compiling.holds(call.spans[0].ts)
+    ]
+    purposes, in_attention = _add_attention(rank, timeline, calls)
     judged = _add_rows(rank, timeline, products, in_attention, purposes)
-    _add_other_kernels(rank, timeline, purposes)
-    _add_unread(rank, timeline, judged, purposes)
+    convolutions = [event for event in timeline.operations if _is_a_convolution(event.name)]
+    _add_other_kernels(rank, timeline, Spans(convolutions), purposes)
+    _add_unread(rank, timeline, judged + traced, purposes)
+    rank.channels = misaligned_channels(timeline)
+    if rank.ran_on_gpu:
+        rank.account = account.of_the_gpus(timeline, host, purposes)
+    elif timeline.steps or host.fetches or len(host.compiling):
+        spans = {
+            "matmul": products,
+            "attention": [span for call in calls for span in call.spans],
+            "convolution": convolutions,
+            "communication": [e for e in timeline.annotations if e.name.startswith("gloo:")],
+        }
+        rank.account = account.of_the_cpu(timeline, host, spans)
     return rank
 
 
-Purposes = dict[int, str]
-"""By the `id` of a kernel: what it is for, where its operation says more than its name."""
+@cache
+def _is_a_convolution(operation: str) -> bool:
+    return "convolution" in operation and not operation.startswith("triton_")
 
 
 def _add_attention(
-    rank: Rank, timeline: Timeline, products: list[Event]
+    rank: Rank, timeline: Timeline, calls: list[operations.Attention]
 ) -> tuple[Purposes, dict[int, bool]]:
     """Also returns, by the `id` of each product of attention, whether a GPU would fuse it."""
-    calls = operations.attention(timeline, products)
     launched = iter(timeline.kernels_of([span for call in calls for span in call.spans])[0])
     purposes, is_fused = dict[int, str](), dict[int, bool]()
     for call in calls:
@@ -162,11 +196,10 @@ def _add_rows(
     return judged
 
 
-def _add_other_kernels(rank: Rank, timeline: Timeline, purposes: Purposes) -> None:
-    """This completes `purposes`, and breaks the GPU's time down by them."""
-    convolutions = Spans(event for event in timeline.operations if "convolution" in event.name)
-    groups: dict[str, list[Event]] = {"matmul": [], "attention": [], "other": [*timeline.copies]}
-    groups["communication"] = []  # last, so that it counts only where nothing hides it
+def _add_other_kernels(
+    rank: Rank, timeline: Timeline, convolutions: Spans, purposes: Purposes
+) -> None:
+    """This completes `purposes`."""
     for kernel, launch in timeline.kernels:
         # cuDNN runs some convolutions as plain GEMM kernels.
         named = "convolution" if launch and convolutions.around(launch) else _purpose(kernel.name)
@@ -175,14 +208,11 @@ def _add_other_kernels(rank: Rank, timeline: Timeline, purposes: Purposes) -> No
             rank.other_kernels[purpose, kernel.name].append(kernel.dur / 1e6)
         if purpose == kernel_names.LIBRARY_GEMM and launch and "Graph" in launch.name:
             rank.replayed += 1
-        group = "matmul" if purpose in _MATMUL_KERNELS else purpose.removeprefix("unfused ")
-        groups.get(group, groups["other"]).append(kernel)
-    rank.breakdown = timeline.breakdown(groups) if rank.ran_on_gpu else {}
 
 
 def _add_unread(rank: Rank, timeline: Timeline, judged: list[Event], purposes: Purposes) -> None:
     """The operations that are named like a matmul, and the matmul kernels outside any."""
-    is_alike = cache(lambda name: _LIKE_A_MATMUL.search(name.rpartition("::")[2]))
+    is_alike = cache(lambda name: _LIKE_A_MATMUL.match(name.rpartition("::")[2]))
     alike = [event for event in timeline.operations if is_alike(event.name)]
     spans, inside = Spans(alike), Spans(judged)
     wrappers = {id(outer) for event in judged for outer in spans.around(event)}
@@ -194,7 +224,7 @@ def _add_unread(rank: Rank, timeline: Timeline, judged: list[Event], purposes: P
             seconds = sum(each.kernel.dur for each in kernels) / 1e6 if kernels else math.nan
             rank.unread.append((event.name, seconds))
     for kernel, _ in others:
-        if purposes[id(kernel)] in _MATMUL_KERNELS:
+        if purposes[id(kernel)] in MATMUL_KERNELS:
             rank.unread.append((kernel_names.short(kernel.name), kernel.dur / 1e6))
 
 
@@ -251,6 +281,8 @@ def _context(found: list[Rank]) -> dict[str, Any]:
     timings = [rank.timings for rank in found if rank.timings]
     communicate = len(timings) > 1 and any(len(each.calls) for each in timings)
     are_numbered = all(each.rank is not None for each in timings)
+    accounts = {rank.number: rank.account for rank in found if rank.account.strip}
+    breakdown = dict(pd.DataFrame(dict(each.breakdown) for each in accounts.values()).sum().items())
     return {
         "ranks": ranks.job_of(timings)[1] if communicate and are_numbered else None,
         "are_numbered": are_numbered,
@@ -273,7 +305,10 @@ def _context(found: list[Rank]) -> dict[str, Any]:
         "replayed": sum(rank.replayed for rank in found),
         "attention": _totals([call for rank in found for call in rank.attention]),
         "unread": _totals([{"op": op, "seconds": t} for rank in found for op, t in rank.unread]),
-        "breakdown": dict(pd.DataFrame(rank.breakdown for rank in found).sum().items()),
+        "breakdown": breakdown if found[0].ran_on_gpu else {},
+        "account": account.together(accounts) | {"breakdown": breakdown} if accounts else None,
+        "channels": [channels for rank in found for channels in rank.channels],
+        "has_stack": any(rank.has_stack for rank in found),
         "without_shapes": sum(len(rank.left_out.get("no shapes", [])) for rank in found),
         "has_paths": any(rank.has_paths for rank in found),
         "has_shapes": any(rank.has_shapes for rank in found),

@@ -15,6 +15,7 @@ from analysis_utils.gemm.sizing import calls, gains, sizes, step
 from analysis_utils.gemm.sizing.prices import Prices, ProfilePrices
 from analysis_utils.gemm.sizing.sizes import NEW_SIZES
 from analysis_utils.runs import Results, Run
+from analysis_utils.trace.clock import Clock, with_kernels_predicted
 
 if TYPE_CHECKING:
     from analysis_utils.profiler.stragglers import Stragglers
@@ -44,6 +45,7 @@ JOB_COLUMNS = {
 """What `analysis.shapes` holds beside the `KEY`."""
 _ADDED_COLUMNS = {"neighbours": "", "in_attention": False, "result_leading": 0, "strides": ""}
 _ATTENTION = [*ATTENTION_SIZES, "causal", "backward", "fused", "calls", "seconds"]
+_MULTIPLYING = [kernel_names.LIBRARY_GEMM, "custom matmul", "attention", "convolution"]
 _SAVINGS = ["saving", "low", "high"]
 
 
@@ -112,9 +114,7 @@ class TraceResults(Results):
         found = found.astype({"seconds": float, "fused": bool, "backward": bool})
         if found.empty:
             return found.assign(**dict.fromkeys(_SAVINGS, 0.0))
-        names = {"queries": "m", "keys": "n", "head_size": "k", "backward": "is_backward"}
-        asked = found.drop(columns="seconds").rename(columns=names)
-        asked = calls.table(asked.assign(kind="attention", dtype=USUAL_TYPE, contiguous="kkk"))
+        asked = _as_calls(found)
         fused = self.prices.price(asked)
         if not self.is_measured:
             found["seconds"] = fused.predicted.where(found.fused, self._unfused_seconds(asked))
@@ -153,19 +153,55 @@ class TraceResults(Results):
         return found.astype({"seconds": float})
 
     @cached_property
-    def breakdown(self) -> dict[str, float] | None:
-        """Seconds by kind of work, in which overlapping streams count once.
+    def clock(self) -> Clock | None:
+        """The account of the wall clock. None if no GPU ran and too little else is known.
 
-        With no GPU it is predicted, and None if too little could be timed.
+        With no GPU, the profile predicts the kernels. Without a profile, the times are the host's.
         """
+        account = self.trace.get("account")
         if self.is_measured:
-            return self.trace.get("breakdown")
+            return Clock(self.trace["breakdown"], account) if self.trace.get("breakdown") else None
+        if predicted := self._predicted_parts:
+            return with_kernels_predicted(predicted, account)
+        return Clock(account["breakdown"], account) if account else None
+
+    @property
+    def breakdown(self) -> dict[str, float] | None:
+        """Seconds by kind of work, in which overlapping streams count once."""
+        return self.clock.breakdown if self.clock else None
+
+    @cached_property
+    def _predicted_parts(self) -> dict[str, float] | None:
         matmuls, attention = self.matmul_seconds, self.attention.seconds.sum(skipna=False)
         if not (whole := step.step_of(self.calls, self.prices)) or np.isnan(attention):
             return None
         counted_twice = self.calls.seconds[self.calls.in_attention].sum()
         times = {"matmul": matmuls, "attention": max(attention - counted_twice, 0)}
-        return times | {"other": whole.seconds - matmuls, "communication": 0.0, "idle": 0.0}
+        return times | {"other": whole.seconds - matmuls}
+
+    @property
+    def is_predicted(self) -> bool:
+        return not self.is_measured and self._predicted_parts is not None
+
+    @cached_property
+    def mfu(self) -> float | None:
+        """The FLOPs of a steady step, over those that the GPU's peak in 16 bits allows in its time.
+
+        None unless the shapes cover nine tenths of the time that goes to multiplying.
+        """
+        clock, limits = self.clock, self.profile and self.profile.limits
+        if not (clock and limits and self.is_measured) or self.is_other_gpu:
+            return None
+        fused = self.attention[self.attention.fused]
+        by_purpose = self.other_kernels.groupby("purpose").seconds.sum()
+        known = self.matmul_seconds + fused.seconds.sum()
+        whole = self.matmul_seconds + by_purpose.reindex(_MULTIPLYING).sum()
+        if not known >= 0.9 * whole > 0:
+            return None
+        work = calls.work(self.calls).sum() + calls.work(_as_calls(fused)).sum()
+        if clock.warm_up:
+            work *= clock.totals["steady_steps"] / clock.totals["steps"]
+        return float(work / clock.steady / limits.peak)
 
     @cached_property
     def shapes(self) -> pd.DataFrame:
@@ -196,6 +232,15 @@ class TraceResults(Results):
         others = pd.DataFrame(self.trace["others"], columns=columns).astype({"seconds": float})
         return others.sort_values("seconds", ascending=False, kind="stable", ignore_index=True)
 
+    @cached_property
+    def channels(self) -> pd.DataFrame:
+        """The convolutions' numbers of channels that are misaligned, the most costly first."""
+        columns = ["channels", "multiple", "calls", "seconds", "module"]
+        found = pd.DataFrame(self.trace.get("channels", []), columns=columns)
+        totals = {"calls": "sum", "seconds": "sum", "module": "first"}
+        found = found.groupby(columns[:2], as_index=False).agg(totals)
+        return found.sort_values(["seconds", "calls"], ascending=False, ignore_index=True)
+
     @property
     def matmul_seconds(self) -> float:
         return self.shapes.seconds.sum(min_count=0 if self.is_measured else 1)
@@ -222,6 +267,7 @@ class TraceResults(Results):
 
     def details(self) -> dict[str, Any]:
         listed = self.shapes[[*KEY, "calls", "seconds", "cause", "evidence", *_SAVINGS]]
+        clock = self.clock
         job = {
             "gpu": self.gpu,
             "profile": self.profile.name if self.profile else None,
@@ -233,9 +279,20 @@ class TraceResults(Results):
             "sizes": self.sizes,
             "attention": self.attention,
             "unread": self.unread,
+            "wall_seconds": clock.seconds if clock else None,
             "breakdown": self.breakdown,
+            "idle": clock.idle if clock else None,
+            "steps": clock.steps if clock else None,
+            "mfu": self.mfu,
+            "channels": self.channels,
         }
         return {"job": job | (self.ranks.details() if self.ranks else {"stragglers": []})}
+
+
+def _as_calls(attention: pd.DataFrame) -> pd.DataFrame:
+    names = {"queries": "m", "keys": "n", "head_size": "k", "backward": "is_backward"}
+    asked = attention.drop(columns="seconds").rename(columns=names)
+    return calls.table(asked.assign(kind="attention", dtype=USUAL_TYPE, contiguous="kkk"))
 
 
 def _as_laid_out(rows: pd.DataFrame) -> pd.DataFrame:

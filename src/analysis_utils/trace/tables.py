@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.gemm import kernel_names
-from analysis_utils.gemm.shapes import DIMENSIONS, VECTOR_BYTES, flops, misaligned_sizes
+from analysis_utils.gemm.shapes import DIMENSIONS, VECTOR_BYTES, flops, misaligned_sizes, round_up
 from analysis_utils.gemm.sizing import words as sizes
 from analysis_utils.report.tables import Lookup, Table, lookup, table
-from analysis_utils.trace.findings import PURPOSES, view
+from analysis_utils.trace.kernel_findings import view
 from analysis_utils.trace.results import TraceResults
+from analysis_utils.trace.words import CAUSES, PARTS, PURPOSES, whole_of
 from analysis_utils.wording import (
     duration,
     folded,
@@ -49,6 +50,35 @@ def _distinct_paths(modules: tuple[str, ...]) -> str:
     return ", ".join(dict.fromkeys(map(folded, modules)))
 
 
+def wall_clock(job: TraceResults) -> Table | None:
+    """Each part of the wall clock, with the idle time by its cause. The parts add up."""
+    if not (clock := job.clock) or not job.is_measured:
+        return None
+    parts = {PARTS[part]: time for part, time in clock.breakdown.items() if part != "idle"}
+    parts |= {f"idle: {CAUSES[cause]}": time for cause, time in clock.idle.items()}
+    shown = sorted((item for item in parts.items() if item[1] > 0), key=lambda item: -item[1])
+    return table(
+        {"part": name, "time": _time(time), "share": percent(time / clock.seconds)}
+        for name, time in [*shown, ("the wall clock", clock.seconds)]
+        if clock.seconds
+    )
+
+
+def channels(job: TraceResults) -> Table | None:
+    """The convolutions' numbers of channels that are no multiple of 16 bytes."""
+    rows = pd.DataFrame(
+        {
+            "channels": f"{row.channels:,}",
+            "try instead": f"{round_up(row.channels, row.multiple):,}",
+            "calls": f"{row.calls:,}",
+            "time": _time(row.seconds) if job.is_measured else "",
+            "where": shorten(row.module, 90),
+        }
+        for row in job.channels.itertuples()
+    )
+    return table(rows.loc[:, (rows != "").any()], _MOST_LISTED)
+
+
 def profile_source(job: TraceResults) -> Table | None:
     """What the profile that predicts the times was fitted to."""
     if job.profile is None or job.shapes.predicted.isna().all():
@@ -72,7 +102,7 @@ def other_kernels(job: TraceResults) -> Table | None:
         "counted as": others.purpose.map(PURPOSES),
         "launches": others.launches.map("{:,}".format),
         "time": others.seconds.map(_time),
-        "share": (others.seconds / (job.gpu_seconds or np.nan)).fillna(0).map(percent),
+        "share": (others.seconds / (whole_of(job).seconds or np.nan)).fillna(0).map(percent),
     }
     return table(listed, 8)
 

@@ -1,0 +1,248 @@
+"""The fixes for time in which the GPU waits: for the host, or for other ranks."""
+
+from statistics import median
+
+from analysis_utils.runs import Finding
+from analysis_utils.trace.clock import Clock, Place
+from analysis_utils.trace.fixes import Fix, compiles_again
+from analysis_utils.trace.results import TraceResults
+from analysis_utils.trace.words import (
+    CAUSES,
+    Told,
+    fused_optimizer,
+    in_a_step,
+    place_text,
+    places_text,
+    to_paste,
+    whole_of,
+)
+from analysis_utils.wording import count, duration, listing, numbered, sentences
+
+_TIME_ONE_STEP = (
+    "torch.cuda.synchronize(); start = time.perf_counter(); train_one_step(); "
+    "torch.cuda.synchronize(); print(time.perf_counter() - start)"
+)
+_READING = ("aten::item", "aten::_local_scalar_dense")
+_COPYING = ("aten::to", "aten::_to_copy", "aten::copy_")
+
+
+def _told(
+    fix: Fix, title: str, evidence: list[str], change: str, code: str, places: list[Place]
+) -> Told:
+    change = to_paste(change, code) if code else change
+    numbers = {"seconds": fix.seconds, "saving": fix.saving, "low": fix.low, "high": fix.high}
+    finding = Finding(fix.cause, title, sentences(*evidence, change), numbers)
+    return Told([finding], change, code, [text for p in places if (text := place_text(p))])
+
+
+def _saves(fix: Fix, subject: str) -> str:
+    return (
+        f"{subject} saves about {duration(fix.saving)} ({duration(fix.low)} to "
+        f"{duration(fix.high)})."
+    )
+
+
+def data_loading(job: TraceResults, clock: Clock, fix: Fix) -> Told:
+    share, waits = whole_of(job).share(fix.seconds), clock.reasons["loading"]
+    places, copying = clock.places("data_loading"), fix.seconds - waits
+    title = f"The GPU waits {share} for data"
+    if not job.is_measured:
+        title = f"Data loading takes {share}"
+    doing = "It is idle" if job.is_measured else "The model waits"
+    fetches = count(clock.totals["fetches"], "call")
+    evidence = [
+        in_a_step(job, fix.seconds),
+        f"{doing} for {duration(waits)} in {fetches} to the loader: {places_text(places, waits)}."
+        if waits >= fix.seconds / 10 and places_text(places, waits)
+        else "",
+        f"Copies from pageable memory hold it up for {duration(copying)}."
+        if copying >= fix.seconds / 10
+        else "",
+        _saves(fix, "A loader that keeps up" if waits > copying else "Pinned memory"),
+    ]
+    if copying >= waits:
+        change = "Pin the batches with DataLoader(..., pin_memory=True), and copy without waiting"
+        code = "batch = batch.to(device, non_blocking=True)"
+        return _told(fix, title, evidence, change, code, places)
+    name, options = places[0].what, "pin_memory=True, persistent_workers=True"
+    change, code = "Load in worker processes", f"DataLoader(..., num_workers=8, {options})"
+    if "MultiProcessing" in name:
+        change = "The workers fall behind. Make a sample cheaper to load, or use more workers"
+        code = f"DataLoader(..., num_workers=os.cpu_count(), prefetch_factor=4, {options})"
+    elif name.endswith(("__iter__", "_shutdown_workers")):
+        change = "Keep the workers from one epoch to the next"
+    return _told(fix, title, evidence, change, code, places)
+
+
+def launching(job: TraceResults, clock: Clock, fix: Fix) -> Told:
+    totals, places = clock.totals, clock.places("launching")
+    title = f"The GPU is idle for {whole_of(job).share(fix.seconds)} between short kernels"
+    gaps, kernels = totals["short_gaps"], totals["kernels"]
+    steps = totals["steady_steps"] or 1
+    unit = "a step" if totals["steady_steps"] else "the recorded work"
+    where = places_text(places, fix.seconds)
+    evidence = [
+        f"The host launches them too slowly: there are {count(gaps, 'gap')} of "
+        f"{duration(fix.seconds / gaps)} on average, between kernels of "
+        f"{duration(totals['kernel_seconds'] / max(kernels, 1))}.",
+        f"Gaps lie in {where}." if where else "",
+        "This is an upper bound, since the profiler slows the host"
+        + (", most of all with with_stack=True." if job.trace.get("has_stack") else "."),
+        f"If {unit} takes {duration((clock.steady - fix.seconds) / steps)} without the profiler, "
+        f"there is nothing to gain; here it takes {duration(clock.steady / steps)}.",
+    ]
+    change = "If the gaps are real, use a larger batch, or CUDA graphs"
+    code = 'model = torch.compile(model, mode="reduce-overhead")'
+    if places and places[0].what.startswith("Optimizer") and places[0].seconds > fix.seconds / 2:
+        change, code = "If the gaps are real, use a fused optimizer", fused_optimizer(places[0])
+    elif totals["replayed"] > kernels / 2:
+        change = "Most kernels run in CUDA graphs already. Capture the rest, or use a larger batch."
+        code = ""
+    told = _told(fix, title, evidence, change, code, places)
+    timing = to_paste("Time one step without the profiler", _TIME_ONE_STEP)
+    return Told(told.findings, told.change, code, told.places, [timing])
+
+
+def synchronizing(job: TraceResults, clock: Clock, fix: Fix) -> Told:
+    places = clock.places("synchronizing")
+    first, calls = places[0], count(clock.totals["syncs"], "call")
+    title = f"Synchronizing leaves the GPU idle for {whole_of(job).share(fix.seconds)}"
+    meanwhile = places_text(clock.places("after_syncs"), fix.seconds)
+    evidence = [
+        in_a_step(job, fix.seconds),
+        f"In {calls}, the host waits for the GPU, which then has nothing queued. That is in "
+        f"{places_text(places, fix.seconds) or place_text(first)}.",
+        f"The host then runs {meanwhile}." if meanwhile else "",
+        "" if job.trace.get("has_stack") else "with_stack=True would name the calling function.",
+        _saves(fix, "Doing without"),
+    ]
+    change = "Take those calls out of the loop. This warns at each of them"
+    code = 'torch.cuda.set_sync_debug_mode("warn")'
+    if first.what in _READING:
+        change = "Keep such numbers on the GPU, and read them only every hundred steps"
+        code = "total_loss += loss.detach()"
+    elif first.what in _COPYING:
+        change = "Take the copy out of the loop, or copy with pinned memory and without waiting"
+        code = "tensor.to(device, non_blocking=True)"
+    elif first.what.endswith("DeviceSynchronize"):
+        change, code = "Take torch.cuda.synchronize() out of the loop.", ""
+    return _told(fix, title, evidence, change, code, places)
+
+
+def compiling(job: TraceResults, clock: Clock, fix: Fix) -> Told:
+    steps, share = clock.account["compiling"], whole_of(job).share(fix.seconds)
+    when = f" in {numbered('step', steps, 4)}" if steps else ""
+    fixing = "torch._logging.set_logs(recompiles=True)"
+    if compiles_again(clock):
+        title = f"Compiling again and again takes {share}"
+        evidence = [f"It happens{when}.", _saves(fix, "Compiling only once")]
+        change = (
+            "Pad the inputs to a few fixed shapes, or compile with dynamic=True. This logs why "
+            "each new compile is needed"
+        )
+        return _told(fix, title, evidence, change, fixing, [])
+    title = f"Compiling takes {share}"
+    if steps and set(steps) <= set(clock.warm_up):
+        evidence = [
+            f"It happens only{when}, so it is the warm-up, and costs a long job little.",
+            f"A steady step takes {duration(clock.steady_step or 0)}.",
+        ]
+        change = "Warm up before the recording starts"
+        code = f"torch.profiler.schedule(wait=1, warmup={max(steps) - min(steps) + 3}, active=5)"
+        return _told(fix, title, evidence, change, code, [])
+    evidence = [f"It happens{when}." if when else "", "This trace cannot tell whether it recurs."]
+    change = "Warm up first, and record more steps. This logs each new compile, with its reason"
+    return _told(fix, title, evidence, change, fixing, [])
+
+
+def other(job: TraceResults, clock: Clock, fix: Fix) -> Told:
+    reasons, places = clock.reasons, clock.places("other")
+    share, where = whole_of(job).share(fix.seconds), places_text(places, reasons["host"])
+    largest = max(("host", "queued", "other_gpu"), key=lambda reason: reasons[reason])
+    title = f"The GPU is idle for {share} in long gaps"
+    if not job.is_measured:
+        title = f"Code outside PyTorch's operations takes {share}"
+    of_the_host = f"In {count(clock.totals['long_gaps'], 'gap')}, the host runs other code"
+    parts = {
+        "host": f"{of_the_host} for {duration(reasons['host'])}"
+        + (f": {where}." if where else "."),
+        "queued": f"For {duration(reasons['queued'])}, a kernel is queued and does not start. "
+        "Another process may share the GPU, or the trace may lack some kernels.",
+        "other_gpu": f"For {duration(reasons['other_gpu'])}, another GPU of the same process works.",
+    }
+    evidence = [text for reason, text in parts.items() if reasons[reason] >= fix.seconds / 10]
+    change, code = {
+        "host": _less_host_work(job, places[0] if where else None),
+        "queued": ("See what else runs on the GPU", "nvidia-smi pmon -c 10"),
+        "other_gpu": ("Give each GPU a process of its own, as FSDP and pipelines do.", ""),
+    }[largest]
+    return _told(fix, title, [in_a_step(job, fix.seconds), *evidence], change, code, places)
+
+
+def _less_host_work(job: TraceResults, place: Place | None) -> tuple[str, str]:
+    if place is None or not place_text(place):
+        if job.trace.get("has_stack"):
+            return "Mark the parts of the loop", 'with torch.profiler.record_function("logging"):'
+        return "See which code that is", "torch.profiler.profile(..., with_stack=True)"
+    if place.what in ("Python GC", "<built-in function collect>"):
+        return "Collect garbage by hand, every few hundred steps", "gc.disable()"
+    if place.what.endswith(("Malloc", "Free")):
+        code = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+        return "Do not call empty_cache() in the loop, and let the allocator grow its blocks", code
+    return f"Shorten {place_text(place)}, run it less often, or move it to the background.", ""
+
+
+def communication(job: TraceResults, clock: Clock, fix: Fix) -> Told:
+    """With a trace from each rank, the findings on the ranks say why they wait."""
+    title = f"Communication that nothing hides takes {whole_of(job).share(fix.seconds)}"
+    kernels = job.other_kernels[job.other_kernels.purpose == "communication"].kernel.head(2)
+    places = [Place(name, "", 0) for name in kernels]
+    evidence = [in_a_step(job, fix.seconds)]
+    evidence += [f"It runs in {listing(map(place_text, places))}."] if places else []
+    change, code = _overlap(" ".join(kernels))
+    if job.ranks and (whole := (each := job.ranks.by_rank).wait.sum() + each.transfer.sum()):
+        waiting = fix.seconds * each.wait.sum() / whole
+        evidence += [
+            f"Of that, {duration(waiting)} is waiting for another rank, and "
+            f"{duration(fix.seconds - waiting)} is transfer.",
+            _own_cause(job, clock),
+        ]
+        if waiting > fix.seconds / 2:
+            change, code = "Even out the ranks' work, since each call waits for the last rank.", ""
+    else:
+        evidence.append("One trace cannot tell the transfer from waiting for a slower rank.")
+    return _told(fix, title, evidence, change, code, places)
+
+
+def _overlap(kernels: str) -> tuple[str, str]:
+    name = kernels.lower().replace("_", "")
+    if "dispatch" in name or "combine" in name or "sendrecv" in name or "alltoall" in name:
+        change = "Overlap the exchange with other work, such as another micro-batch's"
+        return change, "work = dist.all_to_all_single(received, sent, async_op=True)"
+    if "allgather" in name or "reducescatter" in name:
+        change = "Gather the next layer's weights earlier, or use a larger batch. In FSDP2"
+        return change, "layer.set_modules_to_forward_prefetch([next_layer])"
+    change = (
+        "Overlap it with other work, or send less. If DDP sends these as float32 gradients, this "
+        "halves them"
+    )
+    return change, "model.register_comm_hook(None, default_hooks.bf16_compress_hook)"
+
+
+def _own_cause(job: TraceResults, clock: Clock) -> str:
+    """What the rank that is waited for most does, if it is idle for longer than the others."""
+    idle, waited_for = clock.idle_by_rank, job.ranks.waited_for if job.ranks else None
+    if waited_for is None or waited_for.empty:
+        return ""
+    if (rank := waited_for["rank"].iloc[0]) not in idle or len(idle) < 2:
+        return ""
+    others = [own for number, own in idle.items() if number != rank]
+    usual = {cause: median(own[cause] for own in others) for cause in idle[rank]}
+    cause = max(usual, key=lambda cause: idle[rank][cause] - usual[cause])
+    extra = idle[rank][cause] - usual[cause]
+    if cause == "other" or extra * len(others) < waited_for.seconds.iloc[0] / 2:
+        return ""
+    return (
+        f"Rank {rank} is waited for most, and its own cause is {CAUSES[cause]}: "
+        f"{duration(idle[rank][cause])}, against {duration(usual[cause])} on the others."
+    )
