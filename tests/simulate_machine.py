@@ -58,6 +58,7 @@ class Machine:
         self.shapes, self.stack = shapes, stack
         self.random, self.ids = random.Random(seed), count(1)
         self.events, self.kernel_ends = [], []
+        self.sequence = 0  # autograd's number, which ties an operation to its backward pass
         self.now, self.thread, self.operation_id = START, MAIN_THREAD, 0
         self.free_at = dict.fromkeys([COMPUTE_STREAM, COPY_STREAM, NCCL_STREAM], START)
         self.graph_launch = None  # the correlation of the CUDA graph that is being replayed
@@ -78,6 +79,8 @@ class Machine:
         if inputs and self.shapes:
             columns = map(list, zip(*inputs, strict=True))
             args.update(zip(["Input Dims", "Input Strides", "Input type"], columns, strict=True))
+        if category == "cpu_op":
+            args["Sequence number"] = self.sequence
         if not is_frame:
             self.operation_id = number
         self.work(own_us * self.slowness)

@@ -71,19 +71,20 @@ class Operations:
         self.tape = []
 
     def on_backward(self, node, *jobs):
-        self.tape.append((node, jobs))
+        self.tape.append((node, jobs, self.machine.sequence))
+        self.machine.sequence += 1
 
     def backward(self):
         machine = self.machine
         with machine.frame("torch/_tensor.py(592): backward"):
-            machine.thread = BACKWARD_THREAD
+            machine.thread, following = BACKWARD_THREAD, machine.sequence
             while self.tape:
-                node, jobs = self.tape.pop()
+                node, jobs, machine.sequence = self.tape.pop()
                 evaluating = f"autograd::engine::evaluate_function: {node}"
                 with machine.span(evaluating), machine.span(node):
                     for job in jobs:
                         job()
-            machine.thread = MAIN_THREAD
+            machine.thread, machine.sequence = MAIN_THREAD, following
 
     def kernel_over(self, op, sizes, passes=2):
         """One kernel that reads or writes a tensor `passes` times. Inductor's are named for it."""

@@ -27,6 +27,24 @@ class Link:
         return self.text
 
 
+class WithCode(str):
+    """A text that ends in a line to paste, which a page sets apart."""
+
+    code = ""
+
+    @classmethod
+    def of(cls, sentence: str, code: str) -> WithCode:
+        """With no full stop, which would be copied too."""
+        text = cls(f"{sentence}: {code}" if code else f"{sentence}.")
+        text.code = code
+        return text
+
+
+def _text(text: str) -> str:
+    code = text.code if isinstance(text, WithCode) else ""
+    return escape(text.removesuffix(code)) + (f"<code>{escape(code)}</code>" if code else "")
+
+
 def inert(html: str) -> str:
     """These classes keep JupyterLab's MathJax from reading "$...$" in a name as a formula."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
@@ -42,16 +60,20 @@ def paragraph(text: str) -> str:
 
 def change(*lines: tuple[str, str]) -> str:
     """The box at the top of a page. Each line has a lead in bold, and its text."""
-    marked = (f"<strong>{escape(lead)}</strong> {escape(text)}" for lead, text in lines)
+    marked = (f"<strong>{escape(lead)}</strong> {_text(text)}" for lead, text in lines)
     return f'<p class="change">{"<br>".join(marked)}</p>'
 
 
 def bullets(items: Iterable[str]) -> str:
-    return _list(map(escape, items))
+    return _list(map(_text, items))
 
 
-def titled_bullets(items: Iterable[tuple[str, str]]) -> str:
-    return _list(f"<strong>{escape(title)}.</strong> {escape(rest)}" for title, rest in items)
+def titled_bullets(items: Iterable[tuple[str, ...]]) -> str:
+    """Each item is a title, and the texts that follow it."""
+    return _list(
+        f"<strong>{escape(title)}.</strong> {' '.join(map(_text, filter(None, texts)))}"
+        for title, *texts in items
+    )
 
 
 def table(frame: pd.DataFrame) -> str:

@@ -146,9 +146,11 @@ class Finding:
     detail: str = ""
     numbers: dict[str, Any] = field(default_factory=dict)
     """What the sentences state, unrounded. Losses are fractions, and times are in seconds."""
+    change: str = field(default="", kw_only=True)
+    """What to do about it, where the finding is a fix. It may end in a line to paste."""
 
     def __str__(self) -> str:
-        return f"{self.title}. {self.detail}".rstrip()
+        return wording.sentences(f"{self.title}.", self.detail, self.change)
 
     def about(self, subject: str) -> Finding:
         return replace(self, title=f"{subject}: {self.title}")

@@ -163,7 +163,8 @@ def test_other_kernels_that_tripled_lead(trace, kind):
 def test_idle_time_alone_is_a_regression(trace, counted):
     found = au.compare(trace("a", counted=counted), trace("b", idle=3000, counted=counted))
     assert status(found) == 1
-    assert list(assert_finding(found, "parts_changed", at=1).numbers) == ["idling"]
+    assert list(assert_finding(found, "parts_changed").numbers) == ["idling"]
+    assert_finding(found, "cause_grew", at=1, causes=["other"])
 
 
 @pytest.mark.parametrize(

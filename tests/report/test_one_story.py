@@ -61,10 +61,10 @@ def test_a_traces_figure_saves_what_its_findings_do():
     assert sum(map(float, in_figure)) == pytest.approx(sum(map(float, in_findings)), abs=0.03)
 
 
-def test_waiting_comes_before_fine_matmuls_where_communication_takes_the_time():
+def test_waiting_comes_first_where_communication_takes_the_time():
     found = analysed("corpus/traces/dlrm_8_ranks").conclusions
-    assert [each.key for each in found[:3]] == ["unexplained_waiting", "breakdown", "cannot_tell"]
-    assert max(found[1].numbers["others"].items(), key=lambda pair: pair[1])[0] == "communication"
+    assert [each.key for each in found[:3]] == ["unexplained_waiting", "communication", "launching"]
+    assert "Rank 7 is waited for most, and its own cause is launching" in found[1].detail
 
 
 def test_two_blocks_on_each_sm_stay_possible():

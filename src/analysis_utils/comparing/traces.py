@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.all_clear import Unjudged
-from analysis_utils.comparing import step_times
+from analysis_utils.comparing import causes, step_times
 from analysis_utils.comparing.base import Speed, names_differ, within
 from analysis_utils.comparing.shapes import PairedShapes, calls_ratio
 from analysis_utils.comparing.step_times import Estimate
@@ -23,9 +23,10 @@ from analysis_utils.kinds import analyse
 from analysis_utils.report.style import ReportFigure
 from analysis_utils.runs import Finding, Run
 from analysis_utils.trace.gaps import lost_steps
+from analysis_utils.trace.words import PARTS
 from analysis_utils.wording import count, number, sentences
 
-_PARTS = {"matmul": "matmuls", "other": "other kernels", "idle": "idling"}
+_PARTS = PARTS | {"idle": "idling"}
 _FEWEST_KERNELS = 10
 _NO_GPU = "no GPU"
 
@@ -123,6 +124,12 @@ class TraceComparison(StepComparison):
         return kernels[:0] if _NO_GPU in self.devices else kernels
 
     @cached_property
+    def causes(self) -> pd.DataFrame:
+        """What each cause of lost time costs a step in each trace, and what was predicted."""
+        found = causes.changed_causes(self.runs, self._divisors)
+        return found if self.is_timed and self.is_one_job and not self.gpus else found[:0]
+
+    @cached_property
     def _speeds(self) -> dict[str, Speed]:
         """Outside steps, idle time may be only the profiler's start, and must not hide a loss."""
         speeds = super()._speeds
@@ -144,6 +151,7 @@ class TraceComparison(StepComparison):
             "improvements": self.rows[self.rows.verdict == "faster"],
             "unmatched": self.unmatched,
             "kernels": self.operations,
+            "causes": self.causes,
             "job": {
                 "saving": total["saving"],
                 "matmul_seconds_before": total["before"],
@@ -171,8 +179,11 @@ class TraceComparison(StepComparison):
         return sentences(*said)
 
     def _conclude(self) -> list[Finding]:
+        verdict, *of_the_step = self._of_the_step()
         return [
-            *self._of_the_step(),
+            verdict,
+            *causes.findings(self.causes, self.speed["before"], self.speed["after"]),
+            *of_the_step,
             *filter(None, [self._moved("kernels_changed", self.operations, "Among the kernels")]),
             *self._stragglers(),
             *self.shapes.findings(),

@@ -84,7 +84,7 @@ class Findings(Block):
     items: Sequence[Finding]
 
     def _markup(self) -> str:
-        return markup.titled_bullets((finding.title, finding.detail) for finding in self.items)
+        return markup.titled_bullets((each.title, each.detail, each.change) for each in self.items)
 
     def __repr__(self) -> str:
         return "\n".join(f"- {finding}" for finding in self.items)

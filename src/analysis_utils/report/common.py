@@ -2,6 +2,7 @@
 
 import platform
 from collections import Counter
+from dataclasses import replace
 from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
@@ -42,10 +43,12 @@ class Report:
 
         analysis, findings = self._analysis, self._analysis.conclusions
         top = {"finding": wording.shorten(str(findings[0]), 2000)}
+        if (change := analysis.change) and change.text == findings[0].change:  # so say it once
+            findings = [replace(findings[0], change=""), *findings[1:]]
         display(Heading(self._run.name, level=1), metadata={ANSWER: top})
         lengths = accumulate(len(str(finding)) for finding in findings[:_MOST_FINDINGS])
         count = max(sum(length <= _CHARACTERS for length in lengths), _FEWEST_FINDINGS)
-        show(paragraph(analysis.description), analysis.change, Findings(findings[:count]))
+        show(paragraph(analysis.description), change, Findings(findings[:count]))
         if headline := analysis.headline():
             self._headline_name = headline.name
             show(headline)

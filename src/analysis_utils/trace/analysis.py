@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +34,7 @@ class TraceAnalysis(TraceResults, Analysis):
             device, whole = self.trace["device"] or "an unnamed GPU", whole_of(self)
             time = f"{duration(whole.seconds)} of {'wall clock' if self.clock else 'kernels'}"
             ran = f"{what} on {device}, with {calls} in {time}."
-        steps = (self.clock and self.clock.totals["steps"] or self.trace["steps"]) // ranks
+        steps = self.trace["steps"] // ranks
         over = ([count(steps, "step")] if steps > 1 else []) + (["all ranks"] if ranks > 1 else [])
         return sentences(
             ran,
@@ -49,7 +49,7 @@ class TraceAnalysis(TraceResults, Analysis):
         The columns are `cause`, `seconds`, `saving`, `low`, `high`, `where`, `change` and `code`.
         """
         rows = [
-            asdict(fix) | {"where": told.places, "change": told.change, "code": told.code}
+            vars(fix) | {"where": told.places, "change": str(told.change), "code": told.code}
             for fix, told in self._ranked
         ]
         columns = ["cause", "seconds", "saving", "low", "high", "where", "change", "code"]
@@ -70,9 +70,7 @@ class TraceAnalysis(TraceResults, Analysis):
         first, *others = (cause.advice for cause in self._rank_causes)
         causes = [cause.finding for cause in self._rank_causes]
         if self._waits_more_than_it_transfers:
-            (own,) = told.findings
-            own = replace(own, detail=own.detail.removesuffix(told.change).rstrip())
-            return Told([*causes, own], first, "", told.places, others)
+            return Told([*causes, replace(told.findings[0], change="")], first, told.places, others)
         return replace(told, findings=[*told.findings, *causes], further=[first, *others])
 
     @property
@@ -88,7 +86,7 @@ class TraceAnalysis(TraceResults, Analysis):
 
             of_the_ranks = beside_the_causes(self.ranks, self._rank_causes)
         own = [cause.finding for cause in self._unranked_causes]
-        if own and not any(fix.at_stake > 0 for fix, _ in self._ranked if self.clock):
+        if own and not (self.clock and self._ranked):
             return own + findings.write(self, self._ranked, of_the_ranks)
         return findings.write(self, self._ranked, own + of_the_ranks)
 
@@ -120,7 +118,7 @@ class TraceAnalysis(TraceResults, Analysis):
 
     @property
     def _unranked_causes(self) -> list[Cause]:
-        """Those of the ranks, where the communication is too short or too little known for a fix."""
+        """Those of the ranks, where too little communication is known for a fix."""
         is_a_fix = any(fix.cause == "communication" for fix, _ in self._ranked)
         return [] if is_a_fix else self._rank_causes
 
@@ -132,8 +130,11 @@ class TraceAnalysis(TraceResults, Analysis):
         from analysis_utils.ring import figures as of_ranks
         from analysis_utils.trace import figures, step_figure
 
-        first = [step_figure.typical_step, figures.where_the_time_goes]
-        first.insert(0 if self._is_about_ranks else 2, of_ranks.step_of_each)
-        yield from (draw(self) for draw in first)
+        if self._is_about_ranks:
+            yield of_ranks.step_of_each(self)
+        yield step_figure.typical_step(self)
+        yield figures.where_the_time_goes(self)
+        if not self._is_about_ranks:
+            yield of_ranks.step_of_each(self)
         yield of_ranks.work_map(self)
         yield figures.against_the_profile(self)

@@ -73,13 +73,13 @@ def _bars(job: TraceResults) -> pd.DataFrame:
         rest = bars[_MOST_SHAPES:]
         bars = bars[:_MOST_SHAPES].copy()
         bars.loc[count(len(rest), "more shape")] = rest.sum()
-    if (job.is_measured or job.is_predicted) and (parts := job.breakdown):
+    if (job.is_measured or job.is_predicted) and (times := job.breakdown):
         # Where streams overlap, the shapes share out the time in which any matmul runs.
         with_shapes = bars.sum(axis=None)
-        bars *= min(parts["matmul"] / (with_shapes or 1), 1)
-        others = pd.Series(parts).rename(PARTS | {"matmul": "matmuls without shapes"})
+        bars *= min(times["matmul"] / (with_shapes or 1), 1)
+        others = pd.Series(times).rename(PARTS | {"matmul": "matmuls without shapes"})
         others["matmuls without shapes"] -= with_shapes
-        others = others[others > 1e-6 * sum(parts.values())]
+        others = others[others > 1e-6 * sum(times.values())]
     else:
         others = job.other_kernels.groupby("purpose").seconds.sum().rename(PURPOSES)
     others = others[others > 0].sort_values(ascending=False)

@@ -13,7 +13,6 @@ from analysis_utils.trace.fixes import Fix
 from analysis_utils.trace.results import TraceResults
 from analysis_utils.trace.words import CAUSES, PARTS, RECORDING, Told, whole_of
 from analysis_utils.wording import (
-    capital,
     count,
     duration,
     listing,
@@ -42,17 +41,17 @@ _OF_THE_KERNELS = {
 def told(job: TraceResults, fix: Fix) -> Told:
     if job.clock and fix.cause in _OF_THE_HOST:
         return _OF_THE_HOST[fix.cause](job, job.clock, fix)
-    words = _OF_THE_KERNELS[fix.cause](job, fixes.costs(job)[fix.cause])
-    if not fix.waits_for_the_host:
+    words = _OF_THE_KERNELS[fix.cause](job, fix.unlimited or fix)
+    if not fix.unlimited:
         return words
-    lead = "Once the host keeps up, "
-    findings = [replace(f, title=lead + f.title[0].lower() + f.title[1:]) for f in words.findings]
-    if fix.cause in ("precision", "fusion"):  # whose titles promise nothing
-        findings = [
-            replace(f, title=f"{f.title}, which matters once the host keeps up")
-            for f in words.findings
-        ]
-    return replace(words, findings=findings)
+    first, *others = words.findings
+    until = f"can save about {duration(fix.saving)} at most" if fix.saving else "saves nothing"
+    first = replace(
+        first, detail=sentences(first.detail, f"Until the host keeps up, this {until}.")
+    )
+    if fix.saving < fix.unlimited.at_stake / 2:
+        first = replace(first, title=f"{first.title}, but the host comes first")
+    return replace(words, findings=[first, *others])
 
 
 def write(
@@ -91,7 +90,9 @@ def _fine(job: TraceResults) -> AllClear:
         detail = "Padding would save too little to be worth it."
     if job.is_measured and clock:
         title += f", and the GPU is busy for {percent(clock.busy / clock.seconds)} of the time"
-        detail += f" No cause that we know takes {percent(fixes.WORTH_A_LOOK)} of a step."
+        detail += f" No cause that we know takes {fixes.WORTH_A_LOOK:.0%} of it."
+        if (loading := clock.totals["loading"]) > clock.steady / 2:
+            detail += f" The GPU's work hides {duration(loading)} of data loading."
     if job.shapes.seconds[job.shapes.dtype == "tf32"].sum() > job.matmul_seconds / 2:
         detail += " Most matmuls run in tf32. In bfloat16 they can be twice as fast."
     return AllClear(
@@ -106,10 +107,10 @@ def _fine(job: TraceResults) -> AllClear:
 
 def _what_limits(job: TraceResults, ranked: list[tuple[Fix, Told]]) -> list[Finding]:
     """The host, if faster kernels would gain little."""
-    clock, waiting = job.clock, any(fix.waits_for_the_host for fix, _ in ranked)
+    clock, is_limited = job.clock, any(fix.unlimited for fix, _ in ranked)
     if not (job.is_measured and clock and clock.is_host_bound):
         return []
-    if not waiting and clock.totals["waiting"] > clock.busy / 2:
+    if not is_limited and clock.totals["waiting"] > min(clock.busy / 2, clock.steady / 10):
         return []
     seconds = clock.totals["waiting"]
     waits = (
@@ -131,13 +132,14 @@ def _no_shapes(job: TraceResults) -> Finding:
     elif trace.get("has_shapes") and not trace["without_shapes"]:
         how = "Shapes were recorded, but these kernels belong to operations that are not read."
     if len(job.shapes):
-        title = f"Most GEMM time has no shapes: {whole_of(job).share(seconds)}"
+        unread = max(seconds, job.unread.seconds.sum())
+        title = f"Most GEMM time has no shapes: {whole_of(job).share(unread)}"
     elif seconds or trace["without_shapes"] or not trace["operations"] or len(job.unread):
         title = "This trace has no shapes of matmuls, so they cannot be judged"
         if seconds:
             kernels = job.other_kernels[job.other_kernels.purpose == kernel_names.LIBRARY_GEMM]
             share = whole_of(job).share(seconds)
-            how = f"{capital(count(kernels.launches.sum(), 'GEMM kernel'))} take {share}. {how}"
+            how = f"They ran in {count(kernels.launches.sum(), 'kernel')}, for {share}. {how}"
     else:
         return Finding(
             "no_matmul", "This trace has no matmul", "No mm, addmm, bmm or the like was called."
@@ -154,9 +156,12 @@ def _where_the_time_went(job: TraceResults, ranked: list[tuple[Fix, Told]]) -> l
     if not clock or not clock.seconds or not is_shown or job.is_predicted:
         return []
     names = PARTS | {"other": "other kernels and copies"}
+    times = dict(clock.breakdown)
     if not job.is_measured:
-        names = PARTS | {"other": "other operations", "idle": "the time between operations"}
-    parts = _largest_first(clock.breakdown, clock.seconds)
+        named = {cause: clock.idle[cause] for cause in ("data_loading", "compiling")}
+        times |= named | {"idle": clock.idle["other"]}
+        names = CAUSES | PARTS | {"other": "other operations", "idle": "code between operations"}
+    parts = _largest_first(times, clock.seconds)
     shares = listing(f"{percent(time / clock.seconds)} to {names[part]}" for part, time in parts)
     title = f"Of {duration(clock.seconds)} of wall clock, {shares.replace(' to ', ' goes to ', 1)}"
     waits = _largest_first(clock.idle, clock.seconds)
@@ -167,9 +172,7 @@ def _where_the_time_went(job: TraceResults, ranked: list[tuple[Fix, Told]]) -> l
     detail = sentences(
         f"The idle time goes to {causes}." if causes and job.is_measured and clock.account else "",
         f"Besides matmuls, the longest kernels are {kernels}." if kernels else "",
-        f"The matmuls and attention reach {percent(job.mfu)} of the GPU's peak in 16 bits (MFU)."
-        if job.mfu
-        else "",
+        f"The MFU is {percent(job.mfu)}, against the GPU's peak in 16 bits." if job.mfu else "",
         "The fixes' savings overlap, so do not add them up." if ranked[1:] else "",
     )
     numbers = {"shares": {part: time / clock.seconds for part, time in clock.breakdown.items()}}

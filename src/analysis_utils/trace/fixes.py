@@ -18,6 +18,7 @@ WORTH_IT, WORTH_A_LOOK = 0.03, 0.05
 """The least share of the steady time for a fix: with an estimate of its saving, and without."""
 _WORTH_PADDING = 0.005
 """Of the GPU's busy time. A size is so cheap to change that far less is worth it."""
+_MOSTLY_PYTHON, _FEWEST_GAPS = 0.25, 3
 _EVENT_SECONDS = 2e-6
 """What the profiler is assumed to add to the host's time for each event that it records."""
 _HOST_MARGIN = 0.1
@@ -41,8 +42,8 @@ class Fix:
     """NaN where it cannot be estimated. `low` and `high` may still bound it."""
     low: float = nan
     high: float = nan
-    waits_for_the_host: bool = False
-    """Whether it would save more if the host kept up with the GPU."""
+    unlimited: "Fix | None" = None
+    """What it would save if the host kept up with the GPU, where that is more."""
 
     @property
     def at_stake(self) -> float:
@@ -53,7 +54,7 @@ class Fix:
 def costs(job: TraceResults) -> dict[str, Fix]:
     """Every cause that takes any time, however little, before the host's limit."""
     of_the_host = [_data_loading, _launching, _synchronizing, _compiling, _other]
-    found = [price(job.clock) for price in of_the_host] if job.clock else []
+    found: list[Fix | None] = [price(job.clock) for price in of_the_host] if job.clock else []
     found += [_communication(job), _precision(job), _attention(job), _shape(job), _fusion(job)]
     return {fix.cause: fix for fix in found if fix and fix.seconds != 0}
 
@@ -71,11 +72,13 @@ def _is_worth_it(job: TraceResults, fix: Fix) -> bool:
         return not fix.at_stake < _WORTH_PADDING * clock.busy
     if fix.cause == "attention":
         return not fix.seconds < settings.NOTABLE_TIME * clock.steady
-    if fix.cause == "other" and not job.is_measured and job.ranks:
-        return False  # on the CPU, that is the ranks' work
-    if not isnan(fix.saving):
-        return fix.saving >= WORTH_IT * clock.steady
-    return float(np.fmin(fix.high, fix.seconds)) >= WORTH_A_LOOK * clock.steady
+    if fix.cause == "other" and not job.is_measured:  # on the CPU, that is work like any other
+        return not job.ranks and fix.seconds >= _MOSTLY_PYTHON * clock.steady
+    if fix.cause == "launching" and clock.totals["short_gaps"] < _FEWEST_GAPS:
+        return False
+    if fix.cause == "fusion":  # as a rule, a fused run takes as long as its longest kernel
+        return clock.totals["fusable"] + clock.totals["conversions"] >= WORTH_A_LOOK * clock.steady
+    return fix.at_stake >= (WORTH_A_LOOK if isnan(fix.saving) else WORTH_IT) * clock.steady
 
 
 def _within_reach(job: TraceResults, fix: Fix) -> Fix:
@@ -87,11 +90,11 @@ def _within_reach(job: TraceResults, fix: Fix) -> Fix:
     limit = clock.totals["waiting"]
     if fix.cause != "fusion" and clock.warm_up:
         limit *= clock.totals["steps"] / clock.totals["steady_steps"]
-    if isnan(fix.saving):
-        is_limited = limit < fix.seconds / 2
-        return Fix(fix.cause, fix.seconds, limit, 0.0, limit, True) if is_limited else fix
-    saving, low, high = (min(end, limit) for end in (fix.saving, fix.low, fix.high))
-    return Fix(fix.cause, fix.seconds, saving, low, high, limit < fix.saving)
+    if not limit < (fix.seconds / 2 if isnan(fix.saving) else fix.saving):
+        return fix
+    low = min(np.nan_to_num(fix.low), (1 - _HOST_MARGIN) * limit)
+    high = np.fmin(fix.high, (1 + _HOST_MARGIN) * limit)
+    return Fix(fix.cause, fix.seconds, min(limit, high), low, high, unlimited=fix)
 
 
 # The host
@@ -154,7 +157,7 @@ def _communication(job: TraceResults) -> Fix | None:
 
 
 def plain_float32(job: TraceResults) -> pd.DataFrame:
-    """The `calls` that ran in float32 without tensor cores. A matrix times a vector gains little."""
+    """The `calls` that ran in float32 without tensor cores, but for products with a vector."""
     rows = job.calls
     return rows[(rows.recorded_dtype == "float32") & (rows[["m", "n", "k"]].min(axis=1) > 1)]
 
@@ -190,7 +193,7 @@ def _attention(job: TraceResults) -> Fix | None:
     """Attention that ran as a product, a softmax and a product."""
     unfused = job.attention[~job.attention.fused]
     if unfused.empty:
-        return None
+        return Fix("attention", job.trace.get("shapeless_attention", {}).get("seconds", 0.0))
     saving, low, high = unfused[["saving", "low", "high"]].sum(skipna=False)
     if saving <= padded_in_attention(job).saving.sum():  # padding is the smaller change
         return None
@@ -209,15 +212,14 @@ def _shape(job: TraceResults) -> Fix | None:
     if slow.empty:
         return None
     seconds, is_known = slow.seconds.sum(min_count=1), sizes.saving.notna()
-    if not sizes.seconds[is_known].sum() > seconds / 2:
+    if not sizes.seconds[is_known].sum() > seconds / 3:
         return Fix("shape", seconds)
     return Fix("shape", seconds, *sizes.loc[is_known, ["saving", "low", "high"]].sum())
 
 
 def _fusion(job: TraceResults) -> Fix | None:
-    """A fused run takes at least as long as its longest kernel. We have no timings beyond that."""
+    """We have no timings of fused kernels. At best, a run vanishes into the kernel before it."""
     if not job.clock:
         return None
-    totals = job.clock.totals
-    seconds, most = (totals[name] + totals["conversions"] for name in ("run_seconds", "fusable"))
-    return Fix("fusion", seconds, nan, 0.0, most)
+    seconds = job.clock.totals["run_seconds"] + job.clock.totals["conversions"]
+    return Fix("fusion", seconds, nan, 0.0, seconds)

@@ -46,7 +46,7 @@ def _ranks(job: TraceResults) -> list[Unjudged]:
     parts = job.breakdown if job.is_measured and job.breakdown else {}
     if files > 1 or not (seconds := parts.get("communication")):
         return []
-    others = f"the {count(size - 1, 'other rank')}" if size > 1 else "the other ranks"
+    others = f"the {size - 1:,} other ranks" if size > 2 else "the other ranks"
     why = f"This rank stands in calls for {duration(seconds)}, and may be waiting for one of them."
     how = "Put a trace from each rank into one folder."
     return [Unjudged(others, why, how, seconds / sum(parts.values()))]
@@ -76,7 +76,8 @@ def _of_the_kernels(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Un
 
     convolutions = parts["convolution"] - totals["conversions"] * ("fusion" in fixed)
     if convolutions - totals["float32_convolution"] * ("precision" in fixed) >= 0.05 * clock.steady:
-        add("the convolutions' speed", "We have no timings to hold them against.", convolutions)
+        how = "Try bfloat16, channels_last and cudnn.benchmark, and compare the traces."
+        add("the convolutions' speed", "We have no timings of convolutions.", convolutions, how)
     others = parts["other"] - totals["pageable"] - totals["copies"]
     others -= totals["run_seconds"] * ("fusion" in fixed)
     if others >= _MANY_OTHER_KERNELS * clock.seconds:

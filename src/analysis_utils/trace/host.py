@@ -32,7 +32,8 @@ _MODEL_WORK = re.compile(r"aten::(?:addmm|linear|convolution)$|autograd::|Optimi
 # guard_collective is timed in each call of code that is compiled already.
 _COMPILING = re.compile(
     r"(?!guard_collective).* \(dynamo_timed\)$|(?:dynamo|entire_(?:frame|backward)_compile)$"
-    r"|(?:cu|hip)(?:Module|Library)Load|Runtime Triggered Module Loading|Driver Compiler"
+    r"|(?:cu|hip)(?:Module|Library)Load|Runtime Triggered Module Loading|Lazy Function Loading"
+    r"|Driver Compiler"
 )
 _COMPILING_FRAME = re.compile(
     r"torch/_dynamo/convert_frame\.py\(\d+\): _compile$"

@@ -1,7 +1,9 @@
 """The fixes for time in which the GPU waits: for the host, or for other ranks."""
 
+from dataclasses import replace
 from statistics import median
 
+from analysis_utils.markup import WithCode
 from analysis_utils.runs import Finding
 from analysis_utils.trace.clock import Clock, Place
 from analysis_utils.trace.fixes import Fix, compiles_again
@@ -13,7 +15,6 @@ from analysis_utils.trace.words import (
     in_a_step,
     place_text,
     places_text,
-    to_paste,
     whole_of,
 )
 from analysis_utils.wording import count, duration, listing, numbered, sentences
@@ -22,6 +23,7 @@ _TIME_ONE_STEP = (
     "torch.cuda.synchronize(); start = time.perf_counter(); train_one_step(); "
     "torch.cuda.synchronize(); print(time.perf_counter() - start)"
 )
+_SHORT_KERNEL = 2e-4
 _READING = ("aten::item", "aten::_local_scalar_dense")
 _COPYING = ("aten::to", "aten::_to_copy", "aten::copy_")
 
@@ -29,10 +31,10 @@ _COPYING = ("aten::to", "aten::_to_copy", "aten::copy_")
 def _told(
     fix: Fix, title: str, evidence: list[str], change: str, code: str, places: list[Place]
 ) -> Told:
-    change = to_paste(change, code) if code else change
+    change = WithCode.of(change, code)
     numbers = {"seconds": fix.seconds, "saving": fix.saving, "low": fix.low, "high": fix.high}
-    finding = Finding(fix.cause, title, sentences(*evidence, change), numbers)
-    return Told([finding], change, code, [text for p in places if (text := place_text(p))])
+    finding = Finding(fix.cause, title, sentences(*evidence), numbers, change=change)
+    return Told([finding], change, [text for p in places if (text := place_text(p))])
 
 
 def _saves(fix: Fix, subject: str) -> str:
@@ -76,15 +78,18 @@ def data_loading(job: TraceResults, clock: Clock, fix: Fix) -> Told:
 
 def launching(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     totals, places = clock.totals, clock.places("launching")
-    title = f"The GPU is idle for {whole_of(job).share(fix.seconds)} between short kernels"
-    gaps, kernels = totals["short_gaps"], totals["kernels"]
+    gaps, kernel = totals["short_gaps"], totals["kernel_seconds"] / max(totals["kernels"], 1)
+    between = "between short kernels" if kernel < _SHORT_KERNEL else "in short gaps between kernels"
+    title = f"The GPU is idle for {whole_of(job).share(fix.seconds)} {between}"
     steps = totals["steady_steps"] or 1
     unit = "a step" if totals["steady_steps"] else "the recorded work"
     where = places_text(places, fix.seconds)
     evidence = [
-        f"The host launches them too slowly: there are {count(gaps, 'gap')} of "
-        f"{duration(fix.seconds / gaps)} on average, between kernels of "
-        f"{duration(totals['kernel_seconds'] / max(kernels, 1))}.",
+        "The host is launching them too slowly."
+        if clock.reasons["launching"] > fix.seconds / 2
+        else "Launching takes a moment for each, even when it is queued.",
+        f"There are {count(gaps, 'gap')} of {duration(fix.seconds / gaps)} on average, between "
+        f"kernels of {duration(kernel)}.",
         f"Gaps lie in {where}." if where else "",
         "This is an upper bound, since the profiler slows the host"
         + (", most of all with with_stack=True." if job.trace.get("has_stack") else "."),
@@ -95,12 +100,12 @@ def launching(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     code = 'model = torch.compile(model, mode="reduce-overhead")'
     if places and places[0].what.startswith("Optimizer") and places[0].seconds > fix.seconds / 2:
         change, code = "If the gaps are real, use a fused optimizer", fused_optimizer(places[0])
-    elif totals["replayed"] > kernels / 2:
-        change = "Most kernels run in CUDA graphs already. Capture the rest, or use a larger batch."
+    elif totals["replayed"] > totals["kernels"] / 2:
+        change = "Most kernels run in CUDA graphs already. Capture the rest, or use a larger batch"
         code = ""
     told = _told(fix, title, evidence, change, code, places)
-    timing = to_paste("Time one step without the profiler", _TIME_ONE_STEP)
-    return Told(told.findings, told.change, code, told.places, [timing])
+    timing = WithCode.of("To see whether the gaps are real, time one step", _TIME_ONE_STEP)
+    return replace(told, further=[timing])
 
 
 def synchronizing(job: TraceResults, clock: Clock, fix: Fix) -> Told:
@@ -125,7 +130,7 @@ def synchronizing(job: TraceResults, clock: Clock, fix: Fix) -> Told:
         change = "Take the copy out of the loop, or copy with pinned memory and without waiting"
         code = "tensor.to(device, non_blocking=True)"
     elif first.what.endswith("DeviceSynchronize"):
-        change, code = "Take torch.cuda.synchronize() out of the loop.", ""
+        change, code = "Take torch.cuda.synchronize() out of the loop", ""
     return _told(fix, title, evidence, change, code, places)
 
 
@@ -168,13 +173,13 @@ def other(job: TraceResults, clock: Clock, fix: Fix) -> Told:
         + (f": {where}." if where else "."),
         "queued": f"For {duration(reasons['queued'])}, a kernel is queued and does not start. "
         "Another process may share the GPU, or the trace may lack some kernels.",
-        "other_gpu": f"For {duration(reasons['other_gpu'])}, another GPU of the same process works.",
+        "other_gpu": f"For {duration(reasons['other_gpu'])}, another GPU of this process works.",
     }
     evidence = [text for reason, text in parts.items() if reasons[reason] >= fix.seconds / 10]
     change, code = {
         "host": _less_host_work(job, places[0] if where else None),
         "queued": ("See what else runs on the GPU", "nvidia-smi pmon -c 10"),
-        "other_gpu": ("Give each GPU a process of its own, as FSDP and pipelines do.", ""),
+        "other_gpu": ("Give each GPU a process of its own, as FSDP and pipelines do", ""),
     }[largest]
     return _told(fix, title, [in_a_step(job, fix.seconds), *evidence], change, code, places)
 
@@ -186,10 +191,16 @@ def _less_host_work(job: TraceResults, place: Place | None) -> tuple[str, str]:
         return "See which code that is", "torch.profiler.profile(..., with_stack=True)"
     if place.what in ("Python GC", "<built-in function collect>"):
         return "Collect garbage by hand, every few hundred steps", "gc.disable()"
+    if place.what.startswith("aten::") and job.is_measured:
+        return (
+            f"See why {place_text(place)} takes so long on the host. It may work on tensors on the "
+            "CPU, or meet a shape for the first time",
+            "",
+        )
     if place.what.endswith(("Malloc", "Free")):
         code = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
         return "Do not call empty_cache() in the loop, and let the allocator grow its blocks", code
-    return f"Shorten {place_text(place)}, run it less often, or move it to the background.", ""
+    return f"Shorten {place_text(place)}, run it less often, or move it to the background", ""
 
 
 def communication(job: TraceResults, clock: Clock, fix: Fix) -> Told:
@@ -199,7 +210,7 @@ def communication(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     places = [Place(name, "", 0) for name in kernels]
     evidence = [in_a_step(job, fix.seconds)]
     evidence += [f"It runs in {listing(map(place_text, places))}."] if places else []
-    change, code = _overlap(" ".join(kernels))
+    change, code = _overlap("".join(kernels[:1]))
     if job.ranks and (whole := (each := job.ranks.by_rank).wait.sum() + each.transfer.sum()):
         waiting = fix.seconds * each.wait.sum() / whole
         evidence += [
@@ -208,7 +219,7 @@ def communication(job: TraceResults, clock: Clock, fix: Fix) -> Told:
             _own_cause(job, clock),
         ]
         if waiting > fix.seconds / 2:
-            change, code = "Even out the ranks' work, since each call waits for the last rank.", ""
+            change, code = "Even out the ranks' work, since each call waits for the last rank", ""
     else:
         evidence.append("One trace cannot tell the transfer from waiting for a slower rank.")
     return _told(fix, title, evidence, change, code, places)
@@ -222,11 +233,14 @@ def _overlap(kernels: str) -> tuple[str, str]:
     if "allgather" in name or "reducescatter" in name:
         change = "Gather the next layer's weights earlier, or use a larger batch. In FSDP2"
         return change, "layer.set_modules_to_forward_prefetch([next_layer])"
+    if "sumf32" in name or "sumfloat" in name:
+        change = "Overlap it with other work, or send less. This halves DDP's float32 gradients"
+        return change, "model.register_comm_hook(None, default_hooks.bf16_compress_hook)"
     change = (
-        "Overlap it with other work, or send less. If DDP sends these as float32 gradients, this "
-        "halves them"
+        "Overlap it with other work, or do more work for each call. If DDP accumulates gradients, "
+        "run all micro-batches but the last like this"
     )
-    return change, "model.register_comm_hook(None, default_hooks.bf16_compress_hook)"
+    return change, "with model.no_sync():"
 
 
 def _own_cause(job: TraceResults, clock: Clock) -> str:

@@ -148,7 +148,7 @@ def _after_syncs(
         # Of several calls in a row, only the first finds any work to wait for.
         if (waited := float(busy.within(sync.ts, sync.end))) >= lead or leader is None:
             lead, leader = waited, sync
-        furthest = min(np.searchsorted(launches, sync.end) + _QUEUE_DEPTH, len(launches) - 1)
+        furthest = min(int(np.searchsorted(launches, sync.end)) + _QUEUE_DEPTH, len(launches) - 1)
         limit = max(min(following, launches[furthest]), sync.end)
         reach = min(late.after(sync.end, lead), limit)
         lead = max(lead - float(late.within(sync.end, reach)), 0) if following <= limit else 0

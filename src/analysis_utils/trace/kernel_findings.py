@@ -8,6 +8,7 @@ import numpy as np
 from analysis_utils.gemm import kernel_names, settings
 from analysis_utils.gemm.shapes import round_up, shape_text, vector_length
 from analysis_utils.gemm.sizing import words as sizes
+from analysis_utils.markup import WithCode
 from analysis_utils.runs import Finding
 from analysis_utils.trace import fixes
 from analysis_utils.trace.fixes import Fix
@@ -17,7 +18,6 @@ from analysis_utils.trace.words import (
     fused_optimizer,
     place_text,
     places_text,
-    to_paste,
     whole_of,
 )
 from analysis_utils.wording import count, duration, listing, modules_text, sentences, shorten
@@ -46,7 +46,7 @@ def precision(job: TraceResults, fix: Fix) -> Told:
             f"By {job.prices.name}, tf32 saves {sizes.saving(tf32)} of the matmuls' time, and "
             f"bfloat16 saves {sizes.saving(bfloat16)}, with 90% intervals."
         )
-    change = "Use bfloat16 under torch.autocast, or turn on tf32. Both change the rounding"
+    change = "Use bfloat16 under torch.autocast, or tf32. Both change the rounding. For tf32"
     code = 'torch.set_float32_matmul_precision("high")'
     if _BEFORE_AMPERE.search(device):
         change = "This GPU has no tf32. Use float16 with a GradScaler, which changes the rounding"
@@ -56,10 +56,10 @@ def precision(job: TraceResults, fix: Fix) -> Told:
         code = 'with torch.autocast("cuda", dtype=torch.bfloat16):'
     modules = _modules(plain)
     where = f"The matmuls are in {listing(map(shorten, modules))}." if modules else ""
-    change = to_paste(change, code)
+    change = WithCode.of(change, code)
     numbers = {"seconds": fix.seconds, "saving": fix.saving, "low": fix.low, "high": fix.high}
-    finding = Finding("precision", title, sentences(where, saves, change), numbers)
-    return Told([finding], change, code, modules)
+    finding = Finding("precision", title, sentences(where, saves), numbers, change=change)
+    return Told([finding], change, modules)
 
 
 def attention(job: TraceResults, fix: Fix) -> Told:
@@ -68,11 +68,14 @@ def attention(job: TraceResults, fix: Fix) -> Told:
     if fix.low > 0:
         title += f" to save {'' if job.is_measured else 'a predicted '}{whole.share(fix.saving)}"
     takes = "" if np.isnan(fix.seconds) else f", and take {whole.share(fix.seconds)}"
-    calls = count(job.attention.calls[~job.attention.fused].sum(), "call")
+    shapeless = job.trace.get("shapeless_attention", {}).get("calls", 0)
+    calls = count(job.attention.calls[~job.attention.fused].sum() or shapeless, "call")
     modules = _modules(job.shapes[job.shapes.in_attention])
     where = f" in {listing(map(shorten, modules))}" if modules else ""
     code = "torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)"
-    change = to_paste('Fuse attention, with attn_implementation="sdpa" in transformers, or', code)
+    change = WithCode.of(
+        'Fuse attention. Give transformers attn_implementation="sdpa", or call', code
+    )
     detail = sentences(
         f"{calls}{where} run as a product, a softmax and a product{takes}.",
         "" if np.isnan(fix.saving) else f"The saving's 90% interval is {sizes.interval(fix)}.",
@@ -82,10 +85,9 @@ def attention(job: TraceResults, fix: Fix) -> Told:
         else "",
     )
     numbers = {"seconds": fix.seconds, "saving": fix.saving, "low": fix.low, "high": fix.high}
-    finding = Finding(
-        "fuse_attention", title, detail, numbers | {"overlaps_padding": len(inside) > 0}
-    )
-    return Told([finding], change, code, modules)
+    numbers |= {"overlaps_padding": not inside.empty}
+    finding = Finding("fuse_attention", title, detail, numbers, change=change)
+    return Told([finding], change, modules)
 
 
 def fusion(job: TraceResults, fix: Fix) -> Told:
@@ -110,12 +112,12 @@ def fusion(job: TraceResults, fix: Fix) -> Told:
         f"Converting the layout around convolutions takes {duration(converting)}."
         if converting >= fix.seconds / 10
         else "",
-        f"At most {duration(fix.high)} can be saved; we have no timings to say how much.",
-        change := to_paste(change, code),
+        "We have no timings to say how much of that can be saved.",
     )
+    change = WithCode.of(change, code)
     numbers = {"seconds": fix.seconds, "high": fix.high, "conversions": converting}
     named = [text for place in places if (text := place_text(place))]
-    return Told([Finding("fusion", title, detail, numbers)], change, code, named)
+    return Told([Finding("fusion", title, detail, numbers, change=change)], change, named)
 
 
 def shape(job: TraceResults, fix: Fix) -> Told:
@@ -130,7 +132,7 @@ def shape(job: TraceResults, fix: Fix) -> Told:
         for size, place in zip(rows, places, strict=True)
     )
     code = "au.pad(model, inputs)"
-    change = to_paste(
+    change = WithCode.of(
         f"Pad {changes}. Change the model, or pad its linear layers in each call", code
     )
     further = [
@@ -138,7 +140,7 @@ def shape(job: TraceResults, fix: Fix) -> Told:
         + sizes.cut_the_logits("old_size", "If you pad a vocabulary, cut"),
         "To time each shape beside its fix first: analysis-utils measure TRACE -o fixes.csv",
     ]
-    return Told(findings, change, code, list(filter(None, places)), further)
+    return Told(findings, change, list(filter(None, places)), further)
 
 
 def named_sizes(job: TraceResults) -> Any:

@@ -70,7 +70,7 @@ class Attention:
     """One call, forward or backward."""
 
     sizes: dict[str, Any]
-    """Under the names that `predict_attention` takes."""
+    """Under the names that `predict_attention` takes. Empty if no shapes were recorded."""
     spans: list[Event]
     """The stretches of the host's time in which its kernels were launched."""
     products: list[Event] = field(default_factory=list)
@@ -125,6 +125,9 @@ def _written_out(timeline: Timeline, products: list[Event]) -> Iterator[Attentio
         if softmax.name not in _SOFTMAX or "bmm" not in first.name or "bmm" not in second.name:
             continue
         scores, values = operands(first, ""), operands(second, "")
+        span = Event(pid=first.pid, tid=first.tid, ts=first.ts, dur=second.end - first.ts)
+        if first.tid == second.tid and not args_of(first, Inputs).sizes(0):
+            yield Attention({}, [span], [first, second], was_asked_fused=False)
         if not (scores and values and first.tid == second.tid):
             continue
         made = scores["batch"], scores["m"], scores["n"]
@@ -132,7 +135,6 @@ def _written_out(timeline: Timeline, products: list[Event]) -> Iterator[Attentio
         if is_between and made == (values["batch"], values["m"], values["k"]):
             heads = {"batch": 1, "heads": scores["batch"], "kv_heads": scores["batch"]}
             lengths = {"queries": scores["m"], "keys": scores["n"], "head_size": scores["k"]}
-            span = Event(pid=first.pid, tid=first.tid, ts=first.ts, dur=second.end - first.ts)
             sizes = heads | lengths | {"causal": False, "backward": False}
             yield Attention(sizes, [span], [first, second], was_asked_fused=False)
 
@@ -145,7 +147,8 @@ def _backward_passes(
     for call in forward:
         numbers = [n for n in map(sequence_of, call.products) if n is not None]
         if numbers and max(numbers) - min(numbers) < _MOST_OPERATIONS:
-            backward = Attention(call.sizes | {"backward": True}, [], [], call.was_asked_fused)
+            sizes = call.sizes and call.sizes | {"backward": True}
+            backward = Attention(sizes, [], [], call.was_asked_fused)
             passes |= dict.fromkeys(range(min(numbers), max(numbers) + 1), backward)
     for node in timeline.backward_nodes if passes else ():
         if found := passes.get(sequence_of(node)):

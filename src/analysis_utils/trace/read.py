@@ -64,6 +64,8 @@ class Rank:
     """How many GEMM kernels a graph launched."""
     attention: list[dict[str, Any]] = field(default_factory=list)
     """Each call's sizes and `seconds`, and whether it is `fused`."""
+    shapeless_attention: list[float] = field(default_factory=list)
+    """The seconds of each product, softmax and product whose sizes were not recorded."""
     unread: list[tuple[str, float]] = field(default_factory=list)
     """The name and the seconds of each call that multiplies matrices, but gave no row."""
     channels: list[dict[str, Any]] = field(default_factory=list)
@@ -155,7 +157,10 @@ def _add_attention(
         # On the CPU and the meta device, PyTorch splits what it would fuse on a GPU.
         fused = not call.products or (call.was_asked_fused and not rank.ran_on_gpu)
         seconds = sum(kernel.dur for kernel in kernels) / 1e6 if rank.ran_on_gpu else math.nan
-        if seconds != 0:
+        if not call.sizes:  # so its products stay GEMM kernels without shapes
+            rank.shapeless_attention += [seconds] if seconds > 0 else []
+            kernels = [kernel for kernel in kernels if _purpose(kernel.name) not in MATMUL_KERNELS]
+        elif seconds != 0:
             rank.attention.append(call.sizes | {"fused": fused, "seconds": seconds})
         purposes |= dict.fromkeys(map(id, kernels), "attention" if fused else "unfused attention")
         is_fused |= dict.fromkeys(map(id, call.products), fused)
@@ -281,6 +286,7 @@ def _context(found: list[Rank]) -> dict[str, Any]:
     timings = [rank.timings for rank in found if rank.timings]
     communicate = len(timings) > 1 and any(len(each.calls) for each in timings)
     are_numbered = all(each.rank is not None for each in timings)
+    shapeless = [seconds for rank in found for seconds in rank.shapeless_attention]
     accounts = {rank.number: rank.account for rank in found if rank.account.strip}
     breakdown = dict(pd.DataFrame(dict(each.breakdown) for each in accounts.values()).sum().items())
     return {
@@ -304,6 +310,7 @@ def _context(found: list[Rank]) -> dict[str, Any]:
         ],
         "replayed": sum(rank.replayed for rank in found),
         "attention": _totals([call for rank in found for call in rank.attention]),
+        "shapeless_attention": {"calls": len(shapeless), "seconds": sum(shapeless)},
         "unread": _totals([{"op": op, "seconds": t} for rank in found for op, t in rank.unread]),
         "breakdown": breakdown if found[0].ran_on_gpu else {},
         "account": account.together(accounts) | {"breakdown": breakdown} if accounts else None,

@@ -21,7 +21,7 @@ _WARM_UP_FACTOR = 1.5
 _COMPILES_FOR = 0.2
 """The share of a step from which compiling makes it a step that compiles."""
 _CUT_OFF = 0.05
-"""The profiler begins one more step as it stops. That holds less than this of a usual one's work."""
+"""The profiler begins one more step as it stops. It holds less than this of a step's work."""
 
 Bounds = tuple[float, float]
 

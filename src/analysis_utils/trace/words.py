@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from analysis_utils.gemm import kernel_names
 from analysis_utils.gemm.sizing.words import Whole
+from analysis_utils.markup import WithCode
 from analysis_utils.privacy import redact
 from analysis_utils.runs import Finding
 from analysis_utils.trace.clock import Place
@@ -53,17 +54,14 @@ class Told:
 
     findings: list[Finding]
     change: str
-    """What to do, in a sentence or two that end in the `code`."""
-    code: str = ""
-    """A line that can be pasted."""
+    """What to do, in a sentence or two. A `WithCode` ends in a line that can be pasted."""
     places: list[str] = field(default_factory=list)
     further: list[str] = field(default_factory=list)
     """What else to do about it, after the changes of all fixes."""
 
-
-def to_paste(change: str, code: str) -> str:
-    """With no full stop, which would be copied too."""
-    return f"{change}: {code}"
+    @property
+    def code(self) -> str:
+        return self.change.code if isinstance(self.change, WithCode) else ""
 
 
 def fused_optimizer(place: Place) -> str:

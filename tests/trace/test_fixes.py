@@ -1,0 +1,173 @@
+"""The fixes of a trace: their order, their savings, and how they are told."""
+
+import re
+
+import pytest
+from samples import analysed, assert_finding, keys
+from simulate_rounds import Loop, training
+from simulate_step import CAUSES, simulated
+from simulate_trace import FALLBACK
+
+import analysis_utils as au
+from analysis_utils.files.paths import NOTEBOOKS
+from analysis_utils.report.export import export
+
+SGEMM = "ampere_sgemm_128x64_tn"
+
+
+@pytest.fixture
+def job(write):
+    return lambda loop, **options: au.analyse(au.load(write(loop.text())), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [
+        ("cases/steps/idle_decode.json", ["launching"]),
+        ("cases/steps/fp32_h100.json", ["precision"]),
+        ("cases/steps/expert_exchange.json", ["communication"]),
+        ("corpus/traces/bert_h100.json.gz", ["launching", "shape"]),
+        ("corpus/traces/owlv2_h100.json.gz", ["data_loading", "attention", "shape"]),
+        ("corpus/traces/training_a100.json.gz", ["communication"]),
+        ("corpus/traces/resnet_v100_2021.json.gz", ["launching", "precision"]),
+    ],
+)
+def test_the_largest_cost_comes_first(name, first):
+    analysis = analysed(name)
+    assert analysis.fixes.cause.tolist()[: len(first)] == first
+    assert keys(analysis)[0] == first[0] and "matmuls_fine" not in keys(analysis)
+    assert analysis.next_steps[: len(analysis.fixes)] == analysis.fixes.change.tolist()
+    assert analysis.fixes.saving.fillna(analysis.fixes.seconds).is_monotonic_decreasing
+    assert analysis.headline().name == "step"
+
+
+@pytest.mark.parametrize("cause", [*CAUSES, None])
+def test_a_planted_cause_comes_first(job, cause):
+    assert job(simulated(cause, 0)).fixes.cause.tolist()[:1] == ([cause] if cause else [])
+
+
+def test_every_share_is_of_the_wall_clock():
+    analysis = analysed("corpus/traces/training_a100.json.gz")
+    text, wall = " ".join(analysis.findings), analysis.summary["job"]["wall_seconds"]
+    shares = re.findall(r"([\d.]+) ms \(([\d.]+)% of", text)
+    assert len(shares) > 8 and "86.6 ms (19% of" in text and "37%" not in text
+    assert all(float(ms) / 10 / wall == pytest.approx(float(p), abs=0.51) for ms, p in shares)
+
+
+def test_convolutions_are_a_part_of_their_own():
+    analysis = analysed("cases/steps/convolutions.json")
+    shares = assert_finding(analysis, "breakdown", at=0).numbers["shares"]
+    assert shares["convolution"] == pytest.approx(0.93, abs=0.005) and analysis.fixes.empty
+
+
+def test_gemm_kernels_without_shapes_are_matmuls():
+    analysis = analysed("cases/steps/no_shapes.json")
+    assert analysis.summary["job"]["unread"] == [
+        {"op": "aten::mm", "calls": 6, "seconds": pytest.approx(0.0054)}
+    ]
+    assert "gemm" not in assert_finding(analysis, "breakdown").detail
+    assert analysis.summary["job"]["mfu"] is None
+
+
+@pytest.mark.parametrize("cause", ["precision", "attention", "data_loading"])
+def test_a_trace_without_shapes_still_gets_its_cause(job, cause):
+    assert job(simulated(cause, 0, shapes=False)).fixes.cause[0] == cause
+
+
+def test_misaligned_channels_promise_no_saving(job):
+    loop = Loop()
+    for channels in (64, 100):
+        inputs = {"Input Dims": [[8, 64, 56, 56], [channels, 64, 3, 3]]}
+        inputs["Input type"] = ["c10::Half"] * 2
+        loop.kernel(5, "sm90_xmma_fprop_implicit_gemm_f16f16", "aten::convolution", **inputs)
+    analysis = job(loop)
+    found = assert_finding(analysis, "misaligned_channels", channels=[100])
+    assert "100 to 104" in found.detail and analysis.fixes.empty
+
+
+def test_launching_is_never_a_sure_saving():
+    analysis = analysed("corpus/traces/bert_h100.json.gz")
+    first = analysis.summary["job"]["fixes"][0]
+    assert (first["saving"], first["low"], first["high"]) == (None, 0, first["seconds"])
+    assert "upper bound" in analysis.findings[0] and "with_stack" in analysis.findings[0]
+
+
+@pytest.mark.parametrize(("waits", "order"), [(False, [1, 0]), (True, [0, 1])])
+def test_faster_kernels_gain_only_what_the_host_waits_for(job, waits, order):
+    """With no sync, the loader runs beside the matmul, and would take as long without it."""
+    loop = Loop()
+    for number in range(5):
+        with loop.step(number):
+            loop.spend(12 if waits else 42, "get_batch")
+            loop.matmul(30, name=SGEMM, dtype="float")
+            if waits:
+                loop.item()
+    loop.item()
+    analysis = job(loop)
+    assert analysis.fixes.cause.tolist() == [["precision", "data_loading"][i] for i in order]
+    assert ("host_bound" in keys(analysis)) != waits
+
+
+@pytest.mark.parametrize(
+    ("device", "code"),
+    [("NVIDIA H100 80GB HBM3", "matmul_precision"), ("Tesla T4", "float16"), ("Tesla P100", None)],
+)
+def test_the_type_to_use_is_one_that_the_gpu_has(job, device, code):
+    loop = Loop(device)
+    loop.matmul(10, name=SGEMM, dtype="float")
+    codes = job(loop).fixes.code.tolist()
+    assert code in codes[0] if code else not codes
+
+
+def test_mfu(job):
+    expected = 10 * 2 * 8192 * 8192 * 70 * 64 / 0.040 / 989e12
+    assert job(training(loading=30.0)).summary["job"]["mfu"] == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(("compiles", "saving"), [([0], None), ([0, 1, 2, 3], 0.4)])
+def test_compiling_is_a_saving_only_if_it_recurs(job, compiles, saving):
+    loop = Loop()
+    for number in range(4):
+        with loop.step(number):
+            loop.spend(100 * (number in compiles), "entire_frame_compile", "cpu_op")
+            loop.matmul(10)
+            loop.item()
+    found = job(loop).summary["job"]
+    assert [fix["cause"] for fix in found["fixes"]] == ["compiling"]
+    assert found["fixes"][0]["saving"] == (saving and pytest.approx(saving, rel=0.01))
+    assert found["steps"]["steady_seconds"] == pytest.approx(0.01, rel=0.01)
+
+
+def test_a_slow_loader_on_the_cpu_comes_first(job):
+    loop = training(loading=30.0, waits=False)
+    loop.events = [e for e in loop.events if e["cat"] not in ("kernel", "cuda_runtime")]
+    for options in ({}, {"gpu": "h100"}):
+        analysis = job(loop, **options)
+        assert keys(analysis)[0] == "data_loading" and "GPU waits" not in analysis.findings[0]
+        assert analysis.fixes.seconds[0] == pytest.approx(0.12, rel=0.01)
+
+
+def test_a_saved_table_keeps_its_fixes(job, tmp_path):
+    analysis = job(training(loading=30.0))
+    analysis.run.save(tmp_path / "tidy.parquet")
+    again = au.analyse(au.load(tmp_path / "tidy.parquet"))
+    assert again.findings == analysis.findings and again.headline().name == "step"
+
+
+def test_compare_says_which_cause_shrank(write):
+    old, new = (au.load(write(training(ms).text(), f"{ms}.json")) for ms in (30.0, 1.0))
+    found = assert_finding(au.compare(old, new), "cause_shrank", at=1, cause="data_loading")
+    assert found.numbers["saved"] == pytest.approx(0.029, rel=0.01)
+    assert "predicted a saving of 30.0 ms" in found.detail
+    assert_finding(au.compare(new, old), "cause_grew", at=1, causes=["data_loading"])
+
+
+def test_the_page_sets_the_line_to_paste_apart(write, tmp_path, page):
+    loop = training(loading=30.0)
+    with loop.step(4):
+        loop.spend(40, "<img src=x>")
+        loop.matmul(20, 50257, FALLBACK)
+    export(NOTEBOOKS / "job_trace.ipynb", {"run": str(write(loop.text()))}, tmp_path / "a.html")
+    page.goto((tmp_path / "a.html").as_uri())
+    assert page.inner_text(".change code").startswith("DataLoader(..., num_workers=")
+    assert "Shorten <img src=x>" in page.inner_text("body") and not page.errors
