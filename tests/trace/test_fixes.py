@@ -4,7 +4,7 @@ import re
 
 import pytest
 from samples import analysed, assert_finding, keys
-from simulate_rounds import Loop, training
+from simulate_rounds import FETCH, Loop, training
 from simulate_step import CAUSES, simulated
 from simulate_trace import FALLBACK
 
@@ -139,8 +139,7 @@ def test_compiling_is_a_saving_only_if_it_recurs(job, compiles, saving):
 
 
 def test_a_slow_loader_on_the_cpu_comes_first(job):
-    loop = training(loading=30.0, waits=False)
-    loop.events = [e for e in loop.events if e["cat"] not in ("kernel", "cuda_runtime")]
+    loop = on_the_cpu(training(loading=30.0, waits=False))
     for options in ({}, {"gpu": "h100"}):
         analysis = job(loop, **options)
         assert keys(analysis)[0] == "data_loading" and "GPU waits" not in analysis.findings[0]
@@ -171,3 +170,110 @@ def test_the_page_sets_the_line_to_paste_apart(write, tmp_path, page):
     page.goto((tmp_path / "a.html").as_uri())
     assert page.inner_text(".change code").startswith("DataLoader(..., num_workers=")
     assert "Shorten <img src=x>" in page.inner_text("body") and not page.errors
+
+
+def on_the_cpu(loop):
+    loop.events = [e for e in loop.events if e["cat"] not in ("kernel", "cuda_runtime")]
+    return loop
+
+
+def test_predicting_keeps_the_hosts_own_work(job):
+    loop = Loop()
+    for number in range(3):
+        with loop.step(number):
+            loop.matmul(1)
+            loop.spend(60, "logging")
+    assert job(on_the_cpu(loop), gpu="h100").fixes["where"].tolist() == [["logging"]]
+
+
+@pytest.mark.parametrize("is_measured", [True, False])
+def test_convolutions_count_by_their_flops(job, is_measured):
+    loop, flops = Loop(), 2 * 64 * 28 * 28 * 512 * 512 * 9
+    inputs = {"Input Dims": [[64, 512, 56, 56], [512, 512, 3, 3]], "Input type": ["c10::Half"] * 2}
+    inputs["Concrete Inputs"] = ["", "", "", "[2, 2]", "[1, 1]", "[1, 1]", "False", "[0, 0]", "1"]
+    loop.kernel(1, "sm90_xmma_fprop_implicit_gemm_f16f16", "aten::convolution", **inputs)
+    if is_measured:
+        assert job(loop).mfu == pytest.approx(flops / 1e-3 / 989e12)
+    else:
+        loop.matmul(0.001)
+        assert keys(job(on_the_cpu(loop), gpu="h100"))[0] == "cannot_tell"
+
+
+def test_with_no_profile_the_speed_is_not_cleared(job):
+    loop = training(loop=Loop("NVIDIA GeForce RTX 3090"))
+    assert keys(job(loop))[0] == "cannot_tell" and "601 TFLOP/s" in job(loop).findings[0]
+
+
+def test_bfloat16_on_a_gpu_that_has_none(job):
+    loop = Loop("Tesla T4")
+    loop.matmul(10, name="void magma_sgemmEx_kernel<float, __nv_bfloat16, __nv_bfloat16>(int)")
+    assert "torch.float16" in job(loop).fixes.code[0]
+
+
+def test_host_work_after_a_sync_may_need_its_result(job):
+    loop = Loop()
+    for number in range(3):
+        with loop.step(number):
+            loop.matmul(20)
+            loop.item()
+            loop.spend(15, "Optimizer.step#DeepSpeedCPUAdam.step")
+    first = job(loop).summary["job"]["fixes"][0]
+    assert first["low"] == 0 and first["change"].startswith("Shorten Optimizer.step#DeepSpeed")
+
+
+def test_attention_that_fell_back_is_not_told_to_call_what_it_calls(job):
+    loop, tensors = Loop(), {"Input Dims": [[8, 16, 4096, 64]] * 3}
+    with loop.inside("aten::scaled_dot_product_attention", "cpu_op", **tensors):
+        for dims in ([[128, 4096, 64], [128, 64, 4096]], [[128, 4096, 4096], [128, 4096, 64]]):
+            inputs = {"Input Dims": dims, "Input type": ["c10::BFloat16"] * 2}
+            loop.kernel(10, "nvjet_tst_128x256", "aten::bmm", **inputs)
+    assert job(loop).fixes.code[0].startswith("with sdpa_kernel(")
+
+
+def test_a_fallback_kernel_without_shapes_is_a_fix(job):
+    loop = Loop()
+    loop.kernel(10, FALLBACK, "aten::mm")
+    assert keys(job(loop))[0] == "fallback_kernels"
+
+
+def test_the_others_waiting_counts_for_the_late_ranks_cause(write):
+    for rank, loading in enumerate([0.0, 12.0]):
+        loop = Loop()
+        for number in range(6):
+            with loop.step(number):
+                loop.spend(loading, FETCH)
+                loop.matmul(10)
+                loop.kernel(13 - loading, "ncclDevKernel_AllReduce_Sum_bf16", "c10d::allreduce_")
+                loop.item()
+        folder = write(loop.text(), f"job/rank{rank}.json").parent
+    analysis = au.analyse(au.load(folder))
+    assert analysis.findings[0].startswith("Data loading on rank 1") and analysis.stragglers == [1]
+    assert analysis.fixes.saving[0] == pytest.approx(2 * 6 * 0.012, rel=0.01)
+
+
+def test_compare_counts_the_steps_whose_batch_came_late(write):
+    late = training([60.0, 0, 0, 0] * 2, steps=range(8))
+    old, new = (au.load(write(t.text(), f"{i}.json")) for i, t in enumerate([late, training()]))
+    assert au.compare(old, new).summary["step"]["seconds_before"] == pytest.approx(0.025, rel=0.01)
+
+
+def test_compare_does_not_scale_away_more_work_in_as_many_rounds(write):
+    runs = []
+    for matmuls in (10, 20):
+        loop = Loop()
+        for _ in range(5):
+            for _ in range(matmuls):
+                loop.matmul(1)
+            loop.item()
+        runs.append(au.load(write(loop.text(), f"{matmuls}.json")))
+    assert au.compare(*runs).has_fault
+
+
+def test_compare_gives_no_verdict_on_the_profilers_own_cost(write):
+    slower = training(30.0)
+    slower.spend(0.001, "train.py(1): main", "python_function")
+    old, new = (
+        au.load(write(t.text(), f"{i}.json")) for i, t in enumerate([training(1.0), slower])
+    )
+    found = au.compare(old, new)
+    assert found.is_inconclusive and "with_stack" in found.findings[0]

@@ -83,6 +83,7 @@ def test_the_first_batch_counts(job, steps):
 
 
 def test_loading_that_the_gpus_work_hides_costs_nothing(job):
+    assert in_ms(job(training(loading=2.0, waits=False))) == {"wall": 40}
     analysis = job(training(loading=8.0, waits=False))
     assert in_ms(analysis) == {"wall": 40} and "hides 24.0 ms of data loading" in repr(analysis)
 
@@ -118,7 +119,7 @@ def test_a_sync_costs_no_more_than_the_lead_that_it_took(job):
     assert in_ms(analysis) == {"wall": 180, "synchronizing": 30, "other": 120}
     assert analysis.fixes["where"].tolist() == [
         ["train.py(30): save_checkpoint"],
-        ["aten::item, called from train.py(12): log"],
+        ["train.py(30): save_checkpoint", "aten::item, called from train.py(12): log"],
     ]
 
 
@@ -179,3 +180,18 @@ def test_a_long_start_without_steps_is_not_judged(job):
     loop.matmul(10)
     analysis = job(loop)
     assert keys(analysis)[0] == "cannot_tell" and "100 ms before the first" in analysis.findings[0]
+
+
+def test_a_late_first_batch_of_a_later_recording_counts(job):
+    analysis = job(training(loading=[50.0, 0, 0, 0], steps=range(6, 10)))
+    assert in_ms(analysis) == {"wall": 90, "data_loading": 50}
+    assert "lies in step 6, so it may be rare" in analysis.findings[0]
+
+
+def test_the_allocator_is_no_launching(job):
+    loop = Loop()
+    for _ in range(20):
+        loop.matmul(0.1)
+        loop.spend(0.1, "cudaFree", "cuda_runtime")
+        loop.spend(0.5, "cudaMalloc", "cuda_runtime")
+    assert "expandable_segments" in job(loop).fixes.code[0]

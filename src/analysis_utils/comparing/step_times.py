@@ -152,6 +152,8 @@ def estimate(steps: pd.DataFrame, unsteady_share: float, *, irregular: bool = Tr
 
 
 def _doubt_of_mean(values: np.ndarray) -> tuple[float, float]:
+    if len(values) < 2:
+        return 0.0, np.inf
     return values.var(ddof=1) / len(values), len(values) - 1
 
 

@@ -187,12 +187,15 @@ class StepComparison(BaseComparison):
 
     def _unjudged(self) -> list[Unjudged]:
         if not self.is_timed:
-            names = (r.name for r, steps in zip(self.runs, self.steps, strict=True) if steps.empty)
+            names = (run.name for side, run in enumerate(self.runs) if self._lacks_times(side))
             lack, remedy = self._without_times
             why = f"There are {lack} in {listing(dict.fromkeys(names))}."
             return [Unjudged("the step's time", why, remedy, share=1), *super()._unjudged()]
         own = [self._other_ranks(), self._too_vague(), self._dearer_pauses() or self._many_long()]
         return [*super()._unjudged(), *filter(None, own)]
+
+    def _lacks_times(self, side: int) -> bool:
+        return self.steps[side].empty
 
     def _other_ranks(self) -> Unjudged | None:
         old, new = self.rank_counts

@@ -22,6 +22,7 @@ from analysis_utils.gemm import kernel_names
 from analysis_utils.kinds import analyse
 from analysis_utils.report.style import ReportFigure
 from analysis_utils.runs import Finding, Run
+from analysis_utils.trace.clock import Clock
 from analysis_utils.trace.gaps import lost_steps
 from analysis_utils.trace.words import PARTS
 from analysis_utils.wording import count, number, sentences
@@ -49,6 +50,7 @@ class TraceComparison(StepComparison):
         else:
             # The shapes tell best how long each recording is. Any kernel will do without them.
             ratio = PairedShapes(baseline, other, None).length_ratio or self._launches_ratio()
+            ratio = 1.0 if ratio and self._has_as_many_rounds else ratio
             self._take_each_for_one_step(ratio or 1)
         self.length_ratio = ratio or 1.0
         """How many times as many steps the run holds, over all its ranks."""
@@ -56,12 +58,17 @@ class TraceComparison(StepComparison):
         self.rows, self.unmatched = self.shapes.rows, self.shapes.unmatched
         self.is_one_job = bool(ratio) and not (self.shapes.are_timed and self.rows.empty)
         self.unsteady_shares = (self._unsteady_share(0), self._unsteady_share(1))
+        stacks = {trace.get("has_stack") for trace in self._traces}
+        self._has_unlike_stacks = stacks == {True, False} and max(self.unsteady_shares) >= 0.1
+        self.is_one_job &= not self._has_unlike_stacks
         super().__init__(baseline, other, self.rows, threshold)
 
     def _count_steps(self) -> float:
         columns = {"seconds": "length"}
         tables = [pd.DataFrame(t["step_lengths"]).rename(columns=columns) for t in self._traces]
         self.steps = step_times.with_roles(step_times.of_the_jobs(tables, waits_are_timed=True))
+        for steps, trace in zip(self.steps, self._traces, strict=True):
+            _count_waits_for_data(steps, trace)
         self._divisors = []
         """What turns each trace's totals into the time of one step on one rank."""
         for table, steps in zip(tables, self.steps, strict=True):
@@ -73,6 +80,14 @@ class TraceComparison(StepComparison):
         self._divisors = [self.rank_counts[0], self.rank_counts[0] * ratio]
         spans = [pd.Series([self._breakdown(side).sum()], dtype=float) for side in (0, 1)]
         self.steps = step_times.with_roles([span[span > 0] for span in spans])
+
+    @property
+    def _has_as_many_rounds(self) -> bool:
+        """A loop that synchronizes or fetches a batch in each round shows how long it ran."""
+        old, new = (Clock({}, trace.get("account")).totals for trace in self._traces)
+        if old["fetches"] or new["fetches"]:
+            return bool(old["fetches"] == new["fetches"] > 1)
+        return bool(old["sync_calls"] == new["sync_calls"] > 3)  # the profiler's own are up to 3
 
     def _launches_ratio(self) -> float | None:
         old, new = (
@@ -207,6 +222,9 @@ class TraceComparison(StepComparison):
             "whether the two traces do the same work",
             "Trace the same job on both sides.",
         )
+        if self._has_unlike_stacks:
+            why = "Only one trace was recorded with_stack=True, which slows the host."
+            return [Unjudged("the host's time", why, "Record both alike.", share=1), *parts]
         if self.is_timed and not self.is_one_job:
             called = "matmul shape" if self.shapes.are_timed else "kernel"
             why = f"No {called} of one is like one of the other, so they may not be one job."
@@ -215,6 +233,9 @@ class TraceComparison(StepComparison):
             why = "Most of the matmuls' time is in shapes that have no partner."
             return [*parts, Unjudged(what, why, remedy)]
         return parts
+
+    def _lacks_times(self, side: int) -> bool:
+        return super()._lacks_times(side) and not self._traces[side].get("step_lengths")
 
     def _more_calls(self) -> list[Unjudged]:
         """Without steps, only calls that all grew alike show a longer recording."""
@@ -235,6 +256,15 @@ class TraceComparison(StepComparison):
         yield figures.step_and_parts(self)
         yield figures.each_step(self)
         yield figures.before_and_after(self)
+
+
+def _count_waits_for_data(steps: pd.DataFrame, trace: dict[str, Any]) -> None:
+    """A step that is long because its batch came late is no pause: too few workers do that."""
+    late = pd.Series(Clock({}, trace.get("account")).by_step("data_loading"), dtype=float)
+    for role in (step_times.WARM_UP, step_times.PAUSE):
+        added = step_times.excess(steps, role)
+        is_late = late.reindex(added.index) > added / 2
+        steps.loc[added.index[is_late], "role"] = step_times.IRREGULAR
 
 
 def _device(trace: dict[str, Any]) -> str:

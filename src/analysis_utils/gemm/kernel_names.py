@@ -56,6 +56,8 @@ def uses_tensor_cores(kernel: str) -> bool:
 
 def is_plain_float32(kernel: str) -> bool:
     """Whether a matmul's or a convolution's kernel computes in float32, without tensor cores."""
+    if "magma_sgemmEx" in kernel:  # which runs bfloat16 on a GPU that has none
+        return True
     is_excepted = uses_tensor_cores(kernel) or _NARROW.search(kernel)
     return bool(_PLAIN_FLOAT32.search(kernel)) and not is_excepted
 

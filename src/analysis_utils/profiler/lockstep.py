@@ -81,7 +81,7 @@ def _in_their_parts(two: pd.DataFrame) -> tuple[str, str]:
     """Of two operations that make up for each other: the cause, and the one that waits."""
     first, second = two.columns
     for cause, waits in ((first, second), (second, first)):
-        if _BACKWARD.search(waits) and _BEFORE_IT.search(cause):
+        if "dataloader" in cause.lower() or (_BACKWARD.search(waits) and _BEFORE_IT.search(cause)):
             return cause, waits
     # Otherwise the many wait for the few.
     is_high_on_few = (two.median() - two.min()) / (two.max() - two.min())

@@ -28,8 +28,10 @@ TOTALS = {
     "loading": "The seconds in which the host loads data, whether or not the GPU is idle.",
     "fetches": "The number of times that it does.",
     "pageable": "The seconds in which only a copy from pageable memory runs.",
-    "copies": "The seconds in which only another copy between the host and the GPU runs.",
+    "copies": "The seconds in which only another copy to or from the GPU runs.",
     "syncs": "The number of calls that synchronize and cost idle time.",
+    "sync_calls": "The number of all calls that synchronize.",
+    "backward_nodes": "The number of operations in backward passes.",
     "short_gaps": "The number of gaps that count as launching.",
     "long_gaps": "The number of gaps that count as other work of the host.",
     "kernels": "The number of kernels.",
@@ -48,7 +50,7 @@ TOTALS = {
 """What adds up over GPUs and ranks. All from `waiting` on is of the steady steps."""
 _STRAY = 0.01
 """A GPU with less than this share of the work is only touched, and does not count as idle."""
-_MOST_PLACES = 5
+_MOST_PLACES, _MOST_OPERATIONS = 5, 500
 
 
 @dataclass
@@ -61,6 +63,9 @@ class Account:
     """See `TOTALS`."""
     places: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     """The seconds by cause and `Place`."""
+    by_step: Counter[tuple[int, str]] = field(default_factory=Counter)
+    """The idle seconds, by steady step and cause."""
+    step_lengths: dict[int, float] = field(default_factory=dict)
     warm_up: list[int] = field(default_factory=list)
     compiling: list[int] = field(default_factory=list)
     strip: dict[str, Any] = field(default_factory=dict)
@@ -109,6 +114,10 @@ def of_the_cpu(timeline: Timeline, host: Host, spans: dict[str, list[Event]]) ->
     gaps = window.counted - running - parts["communication"]
     found = idle.of_the_cpu(gaps, host, {"warm_up": ~window.steady})
     _add(account, window, host, parts, found, Intervals())
+    outermost = Spans(ordinary).outermost()
+    own = parts["other"].within([e.ts for e in outermost], [e.end for e in outermost])
+    longest = [outermost[place] for place in np.argsort(-own, kind="stable")[:_MOST_OPERATIONS]]
+    account.place("operations", host.places_of(longest), -np.sort(-own)[:_MOST_OPERATIONS] / 1e6)
     return account
 
 
@@ -141,6 +150,8 @@ def _exclusive(times: dict[str, Intervals]) -> dict[str, Intervals]:
 
 def _begun(window: Window, host: Host) -> Account:
     account = Account(warm_up=window.warm_up, compiling=window.compiling)
+    account.step_lengths = {n: float(end - start) / 1e6 for n, (start, end) in window.steps.items()}
+    account.totals.update({"sync_calls": len(host.syncs), "backward_nodes": len(host.backward)})
     loading = host.loading & window.steady
     account.totals.update(
         {"start_up": window.start_up, "loading": loading.seconds, "fetches": len(loading)}
@@ -179,6 +190,10 @@ def _add(
             **{f"events_{cause}": host.events_in(times) for cause, times in by_cause.items()},
         }
     )
+    starts, ends = np.reshape(list(window.steady_steps.values()), (-1, 2)).T
+    for cause, times in by_cause.items():
+        own = zip(window.steady_steps, (times.within(starts, ends) / 1e6).tolist(), strict=True)
+        account.by_step.update({(step, cause): seconds for step, seconds in own if seconds})
     _add_places(account, host, reasons, found)
     account.strip = account.strip or strip.of(window, host, parts, by_cause, waiting)
 
@@ -199,15 +214,22 @@ def _add_places(
     syncs, seconds = zip(*found.by_sync, strict=True) if found.by_sync else ((), ())
     account.place("synchronizing", host.places_of(list(syncs)), seconds)
     # Many calls may follow a sync, and fill the gap that it opened.
-    after = reasons["synchronizing"][reasons["synchronizing"].lengths >= idle.LONG_GAP]
+    after = reasons["synchronizing"][reasons["synchronizing"].lengths >= idle.LONG_GAP / 5]
     account.place("after_syncs", host.doing(after), after.lengths / 1e6)
     account.place("other", host.doing(reasons["host"]), reasons["host"].lengths / 1e6)
+    calls = host.allocations
+    allocating = reasons["allocating"].within([e.ts for e in calls], [e.end for e in calls])
+    account.place("other", host.places_of(calls), allocating / 1e6)
+    warming = reasons["warm_up"][reasons["warm_up"].lengths >= idle.LONG_GAP]
+    account.place("warm_up", host.doing(warming), warming.lengths / 1e6)
     for phase, times in host.phases.items():
         account.place("launching", [(phase, "")], [(reasons["launching"] & times).seconds])
 
 
 def _add_copies(account: Account, work: list[Launched], steady: Intervals) -> None:
-    is_a_copy = [each.kernel.name.startswith(("Memcpy HtoD", "Memcpy DtoH")) for each in work]
+    is_a_copy = [
+        each.kernel.name.startswith(("Memcpy HtoD", "Memcpy DtoH", "Memcpy PtoP")) for each in work
+    ]
     copies, others = (
         Intervals.of(
             each.kernel for each, own in zip(work, is_a_copy, strict=True) if own == wanted
@@ -251,7 +273,10 @@ def _add_kernels(
 def together(accounts: dict[int, Account]) -> dict[str, Any]:
     """For a run's context, from each rank's account."""
     reasons, totals, places = Counter[str](), Counter[str](), Counter[tuple[str, str, str]]()
+    by_step: dict[str, Counter[int]] = defaultdict(Counter)
     for account in accounts.values():
+        for (step, cause), seconds in account.by_step.items():
+            by_step[cause].update({step: seconds})
         reasons.update(account.reasons)
         totals.update(account.totals)
         places.update(account.places)
@@ -266,6 +291,7 @@ def together(accounts: dict[int, Account]) -> dict[str, Any]:
         "reasons": dict(reasons),
         "totals": dict(totals),
         "places": listed,
+        "by_step": {cause: [list(pair) for pair in own.items()] for cause, own in by_step.items()},
         "warm_up": sorted({step for each in accounts.values() for step in each.warm_up}),
         "compiling": sorted({step for each in accounts.values() for step in each.compiling}),
         "ranks": [{"rank": rank, **each.reasons} for rank, each in accounts.items()],

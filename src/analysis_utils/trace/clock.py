@@ -66,21 +66,25 @@ class Clock:
         listed = (place for place in self.account.get("places", []) if place["cause"] == cause)
         return [Place(place["what"], place["where"], place["seconds"]) for place in listed]
 
+    def by_step(self, cause: str) -> dict[int, float]:
+        """The idle seconds of this cause in each steady step that has any."""
+        return dict(self.account.get("by_step", {}).get(cause, []))
+
     @property
     def idle_by_rank(self) -> dict[int, dict[str, float]]:
         return {own["rank"]: by_cause(own) for own in self.account.get("ranks", [])}
 
 
 def with_kernels_predicted(parts: dict[str, float], account: dict[str, Any] | None) -> Clock:
-    """For a trace from the CPU. Loading and compiling take as long as they did there."""
+    """For a trace from the CPU. What holds up the host takes as long as it did there."""
     if not account:
         return Clock(parts, None)
-    waits = {reason: account["reasons"].get(reason, 0.0) for reason in ("loading", "compiling")}
+    waits = {name: account["reasons"].get(name, 0.0) for name in ("loading", "compiling", "host")}
     totals = defaultdict(int, account["totals"])
     steady_share = totals["steady_steps"] / totals["steps"] if totals["steps"] else 1
-    totals |= {"steady": steady_share * sum(parts.values()) + waits["loading"]}
+    totals |= {"steady": steady_share * sum(parts.values()) + waits["loading"] + waits["host"]}
     totals |= {"communication": 0.0, "warm_up": 0.0, "start_up": 0.0}
-    predicted = account | {"reasons": waits, "totals": totals, "strip": {}, "ranks": []}
+    predicted = account | {"reasons": waits, "totals": totals, "strip": {}}
     return Clock(parts | {"idle": sum(waits.values())}, predicted)
 
 

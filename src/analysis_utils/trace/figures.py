@@ -52,7 +52,7 @@ def where_the_time_goes(job: TraceResults) -> ReportFigure | None:
     saved = bars["saved by a fix"].sum()
     whole = f"{duration(total)} of {'wall clock' if job.is_measured else 'predicted time'}"
     title = f"Other sizes would save {duration(saved)} of {whole}" if saved else f"Where {whole} go"
-    if saved and (unsure := job.sizes.saving[~(job.sizes.low > 0)].clip(lower=0).sum()):
+    if 0 < saved < 20 * (unsure := job.sizes.saving[~(job.sizes.low > 0)].clip(lower=0).sum()):
         title += f", and may save {duration(unsure)} more"
     return style.figure("time", title, draw, 1.4 + 0.25 * len(bars))
 

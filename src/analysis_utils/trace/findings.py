@@ -11,7 +11,7 @@ from analysis_utils.trace import fixes, host_findings, kernel_findings
 from analysis_utils.trace.account import MATMUL_KERNELS
 from analysis_utils.trace.fixes import Fix
 from analysis_utils.trace.results import TraceResults
-from analysis_utils.trace.words import CAUSES, PARTS, RECORDING, Told, whole_of
+from analysis_utils.trace.words import CAUSES, PARTS, RECORDING, Told, places_text, whole_of
 from analysis_utils.wording import (
     count,
     duration,
@@ -40,17 +40,24 @@ _OF_THE_KERNELS = {
 
 def told(job: TraceResults, fix: Fix) -> Told:
     if job.clock and fix.cause in _OF_THE_HOST:
-        return _OF_THE_HOST[fix.cause](job, job.clock, fix)
+        words, late = _OF_THE_HOST[fix.cause](job, job.clock, fix), fixes.late_rank(job)
+        if late and late.cause == fix.cause != "launching":
+            waits = f"The other ranks wait {duration(late.waiting)} for rank {late.rank}"
+            return _with_a_sentence(words, f"{waits} because of it, which is counted in.")
+        return words
     words = _OF_THE_KERNELS[fix.cause](job, fix.unlimited or fix)
     if not fix.unlimited:
         return words
-    first, *others = words.findings
     until = f"can save about {duration(fix.saving)} at most" if fix.saving else "saves nothing"
+    ending = ", but the host comes first" if fix.saving < fix.unlimited.at_stake / 2 else ""
+    return _with_a_sentence(words, f"Until the host keeps up, this {until}.", ending)
+
+
+def _with_a_sentence(words: Told, sentence: str, end_of_title: str = "") -> Told:
+    first, *others = words.findings
     first = replace(
-        first, detail=sentences(first.detail, f"Until the host keeps up, this {until}.")
+        first, title=first.title + end_of_title, detail=sentences(first.detail, sentence)
     )
-    if fix.saving < fix.unlimited.at_stake / 2:
-        first = replace(first, title=f"{first.title}, but the host comes first")
     return replace(words, findings=[first, *others])
 
 
@@ -63,14 +70,14 @@ def write(
     breakdown, shapeless = _where_the_time_went(job, ranked), _shapeless(job)
     if found:
         found += [*_what_limits(job, ranked), *breakdown, *of_the_ranks, *shapeless]
-    elif _is_mostly("convolution", job):
+    elif _is_mostly("convolution", job) and breakdown:
         found = [*breakdown, *of_the_ranks, *shapeless]
     else:
         found = [*(shapeless or [_fine(job)]), *of_the_ranks, *breakdown]
     named = kernel_findings.named_sizes(job)[: None if "shape" in causes else 0]
     further = sizes.more_sizes(job.useful_sizes.drop(named.index), whole_of(job))
     further += [view for view in kernel_findings.views(job) if len(named) or "shape" not in causes]
-    found += kernel_findings.channels(job) + _warm_up(job, causes) + _basis(job)
+    found += kernel_findings.channels(job) + _warm_up(job, causes) + _start_up(job) + _basis(job)
     return found + further + _no_modules(job, named)
 
 
@@ -101,7 +108,7 @@ def _fine(job: TraceResults) -> AllClear:
         detail,
         {"shapes": len(job.shapes)},
         question="whether the step could be faster",
-        in_part="No fix was found in the part that was judged.",
+        in_part="The shapes that were judged are fine, and no other fix was found.",
     )
 
 
@@ -151,9 +158,7 @@ def _no_shapes(job: TraceResults) -> Finding:
 
 def _where_the_time_went(job: TraceResults, ranked: list[tuple[Fix, Told]]) -> list[Finding]:
     clock = job.clock
-    # The meta device's durations say nothing, so the host's are shown only beside their fix.
-    is_shown = job.is_measured or any(fix.cause in _OF_THE_HOST for fix, _ in ranked)
-    if not clock or not clock.seconds or not is_shown or job.is_predicted:
+    if not clock or not clock.seconds or job.is_predicted:
         return []
     names = PARTS | {"other": "other kernels and copies"}
     times = dict(clock.breakdown)
@@ -168,10 +173,13 @@ def _where_the_time_went(job: TraceResults, ranked: list[tuple[Fix, Told]]) -> l
     causes = listing(f"{CAUSES[cause]} ({duration(time)})" for cause, time in waits)
     others = job.other_kernels
     longest = others[~others.purpose.isin(MATMUL_KERNELS)].head(3).itertuples()
-    kernels = listing(f"{shorten(k.kernel, 50)} ({duration(k.seconds)})" for k in longest)
+    kernels = listing(
+        f"{shorten(k.kernel.removeprefix('at::native::'), 50)} ({duration(k.seconds)})"
+        for k in longest
+    )
     detail = sentences(
         f"The idle time goes to {causes}." if causes and job.is_measured and clock.account else "",
-        f"Besides matmuls, the longest kernels are {kernels}." if kernels else "",
+        f"Besides matmuls, most goes to {kernels}." if kernels else "",
         f"The MFU is {percent(job.mfu)}, against the GPU's peak in 16 bits." if job.mfu else "",
         "The fixes' savings overlap, so do not add them up." if ranked[1:] else "",
     )
@@ -185,6 +193,16 @@ def _largest_first(times: dict[str, float], whole: float) -> list[tuple[str, flo
     return sorted(shown, key=lambda item: -item[1])
 
 
+def _start_up(job: TraceResults) -> list[Finding]:
+    clock = job.clock
+    if not clock or (seconds := clock.totals["start_up"]) < fixes.WORTH_A_LOOK * clock.seconds:
+        return []
+    first = "kernel" if job.is_measured else "operation"
+    title = f"The wall clock leaves out {duration(seconds)} before the first {first}"
+    detail = "That time may hold the start of the profiler, or of the loader's workers."
+    return [Finding("start_up", title, detail, {"seconds": seconds})]
+
+
 def _warm_up(job: TraceResults, causes: list[str]) -> list[Finding]:
     """Compiling has a finding of its own, which says the same."""
     clock = job.clock
@@ -193,10 +211,12 @@ def _warm_up(job: TraceResults, causes: list[str]) -> list[Finding]:
     if "compiling" in causes and set(clock.warm_up) <= set(clock.account["compiling"]):
         return []
     seconds, steps = clock.totals["warm_up"], clock.warm_up
+    where = places_text(clock.places("warm_up"), clock.reasons["warm_up"])
     title = f"The warm-up in {numbered('step', steps)} takes {whole_of(job).share(seconds)}"
     detail = (
         f"A steady step takes {duration(clock.steady_step)}. The idle time of the warm-up is held "
-        "against no cause. To leave it out, give the profiler's schedule a longer warmup."
+        f"against no cause{f'; it lies in {where}' if where else ''}. To leave it out, or to see "
+        "whether it recurs, give the profiler's schedule a longer warmup."
     )
     return [Finding("warm_up", title, detail, {"steps": steps, "seconds": seconds})]
 
@@ -256,6 +276,7 @@ def _basis(job: TraceResults) -> list[Finding]:
 def _predicted(job: TraceResults, assumed: str) -> Finding:
     if (profile := job.profile) is None:
         detail = "Name the GPU that you will use, as in --gpu h100, to get predicted times."
+        detail += " On the meta device, operations take no real time." if job.clock else ""
         title = "No GPU ran, so there are no times"
         if job.clock:
             title = "No GPU was recorded, so all times are the host's"
@@ -267,7 +288,7 @@ def _predicted(job: TraceResults, assumed: str) -> Finding:
     times = listing(f"{PARTS[name]} {duration(time)}" for name, time in kernels.items())
     detail = sentences(
         f"They are: {times}." if times else "",
-        "Loading and compiling count for as long as they took here, with no GPU's work beside them."
+        "The host's own work counts for as long as it took here, with no GPU's work beside it."
         if parts.get("idle")
         else "",
         f"The profile cannot time {count(untimed, 'shape')}." if untimed else "",
@@ -278,8 +299,9 @@ def _predicted(job: TraceResults, assumed: str) -> Finding:
         assumed,
         *job.prices.caveats(job.calls),
     )
+    what = "all kernels'" if job.is_predicted else "only the matmuls'"
     return Finding(
         "predicted",
-        f"No GPU ran: all kernels' times are predicted by the {profile.name} profile",
+        f"No GPU ran: {what} times are predicted by the {profile.name} profile",
         detail,
     )

@@ -4,14 +4,16 @@ The savings are never added: a faster loader and a removed sync may close the sa
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isnan, nan
+from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from analysis_utils.gemm import settings
-from analysis_utils.trace.clock import Clock
+from analysis_utils.gemm import kernel_names, settings
+from analysis_utils.trace.clock import Clock, Place
 from analysis_utils.trace.results import TraceResults
 
 WORTH_IT, WORTH_A_LOOK = 0.03, 0.05
@@ -24,6 +26,8 @@ _EVENT_SECONDS = 2e-6
 _HOST_MARGIN = 0.1
 """By how much the host's speed is assumed to vary from one run to the next."""
 _NO_TENSOR_CORES = re.compile(r"\b(?:[PKM]\d{1,4}|GTX|TITAN X)\b", re.IGNORECASE)
+OTHER_WAITS = ("host", "allocating", "queued", "other_gpu")
+"""Those of `idle.REASONS` that make the fix `other`."""
 # The part of the breakdown that must shrink if such a fix works.
 PARTS_OF_KERNELS = {
     "precision": ("matmul", "convolution"),
@@ -56,7 +60,41 @@ def costs(job: TraceResults) -> dict[str, Fix]:
     of_the_host = [_data_loading, _launching, _synchronizing, _compiling, _other]
     found: list[Fix | None] = [price(job.clock) for price in of_the_host] if job.clock else []
     found += [_communication(job), _precision(job), _attention(job), _shape(job), _fusion(job)]
-    return {fix.cause: fix for fix in found if fix and fix.seconds != 0}
+    by_cause = {fix.cause: fix for fix in found if fix and fix.seconds != 0}
+    if (late := late_rank(job)) and late.cause in ("data_loading", "synchronizing", "compiling"):
+        fix = by_cause[late.cause]
+        factor = 1 + late.waiting / fix.seconds
+        seconds, saving, low, high = factor * np.array([fix.seconds, fix.saving, fix.low, fix.high])
+        by_cause[late.cause] = Fix(late.cause, seconds, saving, low, high)
+    return by_cause
+
+
+class LateRank(NamedTuple):
+    """A rank that the others wait for, because it is idle for longer than they are."""
+
+    rank: int
+    cause: str
+    seconds: float
+    usual: float
+    """The idle seconds of that cause on a median other rank."""
+    waiting: float
+    """How long the others wait for that, together."""
+
+
+def late_rank(job: TraceResults) -> LateRank | None:
+    if not job.clock or not job.ranks or job.ranks.waited_for.empty or job.is_predicted:
+        return None
+    idle, first = job.clock.idle_by_rank, next(job.ranks.waited_for.itertuples())
+    others = [own for rank, own in idle.items() if rank != first.rank]
+    if first.rank not in idle or not others:
+        return None
+    own = idle[first.rank]
+    usual = {cause: median(other[cause] for other in others) for cause in own}
+    cause = max(own, key=lambda name: own[name] - usual[name])
+    waiting = min((own[cause] - usual[cause]) * len(others), first.seconds)
+    if cause == "other" or waiting < first.seconds / 2:
+        return None
+    return LateRank(int(first.rank), cause, own[cause], usual[cause], waiting)
 
 
 def ranked(job: TraceResults) -> list[Fix]:
@@ -74,6 +112,8 @@ def _is_worth_it(job: TraceResults, fix: Fix) -> bool:
         return not fix.seconds < settings.NOTABLE_TIME * clock.steady
     if fix.cause == "other" and not job.is_measured:  # on the CPU, that is work like any other
         return not job.ranks and fix.seconds >= _MOSTLY_PYTHON * clock.steady
+    if fix.cause == "data_loading" and not job.is_measured:  # the model shares the loader's cores
+        return fix.seconds >= 2 * WORTH_A_LOOK * clock.steady
     if fix.cause == "launching" and clock.totals["short_gaps"] < _FEWEST_GAPS:
         return False
     if fix.cause == "fusion":  # as a rule, a fused run takes as long as its longest kernel
@@ -125,7 +165,17 @@ def _launching(clock: Clock) -> Fix:
 
 def _synchronizing(clock: Clock) -> Fix:
     seconds, saving = clock.idle["synchronizing"], clock.reasons["synchronizing"]
-    return _less_host_time(clock, "synchronizing", seconds, saving, seconds)
+    fix = _less_host_time(clock, "synchronizing", seconds, saving, seconds)
+    return replace(fix, low=0.0) if work_after_syncs(clock) else fix
+
+
+def work_after_syncs(clock: Clock) -> list[Place]:
+    """The host's own code, if that fills most of those gaps. It may well need the GPU's result."""
+    places = clock.places("after_syncs")
+    own = [
+        p for p in places if (p.what or p.where) and not p.what.startswith(("aten::", "autograd"))
+    ]
+    return own if sum(place.seconds for place in own) > clock.idle["synchronizing"] / 2 else []
 
 
 def _compiling(clock: Clock) -> Fix:
@@ -143,7 +193,7 @@ def compiles_again(clock: Clock) -> bool:
 
 
 def _other(clock: Clock) -> Fix:
-    return Fix("other", sum(clock.reasons[reason] for reason in ("host", "queued", "other_gpu")))
+    return Fix("other", sum(clock.reasons[reason] for reason in OTHER_WAITS))
 
 
 def _communication(job: TraceResults) -> Fix | None:
@@ -159,7 +209,10 @@ def _communication(job: TraceResults) -> Fix | None:
 def plain_float32(job: TraceResults) -> pd.DataFrame:
     """The `calls` that ran in float32 without tensor cores, but for products with a vector."""
     rows = job.calls
-    return rows[(rows.recorded_dtype == "float32") & (rows[["m", "n", "k"]].min(axis=1) > 1)]
+    is_plain = rows.kernel.map(kernel_names.is_plain_float32).astype(bool)
+    return rows[
+        (is_plain | (rows.recorded_dtype == "float32")) & (rows[["m", "n", "k"]].min(axis=1) > 1)
+    ]
 
 
 def gain_in(job: TraceResults, dtype: str) -> pd.Series:
@@ -204,13 +257,20 @@ def padded_in_attention(job: TraceResults) -> pd.DataFrame:
     return job.shapes[job.shapes.in_attention & job.shapes.evidence.notna()]
 
 
+def fallbacks_without_shapes(job: TraceResults) -> pd.DataFrame:
+    """Those of the `other_kernels` whose names state a misaligned matmul."""
+    kernels = job.other_kernels[job.other_kernels.purpose == kernel_names.LIBRARY_GEMM]
+    needed = np.where(kernels.kernel.astype(str).str.contains("f16"), 8, 4)
+    return kernels[kernels.kernel.map(kernel_names.named_alignment).astype(float) < needed]
+
+
 def _shape(job: TraceResults) -> Fix | None:
     """The sizes share out the saving of a shape that needs several, so theirs do add up."""
     sizes, slow = job.useful_sizes, job.shapes[job.shapes.evidence.notna()]
     if sizes.empty:
         slow = slow[slow.evidence == "address"]
     if slow.empty:
-        return None
+        return Fix("shape", fallbacks_without_shapes(job).seconds.sum())
     seconds, is_known = slow.seconds.sum(min_count=1), sizes.saving.notna()
     if not sizes.seconds[is_known].sum() > seconds / 3:
         return Fix("shape", seconds)

@@ -1,20 +1,24 @@
 """What a trace's findings leave unjudged: calls, kernels, time and ranks."""
 
+from math import isnan
 from typing import Any
 
 from analysis_utils.all_clear import Unjudged
+from analysis_utils.gemm.shapes import flops
 from analysis_utils.profiler.ranks import NAME_THEM
 from analysis_utils.profiler.timeline import without_kernels
 from analysis_utils.trace.clock import Clock, by_cause
 from analysis_utils.trace.results import TraceResults
-from analysis_utils.trace.words import RECORDING, whole_of
-from analysis_utils.wording import count, duration, listing, shorten
+from analysis_utils.trace.words import RECORDING, places_text, whole_of
+from analysis_utils.wording import count, duration, listing, number, shorten
 
 _MUCH = 0.1
 """The share of the steady time from which a part that no fix speaks of bars the all-clear."""
 _MANY_OTHER_KERNELS = 0.35
 """A model with fused norms and activations still spends up to a third of its time in them."""
 _FAR_SLOWER = 1.6
+_NEARLY_ALL = 0.9999
+"""A share of 1 would say that not even the shapes were judged."""
 
 
 def unjudged(job: TraceResults, fixed: set[str]) -> list[Unjudged]:
@@ -22,6 +26,27 @@ def unjudged(job: TraceResults, fixed: set[str]) -> list[Unjudged]:
     found = _ranks(job) + lost_steps(job.trace) * (not job.ranks) + _unread(job)
     if job.is_measured and (clock := job.clock) and clock.seconds:
         found += _of_the_kernels(job, clock, fixed) + _of_the_idle_time(job, clock, fixed)
+        found += _of_their_speed(job, clock, fixed)
+    return found if job.is_measured else found + _without_a_gpu(job)
+
+
+def _without_a_gpu(job: TraceResults) -> list[Unjudged]:
+    found, share, clock = [], job.convolution_share, job.clock
+    if not share < _MUCH / 2:
+        known = None if isnan(share) else min(share, _NEARLY_ALL)
+        found.append(Unjudged("the convolutions", "We have no timings of convolutions.", "", known))
+    if (job.shapes.dtype == "float64").any():
+        why = "They are judged as bfloat16, which is far faster."
+        share = job.shapes.calls[job.shapes.dtype == "float64"].sum() / job.shapes.calls.sum()
+        found.append(
+            Unjudged("the precision of the float64 matmuls", why, "", min(share, _NEARLY_ALL))
+        )
+    if clock and not job.is_predicted and (others := clock.breakdown["other"]) > clock.seconds / 2:
+        longest = places_text(clock.places("operations"), others)
+        why = f"They take most of the host's time{f', above all {longest}' if longest else ''}."
+        found.append(
+            Unjudged("the operations that are no matmuls", why, "", others / clock.seconds)
+        )
     return found
 
 
@@ -72,7 +97,7 @@ def _of_the_kernels(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Un
     parts, totals, found = clock.breakdown, clock.totals, []
 
     def add(what: str, why: str, seconds: float, remedy: str = "") -> None:
-        found.append(Unjudged(what, why, remedy, min(seconds / clock.seconds, 0.99)))
+        found.append(Unjudged(what, why, remedy, min(seconds / clock.seconds, _NEARLY_ALL)))
 
     convolutions = parts["convolution"] - totals["conversions"] * ("fusion" in fixed)
     if convolutions - totals["float32_convolution"] * ("precision" in fixed) >= 0.05 * clock.steady:
@@ -86,21 +111,45 @@ def _of_the_kernels(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Un
     if totals["copies"] >= _MUCH / 2 * clock.steady:
         why = "No kernel runs beside them, and the trace does not say what they hold."
         how = "Copy less, or on a stream of its own while the GPU computes."
-        add("the copies between the host and the GPU", why, totals["copies"], how)
+        add("the copies to and from the GPU", why, totals["copies"], how)
     by_type = job.shapes.groupby("dtype").seconds.sum()
     if by_type.get("float64", 0) >= _MUCH / 2 * clock.steady:
         why = "No other type is priced for them, though any other is far faster."
         add("the precision of the float64 matmuls", why, by_type["float64"])
-    sound = job.shapes[job.shapes.evidence.isna() & job.shapes.predicted.notna()]
-    slow = sound[sound.seconds > _FAR_SLOWER * sound.predicted]
-    lost = (slow.seconds - slow.predicted).sum()
-    if lost >= _MUCH * clock.steady and not job.is_other_gpu:
-        why = (
-            f"With sound shapes, they take {slow.seconds.sum() / slow.predicted.sum():.1f} times "
-            f"as long as {job.prices.name} predicts."
+    return found
+
+
+def _of_their_speed(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Unjudged]:
+    """Sound shapes and fused attention, against what the GPU's profile predicts for them."""
+    shapes, attention = job.shapes[job.shapes.evidence.isna()], job.attention[job.attention.fused]
+    if "precision" in fixed:
+        shapes = shapes[shapes.dtype != "float32"]
+    if not job.profile or job.is_other_gpu:
+        # A fix is no claim that all else is fine, so beside one this need not be said.
+        if fixed or not (seconds := shapes.seconds.sum()) > 0:
+            return []
+        tflops = (shapes.calls * flops(shapes)).sum() / seconds / 1e12
+        why = f"They reach {number(tflops)} TFLOP/s, and there is no profile of this GPU."
+        how = "Hold that against its data sheet."
+        return [Unjudged("the matmuls' speed", why, how, min(seconds / clock.seconds, _NEARLY_ALL))]
+    found = []
+    for name, calls in (("matmuls", shapes), ("fused attention", attention)):
+        slow = calls[calls.seconds > _FAR_SLOWER * calls.predicted]
+        if (lost := (slow.seconds - slow.predicted).sum()) >= _MUCH * clock.steady:
+            factor = slow.seconds.sum() / slow.predicted.sum()
+            why = f"That takes {factor:.1f} times as long as {job.prices.name} predicts."
+            how = "Check the GPU's clock and power limit, and whether other work shares it."
+            found.append(
+                Unjudged(
+                    f"why the {name} ran slowly", why, how, min(lost / clock.seconds, _NEARLY_ALL)
+                )
+            )
+    unknown = job.other_kernels.query("purpose == 'attention'").seconds.sum()
+    if (unknown := unknown - attention.seconds.sum()) >= _MANY_OTHER_KERNELS * clock.seconds:
+        why = "No shapes could be read from its kernels."
+        found.append(
+            Unjudged("attention's speed", why, "", min(unknown / clock.seconds, _NEARLY_ALL))
         )
-        how = "Check the GPU's clock and power limit, and whether other work shares it."
-        add(f"why {count(len(slow), 'shape')} ran slowly", why, lost, how)
     return found
 
 

@@ -16,6 +16,7 @@ from analysis_utils.profiler.timeline import Spans, Timeline
 
 FETCH = "enumerate(DataLoader)"
 """How torch/utils/data/dataloader.py marks the fetching of one batch."""
+COPYING, TO_THE_HOST = ("aten::to", "aten::_to_copy", "aten::copy_"), " (to the host)"
 # Making an iterator starts the workers, and has no mark. Only its Python frame shows it.
 _LOADER_FRAME = re.compile(
     r"(?:torch/utils/data/dataloader|accelerate/data_loader|stateful_dataloader|dali/plugin/\w+)"
@@ -43,9 +44,10 @@ _COMPILING_FRAME = re.compile(
 _PROFILER = re.compile(r"Activity Buffer Request|Buffer Flush|Instrumentation")
 _PROFILER_FRAME = re.compile(r"torch/profiler/profiler\.py\(\d+\): (?:step|stop|__exit__)$")
 _BLOCKING = re.compile(
-    r"(?:cuda|cu|hip)(?:(?:Stream|Device|Event|Ctx)Synchronize"
+    r"(?:cuda|cu|hip)(?:(?:Stream|Device|Event|Ctx)Synchronize|Free$"
     r"|Memcpy(?:WithStream|DtoH|HtoD)?(?:_v2|_ptds)?$)"
 )
+_ALLOCATING = re.compile(r"(?:cuda|hip)(?:Malloc|Free|HostAlloc|HostMalloc|MallocHost|FreeHost)$")
 _READS_A_NUMBER = "aten::_local_scalar_dense"
 _SLOW_READ = 100.0
 """In microseconds. Optimizers read numbers from the CPU's tensors too, which takes 1 or 2."""
@@ -75,6 +77,7 @@ class Host:
         self.marks = self._own(timeline.annotations)
         self.calls = self._own(timeline.runtime_calls)
         self.frames = self._own(timeline.frames)
+        self.backward = timeline.backward_nodes
 
     def _own(self, events: list[Event]) -> list[Event]:
         return [event for event in events if (event.pid, event.tid) in self._threads]
@@ -108,6 +111,10 @@ class Host:
         return Intervals.of(_named(self._timeline.overheads, _PROFILER.match) + frames)
 
     @cached_property
+    def allocations(self) -> list[Event]:
+        return _named(self.calls, _ALLOCATING.match)
+
+    @cached_property
     def syncs(self) -> list[Event]:
         """The calls that return only once the GPU has caught up, in the order of their ends."""
         found = _named(self.calls, _BLOCKING.match)
@@ -137,12 +144,19 @@ class Host:
         moments = np.sort([event.ts + event.dur / 2 for event in events])
         operations = Spans(_enclosing(self.operations, moments))
         frames = Spans(_enclosing(self._users_frames, moments))
+        copies = self._timeline.copies
+        downloads = _starts([launch for copy, launch in copies if launch and "DtoH" in copy.name])
         places = []
         for event in events:
             around = operations.around(event)
             outermost = next((e for e in reversed(around) if e.name.startswith("aten::")), event)
             frame = next((e for e in frames.around(event) if e is not event), None)
-            places.append((outermost.name, frame.name if frame else ""))
+            name = outermost.name
+            if name in COPYING and _count_in(downloads, outermost.ts, outermost.end):
+                name += TO_THE_HOST
+            if _ALLOCATING.match(event.name):
+                name = event.name
+            places.append((name, frame.name if frame else ""))
         return places
 
     def doing(self, times: Intervals) -> list[Place]:
@@ -173,7 +187,7 @@ class Host:
             for name in sorted({event.name for event in optimizer})
         }
         # Time passes between the nodes of a backward pass too.
-        nodes = Intervals.of(self._timeline.backward_nodes)
+        nodes = Intervals.of(self.backward)
         between = ~nodes
         return phases | {"the backward pass": nodes | between[between.lengths < 200]}
 

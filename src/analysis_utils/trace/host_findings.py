@@ -1,12 +1,12 @@
 """The fixes for time in which the GPU waits: for the host, or for other ranks."""
 
 from dataclasses import replace
-from statistics import median
 
 from analysis_utils.markup import WithCode
 from analysis_utils.runs import Finding
 from analysis_utils.trace.clock import Clock, Place
-from analysis_utils.trace.fixes import Fix, compiles_again
+from analysis_utils.trace.fixes import OTHER_WAITS, Fix, compiles_again, late_rank, work_after_syncs
+from analysis_utils.trace.host import COPYING, TO_THE_HOST
 from analysis_utils.trace.results import TraceResults
 from analysis_utils.trace.words import (
     CAUSES,
@@ -23,9 +23,13 @@ _TIME_ONE_STEP = (
     "torch.cuda.synchronize(); start = time.perf_counter(); train_one_step(); "
     "torch.cuda.synchronize(); print(time.perf_counter() - start)"
 )
-_SHORT_KERNEL = 2e-4
+_SHORT_KERNEL, _HANDING_OVER = 2e-4, 3e-3
+"""In seconds."""
 _READING = ("aten::item", "aten::_local_scalar_dense")
-_COPYING = ("aten::to", "aten::_to_copy", "aten::copy_")
+_ALLOCATOR = (
+    "Do not call empty_cache() in the loop, and let the allocator grow its blocks",
+    "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+)
 
 
 def _told(
@@ -46,15 +50,19 @@ def _saves(fix: Fix, subject: str) -> str:
 
 def data_loading(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     share, waits = whole_of(job).share(fix.seconds), clock.reasons["loading"]
-    places, copying = clock.places("data_loading"), fix.seconds - waits
+    places, copying = (
+        clock.places("data_loading"),
+        clock.reasons["copying"] + clock.totals["pageable"],
+    )
     title = f"The GPU waits {share} for data"
     if not job.is_measured:
         title = f"Data loading takes {share}"
     doing = "It is idle" if job.is_measured else "The model waits"
-    fetches = count(clock.totals["fetches"], "call")
+    if (late := late_rank(job)) and late.cause == fix.cause:
+        title = f"Data loading on rank {late.rank} costs {share}"
     evidence = [
-        in_a_step(job, fix.seconds),
-        f"{doing} for {duration(waits)} in {fetches} to the loader: {places_text(places, waits)}."
+        in_a_step(job, fix),
+        f"{doing} for {duration(waits)} in {places_text(places, waits)}."
         if waits >= fix.seconds / 10 and places_text(places, waits)
         else "",
         f"Copies from pageable memory hold it up for {duration(copying)}."
@@ -67,12 +75,19 @@ def data_loading(job: TraceResults, clock: Clock, fix: Fix) -> Told:
         code = "batch = batch.to(device, non_blocking=True)"
         return _told(fix, title, evidence, change, code, places)
     name, options = places[0].what, "pin_memory=True, persistent_workers=True"
-    change, code = "Load in worker processes", f"DataLoader(..., num_workers=8, {options})"
-    if "MultiProcessing" in name:
-        change = "The workers fall behind. Make a sample cheaper to load, or use more workers"
-        code = f"DataLoader(..., num_workers=os.cpu_count(), prefetch_factor=4, {options})"
+    change = "Load in worker processes, among which an IterableDataset must split its samples"
+    code = f"DataLoader(..., num_workers=8, {options})"
+    if "MultiProcessing" in name and waits < _HANDING_OVER * clock.totals["fetches"]:
+        change = "The workers may keep up, but handing a batch over takes time. Let a thread do it"
+        code = "DataLoader(..., pin_memory=True)"
+    elif "MultiProcessing" in name:
+        change = (
+            "The workers fall behind, or start anew in each epoch. Make a sample cheaper to load, "
+            "or use more workers and keep them"
+        )
+        code = f"DataLoader(..., num_workers=2 * workers, prefetch_factor=4, {options})"
     elif name.endswith(("__iter__", "_shutdown_workers")):
-        change = "Keep the workers from one epoch to the next"
+        change, code = "Keep the workers from one epoch to the next", f"DataLoader(..., {options})"
     return _told(fix, title, evidence, change, code, places)
 
 
@@ -112,21 +127,31 @@ def synchronizing(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     places = clock.places("synchronizing")
     first, calls = places[0], count(clock.totals["syncs"], "call")
     title = f"Synchronizing leaves the GPU idle for {whole_of(job).share(fix.seconds)}"
-    meanwhile = places_text(clock.places("after_syncs"), fix.seconds)
+    after = work_after_syncs(clock)
+    meanwhile = places_text(after, fix.seconds)
     evidence = [
-        in_a_step(job, fix.seconds),
+        in_a_step(job, fix),
         f"In {calls}, the host waits for the GPU, which then has nothing queued. That is in "
         f"{places_text(places, fix.seconds) or place_text(first)}.",
         f"The host then runs {meanwhile}." if meanwhile else "",
         "" if job.trace.get("has_stack") else "with_stack=True would name the calling function.",
-        _saves(fix, "Doing without"),
+        _saves(
+            fix, "If that does not need the GPU's result, not waiting" if after else "Not waiting"
+        ),
     ]
     change = "Take those calls out of the loop. This warns at each of them"
     code = 'torch.cuda.set_sync_debug_mode("warn")'
-    if first.what in _READING:
+    if first.what.endswith("Free"):
+        change, code = _ALLOCATOR
+    elif after:
+        change = f"Shorten {_own_code(after[0])}, or run it beside the GPU's work, without waiting"
+        code, places = "", [*after, *places]
+    elif first.what.endswith(TO_THE_HOST):
+        change, code = "Keep that tensor on the GPU, or copy it only after the loop", ""
+    elif first.what in _READING and clock.totals["backward_nodes"]:
         change = "Keep such numbers on the GPU, and read them only every hundred steps"
         code = "total_loss += loss.detach()"
-    elif first.what in _COPYING:
+    elif first.what in COPYING:
         change = "Take the copy out of the loop, or copy with pinned memory and without waiting"
         code = "tensor.to(device, non_blocking=True)"
     elif first.what.endswith("DeviceSynchronize"):
@@ -153,7 +178,8 @@ def compiling(job: TraceResults, clock: Clock, fix: Fix) -> Told:
             f"A steady step takes {duration(clock.steady_step or 0)}.",
         ]
         change = "Warm up before the recording starts"
-        code = f"torch.profiler.schedule(wait=1, warmup={max(steps) - min(steps) + 3}, active=5)"
+        warm_up = max(steps) - min(steps) + 3
+        code = f"torch.profiler.schedule(wait=1, warmup={warm_up}, active=5, repeat=1)"
         return _told(fix, title, evidence, change, code, [])
     evidence = [f"It happens{when}." if when else "", "This trace cannot tell whether it recurs."]
     change = "Warm up first, and record more steps. This logs each new compile, with its reason"
@@ -162,15 +188,19 @@ def compiling(job: TraceResults, clock: Clock, fix: Fix) -> Told:
 
 def other(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     reasons, places = clock.reasons, clock.places("other")
-    share, where = whole_of(job).share(fix.seconds), places_text(places, reasons["host"])
-    largest = max(("host", "queued", "other_gpu"), key=lambda reason: reasons[reason])
+    share, where = whole_of(job).share(fix.seconds), places_text(places, fix.seconds)
+    largest = max(OTHER_WAITS, key=lambda reason: reasons[reason])
     title = f"The GPU is idle for {share} in long gaps"
+    if largest == "allocating":
+        title = f"The GPU is idle for {share} while memory is allocated and freed"
     if not job.is_measured:
         title = f"Code outside PyTorch's operations takes {share}"
     of_the_host = f"In {count(clock.totals['long_gaps'], 'gap')}, the host runs other code"
     parts = {
         "host": f"{of_the_host} for {duration(reasons['host'])}"
         + (f": {where}." if where else "."),
+        "allocating": f"The allocator takes {duration(reasons['allocating'])}"
+        + (f", in {where}." if where and largest == "allocating" else "."),
         "queued": f"For {duration(reasons['queued'])}, a kernel is queued and does not start. "
         "Another process may share the GPU, or the trace may lack some kernels.",
         "other_gpu": f"For {duration(reasons['other_gpu'])}, another GPU of this process works.",
@@ -178,10 +208,11 @@ def other(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     evidence = [text for reason, text in parts.items() if reasons[reason] >= fix.seconds / 10]
     change, code = {
         "host": _less_host_work(job, places[0] if where else None),
+        "allocating": _ALLOCATOR,
         "queued": ("See what else runs on the GPU", "nvidia-smi pmon -c 10"),
         "other_gpu": ("Give each GPU a process of its own, as FSDP and pipelines do", ""),
     }[largest]
-    return _told(fix, title, [in_a_step(job, fix.seconds), *evidence], change, code, places)
+    return _told(fix, title, [in_a_step(job, fix), *evidence], change, code, places)
 
 
 def _less_host_work(job: TraceResults, place: Place | None) -> tuple[str, str]:
@@ -197,10 +228,15 @@ def _less_host_work(job: TraceResults, place: Place | None) -> tuple[str, str]:
             "CPU, or meet a shape for the first time",
             "",
         )
-    if place.what.endswith(("Malloc", "Free")):
-        code = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
-        return "Do not call empty_cache() in the loop, and let the allocator grow its blocks", code
-    return f"Shorten {place_text(place)}, run it less often, or move it to the background", ""
+    if "acquire of _thread" in place.what:
+        return "The loop waits for another thread, such as one that loads data. Speed that up", ""
+    return f"Shorten {_own_code(place)}, run it less often, or move it to the background", ""
+
+
+def _own_code(place: Place) -> str:
+    """Nobody can shorten a built-in function."""
+    is_built_in = place.what.startswith("<built-in") and place.where
+    return place_text(place._replace(what="") if is_built_in else place)
 
 
 def communication(job: TraceResults, clock: Clock, fix: Fix) -> Told:
@@ -208,15 +244,15 @@ def communication(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     title = f"Communication that nothing hides takes {whole_of(job).share(fix.seconds)}"
     kernels = job.other_kernels[job.other_kernels.purpose == "communication"].kernel.head(2)
     places = [Place(name, "", 0) for name in kernels]
-    evidence = [in_a_step(job, fix.seconds)]
+    evidence = [in_a_step(job, fix)]
     evidence += [f"It runs in {listing(map(place_text, places))}."] if places else []
-    change, code = _overlap("".join(kernels[:1]))
+    change, code = _overlap("".join(kernels[:1]), bool(clock.totals["backward_nodes"]))
     if job.ranks and (whole := (each := job.ranks.by_rank).wait.sum() + each.transfer.sum()):
         waiting = fix.seconds * each.wait.sum() / whole
         evidence += [
             f"Of that, {duration(waiting)} is waiting for another rank, and "
             f"{duration(fix.seconds - waiting)} is transfer.",
-            _own_cause(job, clock),
+            _own_cause(job),
         ]
         if waiting > fix.seconds / 2:
             change, code = "Even out the ranks' work, since each call waits for the last rank", ""
@@ -225,11 +261,13 @@ def communication(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     return _told(fix, title, evidence, change, code, places)
 
 
-def _overlap(kernels: str) -> tuple[str, str]:
+def _overlap(kernels: str, is_training: bool) -> tuple[str, str]:
     name = kernels.lower().replace("_", "")
     if "dispatch" in name or "combine" in name or "sendrecv" in name or "alltoall" in name:
         change = "Overlap the exchange with other work, such as another micro-batch's"
         return change, "work = dist.all_to_all_single(received, sent, async_op=True)"
+    if not is_training:
+        return "Split the model over fewer GPUs, or overlap the calls with other work", ""
     if "allgather" in name or "reducescatter" in name:
         change = "Gather the next layer's weights earlier, or use a larger batch. In FSDP2"
         return change, "layer.set_modules_to_forward_prefetch([next_layer])"
@@ -243,20 +281,10 @@ def _overlap(kernels: str) -> tuple[str, str]:
     return change, "with model.no_sync():"
 
 
-def _own_cause(job: TraceResults, clock: Clock) -> str:
-    """What the rank that is waited for most does, if it is idle for longer than the others."""
-    idle, waited_for = clock.idle_by_rank, job.ranks.waited_for if job.ranks else None
-    if waited_for is None or waited_for.empty:
-        return ""
-    if (rank := waited_for["rank"].iloc[0]) not in idle or len(idle) < 2:
-        return ""
-    others = [own for number, own in idle.items() if number != rank]
-    usual = {cause: median(own[cause] for own in others) for cause in idle[rank]}
-    cause = max(usual, key=lambda cause: idle[rank][cause] - usual[cause])
-    extra = idle[rank][cause] - usual[cause]
-    if cause == "other" or extra * len(others) < waited_for.seconds.iloc[0] / 2:
+def _own_cause(job: TraceResults) -> str:
+    if not (late := late_rank(job)):
         return ""
     return (
-        f"Rank {rank} is waited for most, and its own cause is {CAUSES[cause]}: "
-        f"{duration(idle[rank][cause])}, against {duration(usual[cause])} on the others."
+        f"Rank {late.rank} is waited for most, and its own cause is {CAUSES[late.cause]}: "
+        f"{duration(late.seconds)}, against {duration(late.usual)} on the others."
     )

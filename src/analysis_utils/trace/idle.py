@@ -27,6 +27,7 @@ REASONS = {
     "launching": "launching",  # the host is a little late
     "starting": "launching",  # the GPU takes a moment to start a queued kernel
     "host": "other",
+    "allocating": "other",
     "queued": "other",  # a queued kernel does not start
     "other_gpu": "other",
     "short": "other",  # moments inside a graph, or between operations on the CPU
@@ -74,6 +75,7 @@ def of_a_gpu(
             "loading": host.loading,
             "copying": Intervals.of(launch for _, launch in from_pageable(work) if launch),
             "profiler": host.profiling,
+            "allocating": Intervals.of(host.allocations),
         },
     )
     idle = _after_syncs(late, rest, work, busy, host)

@@ -20,7 +20,15 @@ from analysis_utils.trace.words import (
     places_text,
     whole_of,
 )
-from analysis_utils.wording import count, duration, listing, modules_text, sentences, shorten
+from analysis_utils.wording import (
+    capital,
+    count,
+    duration,
+    listing,
+    modules_text,
+    sentences,
+    shorten,
+)
 
 _MOST_SIZES = 3
 _BEFORE_AMPERE = re.compile(r"V100|\bT4|RTX 20\d\d\b(?! Ada)|TITAN (?:V|RTX)|Quadro RTX", re.I)
@@ -38,7 +46,7 @@ def precision(job: TraceResults, fix: Fix) -> Told:
     matmuls = fix.seconds - convolutions
     kinds = {"matmuls": matmuls, "convolutions": convolutions}
     what = listing(name for name, seconds in kinds.items() if seconds >= fix.seconds / 10)
-    title = f"Float32 {what} without tensor cores take {whole.share(fix.seconds)}"
+    title = f"{capital(what)} in float32, without tensor cores, take {whole.share(fix.seconds)}"
     saves = "We have no timings to say what another type saves here."
     if not np.isnan(fix.saving):
         tf32, bfloat16 = (fixes.gain_in(job, dtype) for dtype in ("tf32", "bfloat16"))
@@ -49,7 +57,7 @@ def precision(job: TraceResults, fix: Fix) -> Told:
     change = "Use bfloat16 under torch.autocast, or tf32. Both change the rounding. For tf32"
     code = 'torch.set_float32_matmul_precision("high")'
     if _BEFORE_AMPERE.search(device):
-        change = "This GPU has no tf32. Use float16 with a GradScaler, which changes the rounding"
+        change = "This GPU has only float16, which changes the rounding. Use it with a GradScaler"
         code = 'with torch.autocast("cuda", dtype=torch.float16):'
     elif "AMD" in device or convolutions > matmuls:
         change = "Use bfloat16, which changes the rounding"
@@ -65,6 +73,9 @@ def precision(job: TraceResults, fix: Fix) -> Told:
 def attention(job: TraceResults, fix: Fix) -> Told:
     whole, inside = whole_of(job), fixes.padded_in_attention(job)
     title = "Fuse attention with scaled_dot_product_attention"
+    has_fallen_back = job.trace.get("fell_back", 0) > fix.seconds / 2
+    if has_fallen_back:
+        title = "Let scaled_dot_product_attention use a fused kernel"
     if fix.low > 0:
         title += f" to save {'' if job.is_measured else 'a predicted '}{whole.share(fix.saving)}"
     takes = "" if np.isnan(fix.seconds) else f", and take {whole.share(fix.seconds)}"
@@ -74,8 +85,14 @@ def attention(job: TraceResults, fix: Fix) -> Told:
     where = f" in {listing(map(shorten, modules))}" if modules else ""
     code = "torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)"
     change = WithCode.of(
-        'Fuse attention. Give transformers attn_implementation="sdpa", or call', code
+        'For fused attention, give transformers attn_implementation="sdpa", or call', code
     )
+    if has_fallen_back:
+        change = WithCode.of(
+            "It falls back to its math back end, as for float64 or an odd head size. This makes it "
+            "say why",
+            "with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):",
+        )
     detail = sentences(
         f"{calls}{where} run as a product, a softmax and a product{takes}.",
         "" if np.isnan(fix.saving) else f"The saving's 90% interval is {sizes.interval(fix)}.",
@@ -105,8 +122,8 @@ def fusion(job: TraceResults, fix: Fix) -> Told:
         change, code = "Use a fused optimizer", fused_optimizer(places[0])
     detail = sentences(
         f"{count(totals['in_runs'], 'elementwise kernel')} stand in {count(totals['runs'], 'run')}"
-        f", and take {duration(in_runs)}{f' in {where}' if where else ''}. Each reads back from "
-        "memory what the one before it wrote."
+        f", and take {duration(in_runs)}. Each reads back from memory what the one before it wrote."
+        + (f" Runs lie in {where}." if where else "")
         if in_runs >= fix.seconds / 10
         else "",
         f"Converting the layout around convolutions takes {duration(converting)}."
@@ -122,8 +139,16 @@ def fusion(job: TraceResults, fix: Fix) -> Told:
 
 def shape(job: TraceResults, fix: Fix) -> Told:
     named = named_sizes(job)
+    if named.empty and (found := views(job)):
+        return Told(found, "Align the tensors that the misaligned views are sliced from.")
     if named.empty:
-        return Told(views(job), "Align the tensors that the misaligned views are sliced from.")
+        kernel = shorten(fixes.fallbacks_without_shapes(job).kernel.iloc[0], 80)
+        title = f"Misaligned matmuls take {whole_of(job).share(fix.seconds)}"
+        detail = f"They run in fallback kernels such as {kernel}. Their shapes were not recorded."
+        change = WithCode.of(
+            "See which size to pad", "torch.profiler.profile(..., record_shapes=True)"
+        )
+        return Told([Finding("fallback_kernels", title, detail, change=change)], change)
     has_paths, rows = job.trace.get("has_paths", False), list(named.itertuples(index=False))
     findings = [sizes.finding(size, whole_of(job), _harm(job, size), has_paths) for size in rows]
     places = [modules_text(size.modules) or size.module for size in rows]

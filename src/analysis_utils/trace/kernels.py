@@ -1,5 +1,6 @@
 """What the kernels show beyond the matmuls' shapes: elementwise runs, plain float32, channels."""
 
+import math
 import re
 from collections import defaultdict
 from functools import cache
@@ -57,11 +58,38 @@ def plain_float32(kernels: list[Launched], purposes: Purposes, wanted: set[str])
     return [k for k, _ in kernels if purposes[id(k)] in wanted and is_plain(k.name)]
 
 
-def misaligned_channels(timeline: Timeline) -> list[dict[str, Any]]:
-    """Each number of `channels` that is no `multiple` of 16 bytes, with its convolutions."""
+def of_convolutions(timeline: Timeline) -> tuple[list[dict[str, Any]], float]:
+    """Their misaligned channels, and their FLOPs, which are NaN if they cannot be told."""
     named = Spans(event for event in timeline.operations if event.name in _PLACES_OF_WEIGHTS)
     if not (convolutions := named.outermost()):
-        return []
+        return [], 0.0
+    return _misaligned_channels(timeline, convolutions), sum(map(_flops, convolutions))
+
+
+def _flops(call: Event) -> float:
+    """Each weight is multiplied and added once at each place of the result.
+
+    A transposed convolution does that at each place of its input. A backward pass does it once
+    for the input's gradient and once for the weights', where it is asked for them.
+    """
+    inputs, first = args_of(call, Inputs), _PLACES_OF_WEIGHTS[call.name] - 1
+    given, weight = inputs.sizes(first), inputs.sizes(first + 1)
+    # After the weight come: the bias, the stride, the padding, the dilation, and `transposed`.
+    values = [str(value) for value in inputs.values[first + 3 :]]
+    if "cudnn" in call.name or "miopen" in call.name or len(values) < 4 or len(weight) < 3:
+        return math.nan
+    strides = [int(stride) for stride in re.findall(r"\d{1,6}", values[0])]
+    if len(given) != len(weight) or not strides or 0 in strides:
+        return math.nan
+    places: float = given[0] * math.prod(given[2:])
+    if values[3] != "True":  # padding changes this little
+        places /= math.prod((strides * len(given))[: len(given) - 2])
+    passes = re.findall("True|False", values[-1])[:2].count("True") if first else 1
+    return 2.0 * places * math.prod(weight) * passes
+
+
+def _misaligned_channels(timeline: Timeline, convolutions: list[Event]) -> list[dict[str, Any]]:
+    """Each number of `channels` that is no `multiple` of 16 bytes, with its convolutions."""
     found: dict[tuple[int, int], list[tuple[float, str]]] = defaultdict(list)
     for call, launched in zip(convolutions, timeline.kernels_of(convolutions)[0], strict=True):
         inputs, place = args_of(call, Inputs), _PLACES_OF_WEIGHTS[call.name]

@@ -23,7 +23,7 @@ from analysis_utils.runs import Reading
 from analysis_utils.trace import account, operations
 from analysis_utils.trace.account import MATMUL_KERNELS, Account
 from analysis_utils.trace.host import Host
-from analysis_utils.trace.kernels import Purposes, misaligned_channels
+from analysis_utils.trace.kernels import Purposes, of_convolutions
 
 _LABELS = ["dtype", "contiguous", "device", "sms", "kernel", "grid"]
 _COLUMN_TYPES = {
@@ -70,6 +70,10 @@ class Rank:
     """The name and the seconds of each call that multiplies matrices, but gave no row."""
     channels: list[dict[str, Any]] = field(default_factory=list)
     """The misaligned ones of its convolutions."""
+    convolution_flops: float = 0.0
+    """NaN if their shapes or strides were not recorded."""
+    fell_back: float = 0.0
+    """The seconds of attention that was asked to run fused, and did not."""
     account: Account = field(default_factory=Account)
     step_lengths: dict[int, float] = field(default_factory=dict)
     lost_steps: list[int] = field(default_factory=list)
@@ -127,7 +131,7 @@ def read_rank(timeline: Timeline, number: int = 0) -> Rank:
     convolutions = [event for event in timeline.operations if _is_a_convolution(event.name)]
     _add_other_kernels(rank, timeline, Spans(convolutions), purposes)
     _add_unread(rank, timeline, judged + traced, purposes)
-    rank.channels = misaligned_channels(timeline)
+    rank.channels, rank.convolution_flops = of_convolutions(timeline)
     if rank.ran_on_gpu:
         rank.account = account.of_the_gpus(timeline, host, purposes)
     elif timeline.steps or host.fetches or len(host.compiling):
@@ -138,6 +142,8 @@ def read_rank(timeline: Timeline, number: int = 0) -> Rank:
             "communication": [e for e in timeline.annotations if e.name.startswith("gloo:")],
         }
         rank.account = account.of_the_cpu(timeline, host, spans)
+    if len(rank.account.step_lengths) > 1:  # without the profiler's own start
+        rank.step_lengths |= rank.account.step_lengths
     return rank
 
 
@@ -157,6 +163,8 @@ def _add_attention(
         # On the CPU and the meta device, PyTorch splits what it would fuse on a GPU.
         fused = not call.products or (call.was_asked_fused and not rank.ran_on_gpu)
         seconds = sum(kernel.dur for kernel in kernels) / 1e6 if rank.ran_on_gpu else math.nan
+        if call.was_asked_fused and not fused:
+            rank.fell_back += seconds
         if not call.sizes:  # so its products stay GEMM kernels without shapes
             rank.shapeless_attention += [seconds] if seconds > 0 else []
             kernels = [kernel for kernel in kernels if _purpose(kernel.name) not in MATMUL_KERNELS]
@@ -266,7 +274,7 @@ def _notes(rank: Rank) -> list[str]:
         for reason, places in rank.left_out.items()
     ]
     if rank.rows and not rank.ran_on_gpu:
-        notes.append("No GPU ran, so the trace's durations are not used.")
+        notes.append("No GPU ran, so the matmuls' durations say nothing of one, and are left out.")
     if any(not row["leading"] for row in rank.rows):
         notes.append("The trace has no strides, so layouts come from the kernels' names.")
     if any(row["dtype"] == "tf32" for row in rank.rows):
@@ -287,6 +295,7 @@ def _context(found: list[Rank]) -> dict[str, Any]:
     communicate = len(timings) > 1 and any(len(each.calls) for each in timings)
     are_numbered = all(each.rank is not None for each in timings)
     shapeless = [seconds for rank in found for seconds in rank.shapeless_attention]
+    convolution_flops = sum(rank.convolution_flops for rank in found)
     accounts = {rank.number: rank.account for rank in found if rank.account.strip}
     breakdown = dict(pd.DataFrame(dict(each.breakdown) for each in accounts.values()).sum().items())
     return {
@@ -315,6 +324,8 @@ def _context(found: list[Rank]) -> dict[str, Any]:
         "breakdown": breakdown if found[0].ran_on_gpu else {},
         "account": account.together(accounts) | {"breakdown": breakdown} if accounts else None,
         "channels": [channels for rank in found for channels in rank.channels],
+        "convolution_flops": None if math.isnan(convolution_flops) else convolution_flops,
+        "fell_back": sum(rank.fell_back for rank in found),
         "has_stack": any(rank.has_stack for rank in found),
         "without_shapes": sum(len(rank.left_out.get("no shapes", [])) for rank in found),
         "has_paths": any(rank.has_paths for rank in found),

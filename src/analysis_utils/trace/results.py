@@ -108,16 +108,18 @@ class TraceResults(Results):
     def attention(self) -> pd.DataFrame:
         """Each distinct call of attention, with its `seconds` and whether it is `fused`.
 
-        If it is not, `saving`, `low` and `high` say what a fused kernel would save.
+        `predicted` is a fused kernel's time. If it is not fused, `saving`, `low` and `high` say
+        what that would save.
         """
         found = pd.DataFrame(self.trace.get("attention", []), columns=_ATTENTION)
         found = found.astype({"seconds": float, "fused": bool, "backward": bool})
         if found.empty:
-            return found.assign(**dict.fromkeys(_SAVINGS, 0.0))
+            return found.assign(**dict.fromkeys(["predicted", *_SAVINGS], 0.0))
         asked = _as_calls(found)
         fused = self.prices.price(asked)
         if not self.is_measured:
             found["seconds"] = fused.predicted.where(found.fused, self._unfused_seconds(asked))
+        found["predicted"] = fused.predicted
         ends = zip(_SAVINGS, ["predicted", "slowest", "fastest"], strict=True)
         return found.assign(**{n: (found.seconds - fused[t]).mask(found.fused, 0) for n, t in ends})
 
@@ -175,9 +177,18 @@ class TraceResults(Results):
         matmuls, attention = self.matmul_seconds, self.attention.seconds.sum(skipna=False)
         if not (whole := step.step_of(self.calls, self.prices)) or np.isnan(attention):
             return None
+        if not self.convolution_share < 0.1:
+            return None
         counted_twice = self.calls.seconds[self.calls.in_attention].sum()
         times = {"matmul": matmuls, "attention": max(attention - counted_twice, 0)}
         return times | {"other": whole.seconds - matmuls}
+
+    @property
+    def convolution_share(self) -> float:
+        """Of the FLOPs of matmuls and convolutions; NaN if that is not known."""
+        if (flops := self.trace.get("convolution_flops", 0.0)) is None:
+            return np.nan
+        return flops and flops / (flops + calls.work(self.calls).sum())
 
     @property
     def is_predicted(self) -> bool:
@@ -194,11 +205,13 @@ class TraceResults(Results):
             return None
         fused = self.attention[self.attention.fused]
         by_purpose = self.other_kernels.groupby("purpose").seconds.sum()
+        convolution_flops = self.trace.get("convolution_flops") or 0.0
         known = self.matmul_seconds + fused.seconds.sum()
+        known += by_purpose.get("convolution", 0.0) if convolution_flops else 0.0
         whole = self.matmul_seconds + by_purpose.reindex(_MULTIPLYING).sum()
         if not known >= 0.9 * whole > 0:
             return None
-        work = calls.work(self.calls).sum() + calls.work(_as_calls(fused)).sum()
+        work = calls.work(self.calls).sum() + calls.work(_as_calls(fused)).sum() + convolution_flops
         if clock.warm_up:
             work *= clock.totals["steady_steps"] / clock.totals["steps"]
         mfu = float(work / clock.steady / limits.peak)

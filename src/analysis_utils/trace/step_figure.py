@@ -65,7 +65,7 @@ def typical_step(job: TraceResults) -> ReportFigure | None:
                     )
                     bottom = top
         ax.set_yticks(np.arange(len(lanes)) + 0.4, list(lanes)[::-1])
-        span = "the recording" if strip["step"] is None else f"step {strip['step']:,}"
+        span = "the recording" if strip["step"] is None else f"step {strip['step']}"
         of_rank = f" of rank {strip['rank']}" if job.trace["files"] > 1 else ""
         ax.set(xlabel=f"time in {span}{of_rank} ({unit})", xlim=(0, factor * strip["seconds"]))
         ax.set(ylim=(-0.1, len(lanes) - 0.1))
@@ -82,7 +82,8 @@ def _holds_up_the_cpu(clock: Clock) -> bool:
 def _title(job: TraceResults, strip: dict[str, Any]) -> str:
     length = strip["seconds"]
     idle = {cause: length * np.mean(percents) / 100 for cause, percents in strip["idle"].items()}
-    span = "the recorded" if strip["step"] is None else "a typical step of"
+    span = "a typical step of" if strip["is_typical"] else "a slow step of"
+    span = "the recorded" if strip["step"] is None else span
     lead, total = f"In {span} {duration(length)}", sum(idle.values())
     if total < 0.01 * length:
         return f"{lead}, {'the GPU is hardly ever idle' if job.is_measured else 'little is lost'}"

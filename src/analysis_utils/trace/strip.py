@@ -21,7 +21,7 @@ def of(
     """The lanes `host`, `work` and `idle` give each activity's percent of each slice."""
     if not len(window.counted):
         return {}
-    step = _typical(window, idle)
+    step, alike = _typical(window, idle)
     longest = window.counted.lengths.argmax()
     whole = window.counted.starts[longest], window.counted.ends[longest]
     start, end = whole if step is None else window.steps[step]
@@ -45,6 +45,7 @@ def of(
         taken |= times
     return {
         "step": step,
+        "is_typical": 2 * alike > len(window.steady_steps),
         "seconds": float(end - start) / 1e6,
         "host": lane(doing),
         "work": lane(parts),
@@ -52,16 +53,16 @@ def of(
     }
 
 
-def _typical(window: Window, idle: dict[str, Intervals]) -> int | None:
-    """The median of the steady steps that show the main cause of their idle time.
+def _typical(window: Window, idle: dict[str, Intervals]) -> tuple[int | None, int]:
+    """The median of the steady steps that show the main cause of idle time, and their number.
 
     With too few workers, only every fourth batch may be late. The median of all would hide that.
     """
     if not (steps := window.steady_steps):
-        return None
+        return None, 0
     starts, ends = np.array(list(steps.values())).T
     waits = max((times.within(starts, ends) for times in idle.values()), key=np.sum)
     is_large = waits.sum() >= 0.05 * (ends - starts).sum()
     showing = np.flatnonzero(waits >= is_large * waits.mean() / 2)
     by_length = showing[np.argsort((ends - starts)[showing], kind="stable")]
-    return list(steps)[by_length[(len(by_length) - 1) // 2]]
+    return list(steps)[by_length[(len(by_length) - 1) // 2]], len(showing)

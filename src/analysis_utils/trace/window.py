@@ -5,7 +5,8 @@
 2. A stretch runs from its first step to its last, and over all of the GPU's work in it.
 3. The profiler's own start delays the first kernel. So the time before that kernel counts only as
    far as it recurs, or holds compiling.
-4. First steps that compile, or that take far longer than any later step, are the warm-up.
+4. First steps that compile are the warm-up. So are the job's first steps, if they take far longer
+   than any later one.
 """
 
 from dataclasses import dataclass
@@ -118,11 +119,14 @@ def _start(
     before = Intervals([earliest], [first])
     if len(compiling := host.compiling & before):
         return earliest if steps else compiling.starts[0]
+    loading, later = host.loading & before, host.loading & Intervals([first], [work.ends[-1]])
     if len(steps) > 1:
         starts = np.array([start for start, _ in steps[1:]])
         following = np.searchsorted(work.ends, starts, side="right").clip(max=len(work) - 1)
-        return max(earliest, first - (work.starts[following] - starts).clip(0).max())
-    loading, later = host.loading & before, host.loading & Intervals([first], [work.ends[-1]])
+        recurs = (work.starts[following] - starts).clip(0).max()
+        # The GPU's work may hide the later batches. A longer wait for the first it would not hide.
+        longer = max(loading.lengths.sum() - later.lengths.max(initial=0), 0)
+        return max(earliest, first - recurs - longer)
     if not steps:  # a first batch of several also waits for the workers to start
         return loading.starts[0] if len(loading) and not len(later) else first
     if len(loading) and (later.lengths >= loading.lengths.max() / 2).any():
@@ -151,6 +155,8 @@ def _warm_up(steps: dict[int, Bounds], compiling: list[int]) -> list[int]:
         first, later = numbers[:count], numbers[count:]
         if set(compiling) & set(later) and set(compiling) & set(first):
             continue
-        if first[-1] in compiling or min(lengths[:count]) > _WARM_UP_FACTOR * max(lengths[count:]):
+        is_long = min(lengths[:count]) > _WARM_UP_FACTOR * max(lengths[count:])
+        # A schedule that has let two steps pass has its warm-up behind it.
+        if first[-1] in compiling or (is_long and numbers[0] < 2):
             return first
     return []

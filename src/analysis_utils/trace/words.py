@@ -8,12 +8,13 @@ from analysis_utils.markup import WithCode
 from analysis_utils.privacy import redact
 from analysis_utils.runs import Finding
 from analysis_utils.trace.clock import Place
+from analysis_utils.trace.fixes import Fix
 from analysis_utils.trace.results import TraceResults
-from analysis_utils.wording import duration, listing
+from analysis_utils.wording import duration, listing, numbered
 
 RECORDING = (
     "torch.profiler.profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], "
-    "schedule=torch.profiler.schedule(wait=1, warmup=2, active=5), record_shapes=True, "
+    "schedule=torch.profiler.schedule(wait=1, warmup=2, active=5, repeat=1), record_shapes=True, "
     "with_stack=True), and call its step() after each step"
 )
 PURPOSES = {
@@ -82,14 +83,21 @@ def whole_of(job: TraceResults) -> Whole:
     return Whole(job.matmul_seconds, "the matmul time")
 
 
-def in_a_step(job: TraceResults, steady_seconds: float) -> str:
-    """For a time within the steady steps, if there are several."""
+def in_a_step(job: TraceResults, fix: Fix) -> str:
+    """For a cause within the steady steps, if there are several."""
     clock = job.clock
     if not clock or not clock.steady_step or clock.totals["steps"] < 2:
         return ""
-    own = duration(steady_seconds / clock.totals["steady_steps"])
-    step = "a steady step" if clock.warm_up else "a step"
-    return f"That is {own} in {step} of {duration(clock.steady_step)}."
+    steps, seconds = clock.totals["steady_steps"] // job.trace["files"], clock.by_step(fix.cause)
+    showing = [step for step, own in seconds.items() if own >= max(seconds.values()) / 10]
+    is_rare = 2 * len(showing) <= steps and sum(seconds.values()) > fix.seconds / 2
+    if is_rare and len(showing) == 1:
+        return f"Nearly all of that lies in step {showing[0]}, so it may be rare."
+    own = duration(fix.seconds / clock.totals["steady_steps"])
+    step = f"{'a steady step' if clock.warm_up else 'a step'} of {duration(clock.steady_step)}"
+    if is_rare:
+        return f"It comes in {numbered('step', showing, 4)}. On average, that is {own} in {step}."
+    return f"That is {own} in {step}."
 
 
 def place_text(place: Place) -> str:

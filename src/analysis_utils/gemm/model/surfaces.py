@@ -40,6 +40,7 @@ FEATURES = [
     "batched",
 ]
 Features = Mapping[str, Floats]
+_DOUBLINGS_IN_A_PASS = 3000
 
 
 def features_of(shapes: pd.DataFrame, width: float) -> dict[str, Floats]:
@@ -221,14 +222,25 @@ class Part:
         least, sizes = np.full(len(shapes), np.inf), list(DIMENSIONS)
         rows = np.repeat(np.arange(len(shapes)), len(sizes))  # each shape, once for each size
         factors = np.tile(1 + np.eye(len(sizes)), (len(shapes), 1))
-        larger = shapes.iloc[rows]
+        doubled = 0
         while len(rows):  # until the larger shapes are far slower, and stay so
-            larger = larger.assign(**larger[sizes] * factors)
+            # A pass has a fixed cost, so a few shapes take several doublings in one.
+            at_once = max(min(_DOUBLINGS_IN_A_PASS // len(rows), 12), 1)
+            powers = np.tile(doubled + 1 + np.arange(at_once), len(rows))[:, None]
+            larger = shapes.iloc[rows.repeat(at_once)]
+            larger = larger.assign(**larger[sizes] * factors.repeat(at_once, axis=0) ** powers)
             features = self.features(larger)
             modelled = waits(self.costs, self._terms(larger, features)).total
-            np.minimum.at(least, rows, np.exp(modelled + total(self.correction, features)))
-            is_near = modelled < log_seconds[rows] + np.log(1.8)
-            larger, rows, factors = larger[is_near], rows[is_near], factors[is_near]
+            seconds = np.exp(modelled + total(self.correction, features)).reshape(-1, at_once)
+            is_near = modelled.reshape(-1, at_once) < log_seconds[rows, None] + np.log(1.8)
+            goes_on = np.logical_and.accumulate(is_near, axis=1)
+            seconds[:, 1:][~goes_on[:, :-1]] = np.inf
+            np.minimum.at(least, rows, seconds.min(axis=1))
+            rows, factors, doubled = (
+                rows[goes_on[:, -1]],
+                factors[goes_on[:, -1]],
+                doubled + at_once,
+            )
         return settings.PADDING_ALLOWED * least
 
     def _terms(self, shapes: pd.DataFrame, features: Features) -> Terms:
