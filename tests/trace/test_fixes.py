@@ -216,7 +216,7 @@ def test_host_work_after_a_sync_may_need_its_result(job):
         with loop.step(number):
             loop.matmul(20)
             loop.item()
-            loop.spend(15, "Optimizer.step#DeepSpeedCPUAdam.step")
+            loop.spend(4, "Optimizer.step#DeepSpeedCPUAdam.step")
     first = job(loop).summary["job"]["fixes"][0]
     assert first["low"] == 0 and first["change"].startswith("Shorten Optimizer.step#DeepSpeed")
 
@@ -277,3 +277,23 @@ def test_compare_gives_no_verdict_on_the_profilers_own_cost(write):
     )
     found = au.compare(old, new)
     assert found.is_inconclusive and "with_stack" in found.findings[0]
+
+
+def test_one_long_kernel_that_is_no_matmul_bars_the_all_clear(job):
+    loop = training()
+    loop.kernel(15, "indexing_backward_kernel")
+    assert keys(job(loop))[0] == "cannot_tell" and "indexing_backward" in job(loop).findings[0]
+
+
+@pytest.mark.parametrize("compiles", [[1, 4], [0, 1, 2, 3, 4]])
+def test_compare_counts_the_steps_that_compile_again(write, compiles):
+    loop = Loop()
+    for number in range(6):
+        with loop.step(number):
+            loop.spend(60 * (number in compiles), "entire_frame_compile", "cpu_op")
+            loop.matmul(10)
+            loop.item()
+    old, new = (au.load(write(t.text(), f"{i}.json")) for i, t in enumerate([loop, training()]))
+    mean = 0.01 + 0.01 * len(compiles)
+    assert au.compare(old, new).summary["step"]["seconds_before"] == pytest.approx(mean, rel=0.01)
+    assert au.analyse(old).mfu == pytest.approx(0.01 / mean * 601 / 989, rel=0.01)

@@ -158,7 +158,7 @@ def test_the_page_keeps_names_as_text(write, tmp_path, page):
     )
     page.goto((tmp_path / "report.html").as_uri())
     assert "1 call of <img src=x>$a$" in page.inner_text("li >> nth=0")
-    assert page.locator("img").count() == 2 and not page.errors
+    assert page.locator("img").count() == 3 and not page.errors
 
 
 @pytest.mark.slow

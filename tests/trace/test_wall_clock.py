@@ -1,8 +1,10 @@
 """Which time of a trace counts, and to which cause each idle moment goes."""
 
+import json
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import analysed, assert_finding, keys
 from simulate_rounds import FETCH, Loop, training
@@ -114,13 +116,10 @@ def test_a_sync_costs_no_more_than_the_lead_that_it_took(job):
             loop.matmul(10)
             with loop.inside("train.py(12): log", "python_function"):
                 loop.item()
-            loop.spend(50, "train.py(30): save_checkpoint", "python_function")
+            loop.spend(50)
     analysis = job(loop)
     assert in_ms(analysis) == {"wall": 180, "synchronizing": 30, "other": 120}
-    assert analysis.fixes["where"].tolist() == [
-        ["train.py(30): save_checkpoint"],
-        ["train.py(30): save_checkpoint", "aten::item, called from train.py(12): log"],
-    ]
+    assert analysis.fixes["where"].tolist() == [[], ["aten::item, called from train.py(12): log"]]
 
 
 def test_a_read_from_the_cpu_is_no_sync(job):
@@ -195,3 +194,67 @@ def test_the_allocator_is_no_launching(job):
         loop.spend(0.1, "cudaFree", "cuda_runtime")
         loop.spend(0.5, "cudaMalloc", "cuda_runtime")
     assert "expandable_segments" in job(loop).fixes.code[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "category", "cause"),
+    [
+        ("aten::linalg_svd", "cpu_op", "other"),
+        ("datasets/iterable_dataset.py(2070): __iter__", "python_function", "data_loading"),
+        (None, "", "synchronizing"),
+    ],
+)
+def test_long_named_work_after_a_sync_is_its_own_cause(job, name, category, cause):
+    loop = Loop()
+    with loop.inside("train.py(1): main", "python_function"):
+        for number in range(4):
+            with loop.step(number):
+                loop.matmul(20)
+                loop.item()
+                loop.spend(15, name, category)
+    assert in_ms(job(loop)) == {"wall": 140, cause: 60}
+
+
+def test_a_function_that_runs_the_model_is_no_loader(job):
+    loop = Loop()
+    with loop.inside("train.py(5): process_next_batch", "python_function"):
+        for _ in range(100):
+            loop.kernel(0.01)
+            loop.spend(0.04)
+    assert "data_loading" not in in_ms(job(loop))
+
+
+def test_gloo_in_a_job_on_gpus_is_communication(job):
+    loop = Loop()
+    for number in range(3):
+        with loop.step(number):
+            loop.matmul(10)
+            loop.item()
+            loop.spend(8, "gloo:all_reduce")
+    assert job(loop).fixes.cause.tolist() == ["communication"]
+
+
+def test_a_compile_after_clean_steps_is_no_warm_up(job):
+    loop = training(steps=range(3, 5))
+    with loop.step(5):
+        loop.spend(100, "entire_frame_compile", "cpu_op")
+        loop.matmul(10)
+        loop.item()
+    assert job(training(steps=range(6, 9), loop=loop)).summary["job"]["steps"]["warm_up"] == []
+
+
+@pytest.mark.slow
+@settings(max_examples=15)
+@given(st.sampled_from([None, "data_loading", "synchronizing"]), st.randoms(use_true_random=False))
+def test_any_part_of_a_trace_has_an_account_that_adds_up(tmp_path_factory, cause, chance):
+    trace = simulated(cause, 0, steps=2).trace
+    kept, shift = chance.choice([0.02, 0.5]), chance.choice([0, -1e6, 1e7])
+    events = [event for event in trace["traceEvents"] if "dur" in event]
+    events = [e | {"ts": e["ts"] + shift * (e["cat"] == "kernel")} for e in events]
+    events = events[:: round(1 / kept)][chance.randrange(3) :]
+    path = tmp_path_factory.mktemp("part") / "trace.json"
+    path.write_text(json.dumps(trace | {"traceEvents": events}))
+    found = json.loads(json.dumps(au.analyse(au.load(path)).summary, allow_nan=False))["job"]
+    if found["wall_seconds"]:
+        assert min(found["breakdown"].values()) >= 0
+        assert sum(found["idle"].values()) == pytest.approx(found["breakdown"]["idle"])

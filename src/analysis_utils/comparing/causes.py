@@ -93,6 +93,8 @@ def _shrank(row: Any, gained: float) -> Finding:
     elif not isnan(row.high):
         predicted = f"We had predicted a saving of at most {duration(row.high)}."
     step = f"gained {duration(gained)}" if gained >= 0 else f"lost {duration(-gained)}"
+    if gained < row.saved / 2:
+        step += ". So the cause lay in steps that are left out, or another one took its place"
     saved = f"It saved {duration(row.saved)}" if row.saved > 0 else "The kernels got no faster"
     detail = sentences(predicted, f"{saved}, and the whole step {step}.")
     title = f"{capital(CAUSES[row.cause])} shrank {_from_to(row)}"

@@ -24,6 +24,7 @@ from analysis_utils.report.style import ReportFigure
 from analysis_utils.runs import Finding, Run
 from analysis_utils.trace.clock import Clock
 from analysis_utils.trace.gaps import lost_steps
+from analysis_utils.trace.idle import CAUSES
 from analysis_utils.trace.words import PARTS
 from analysis_utils.wording import count, number, sentences
 
@@ -68,7 +69,7 @@ class TraceComparison(StepComparison):
         tables = [pd.DataFrame(t["step_lengths"]).rename(columns=columns) for t in self._traces]
         self.steps = step_times.with_roles(step_times.of_the_jobs(tables, waits_are_timed=True))
         for steps, trace in zip(self.steps, self._traces, strict=True):
-            _count_waits_for_data(steps, trace)
+            _count_what_is_explained(steps, Clock({}, trace.get("account")))
         self._divisors = []
         """What turns each trace's totals into the time of one step on one rank."""
         for table, steps in zip(tables, self.steps, strict=True):
@@ -258,13 +259,23 @@ class TraceComparison(StepComparison):
         yield figures.before_and_after(self)
 
 
-def _count_waits_for_data(steps: pd.DataFrame, trace: dict[str, Any]) -> None:
-    """A step that is long because its batch came late is no pause: too few workers do that."""
-    late = pd.Series(Clock({}, trace.get("account")).by_step("data_loading"), dtype=float)
-    for role in (step_times.WARM_UP, step_times.PAUSE):
-        added = step_times.excess(steps, role)
-        is_late = late.reindex(added.index) > added / 2
-        steps.loc[added.index[is_late], "role"] = step_times.IRREGULAR
+def _count_what_is_explained(steps: pd.DataFrame, clock: Clock) -> None:
+    """A trace says why a step is long or short, which overrules what its length suggests.
+
+    A late batch is no pause, since too few workers cause that. Nor is other idle time that recurs.
+    A last step that does all the work is not cut off.
+    """
+    idle = pd.DataFrame({cause: clock.by_step(cause) for cause in CAUSES}, steps.index, dtype=float)
+    idle = idle.fillna(0)
+    working, is_cut_off = steps.seconds - idle.sum(axis=1), steps.role == step_times.CUT_OFF
+    if idle[is_cut_off].any(axis=None):
+        is_whole = working >= 0.95 * working[~is_cut_off].min()
+        steps.loc[is_cut_off & is_whole, "role"] = step_times.USUAL
+    added = steps.seconds - steps.seconds[steps.role == step_times.USUAL].mean()
+    is_long = steps.role.isin([step_times.WARM_UP, step_times.PAUSE])
+    explains = idle[is_long].gt(added[is_long] / 2, axis=0)
+    counts = [cause for cause in CAUSES if cause == "data_loading" or explains[cause].sum() > 1]
+    steps.loc[explains.index[explains[counts].any(axis=1)], "role"] = step_times.IRREGULAR
 
 
 def _device(trace: dict[str, Any]) -> str:

@@ -84,16 +84,17 @@ def of_the_gpus(timeline: Timeline, host: Host, purposes: Purposes) -> Account:
         groups = defaultdict(list)
         for kernel, _ in work:
             groups[_part(purposes.get(id(kernel), "other"))].append(kernel)
-        parts = _exclusive({name: Intervals.of(groups[name]) for name in PARTS})
-        busy = Intervals.of(each.kernel for each in work)
-        gaps = window.counted - busy
+        times = {name: Intervals.of(groups[name]) for name in PARTS}
+        times["communication"] |= host.communicating & window.counted
+        parts, busy = _exclusive(times), Intervals.of(each.kernel for each in work)
+        gaps = window.counted - busy - parts["communication"]
         others = Intervals.of(each.kernel for own in gpus if own is not work for each in own)
         behind_others = gaps[others.within(gaps.starts, gaps.ends) >= idle.LONG_GAP] & others
         known = {"warm_up": ~window.steady, "other_gpu": behind_others}
         found = idle.of_a_gpu(gaps, work, busy, host, known)
         waiting = idle.waiting_for_the_gpu(work, busy, host)
         _add(account, window, host, parts, found, waiting)
-        _add_copies(account, work, window.steady)
+        _add_copies(account, host, work, window.steady)
     is_steady = window.steady.holds([each.kernel.ts for each in timeline.kernels])
     steady = [each for each, is_in in zip(timeline.kernels, is_steady, strict=True) if is_in]
     _add_kernels(account, timeline, host, steady, purposes)
@@ -109,7 +110,7 @@ def of_the_cpu(timeline: Timeline, host: Host, spans: dict[str, list[Event]]) ->
     account = _begun(window, host)
     times = {name: Intervals.of(spans.get(name, [])) - held_up for name in PARTS}
     times["other"] = running - Intervals.of(e for e in ordinary if e.name.startswith("c10d::"))
-    times["communication"] |= running
+    times["communication"] = host.communicating | running
     parts = _exclusive({name: own & window.counted for name, own in times.items()})
     gaps = window.counted - running - parts["communication"]
     found = idle.of_the_cpu(gaps, host, {"warm_up": ~window.steady})
@@ -215,7 +216,7 @@ def _add_places(
     account.place("synchronizing", host.places_of(list(syncs)), seconds)
     # Many calls may follow a sync, and fill the gap that it opened.
     after = reasons["synchronizing"][reasons["synchronizing"].lengths >= idle.LONG_GAP / 5]
-    account.place("after_syncs", host.doing(after), after.lengths / 1e6)
+    account.place("after_syncs", host.doing(after, anew=True), after.lengths / 1e6)
     account.place("other", host.doing(reasons["host"]), reasons["host"].lengths / 1e6)
     calls = host.allocations
     allocating = reasons["allocating"].within([e.ts for e in calls], [e.end for e in calls])
@@ -226,7 +227,7 @@ def _add_places(
         account.place("launching", [(phase, "")], [(reasons["launching"] & times).seconds])
 
 
-def _add_copies(account: Account, work: list[Launched], steady: Intervals) -> None:
+def _add_copies(account: Account, host: Host, work: list[Launched], steady: Intervals) -> None:
     is_a_copy = [
         each.kernel.name.startswith(("Memcpy HtoD", "Memcpy DtoH", "Memcpy PtoP")) for each in work
     ]
@@ -239,6 +240,9 @@ def _add_copies(account: Account, work: list[Launched], steady: Intervals) -> No
     alone = (copies & steady) - others
     pageable = alone & Intervals.of(each.kernel for each in idle.from_pageable(work))
     account.totals.update({"pageable": pageable.seconds, "copies": (alone - pageable).seconds})
+    launched = [(copy, launch) for copy, launch in idle.from_pageable(work) if launch]
+    places = host.places_of([launch for _, launch in launched])
+    account.place("copying", places, [copy.dur / 1e6 for copy, _ in launched])
 
 
 def _add_kernels(

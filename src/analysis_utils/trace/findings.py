@@ -180,7 +180,10 @@ def _where_the_time_went(job: TraceResults, ranked: list[tuple[Fix, Told]]) -> l
     detail = sentences(
         f"The idle time goes to {causes}." if causes and job.is_measured and clock.account else "",
         f"Besides matmuls, most goes to {kernels}." if kernels else "",
-        f"The MFU is {percent(job.mfu)}, against the GPU's peak in 16 bits." if job.mfu else "",
+        f"The MFU is {percent(job.mfu)}, against the GPU's peak in 16 bits"
+        + (", which narrower types can pass." if job.mfu > 1 else ".")
+        if job.mfu
+        else "",
         "The fixes' savings overlap, so do not add them up." if ranked[1:] else "",
     )
     numbers = {"shares": {part: time / clock.seconds for part, time in clock.breakdown.items()}}

@@ -172,9 +172,7 @@ def _synchronizing(clock: Clock) -> Fix:
 def work_after_syncs(clock: Clock) -> list[Place]:
     """The host's own code, if that fills most of those gaps. It may well need the GPU's result."""
     places = clock.places("after_syncs")
-    own = [
-        p for p in places if (p.what or p.where) and not p.what.startswith(("aten::", "autograd"))
-    ]
+    own = [p for p in places if (p.what or p.where) and not p.what.startswith("autograd")]
     return own if sum(place.seconds for place in own) > clock.idle["synchronizing"] / 2 else []
 
 

@@ -3,6 +3,8 @@
 from math import isnan
 from typing import Any
 
+import pandas as pd
+
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.gemm.shapes import flops
 from analysis_utils.profiler.ranks import NAME_THEM
@@ -16,7 +18,7 @@ _MUCH = 0.1
 """The share of the steady time from which a part that no fix speaks of bars the all-clear."""
 _MANY_OTHER_KERNELS = 0.35
 """A model with fused norms and activations still spends up to a third of its time in them."""
-_FAR_SLOWER = 1.6
+_ONE_KERNEL, _FAR_SLOWER = 0.15, 1.6
 _NEARLY_ALL = 0.9999
 """A share of 1 would say that not even the shapes were judged."""
 
@@ -108,6 +110,12 @@ def _of_the_kernels(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Un
     if others >= _MANY_OTHER_KERNELS * clock.seconds:
         why = "They are listed, but not held against what they could take."
         add("the kernels that are no matmuls", why, others)
+    elif (
+        len(unknown := _unknown_kernels(job))
+        and unknown.seconds.iloc[0] >= _ONE_KERNEL * clock.seconds
+    ):
+        why = "It is no matmul, and is not held against what it could take."
+        add(f"the kernel {shorten(unknown.kernel.iloc[0])}", why, unknown.seconds.iloc[0])
     if totals["copies"] >= _MUCH / 2 * clock.steady:
         why = "No kernel runs beside them, and the trace does not say what they hold."
         how = "Copy less, or on a stream of its own while the GPU computes."
@@ -117,6 +125,12 @@ def _of_the_kernels(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Un
         why = "No other type is priced for them, though any other is far faster."
         add("the precision of the float64 matmuls", why, by_type["float64"])
     return found
+
+
+def _unknown_kernels(job: TraceResults) -> pd.DataFrame:
+    """The longest first. One name stands for all of PyTorch's elementwise kernels."""
+    others = job.other_kernels[job.other_kernels.purpose == "other"]
+    return others[~others.kernel.astype(str).str.contains("elementwise_kernel|multi_tensor_apply")]
 
 
 def _of_their_speed(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Unjudged]:

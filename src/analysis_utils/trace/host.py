@@ -26,10 +26,13 @@ _LOADER_FRAME = re.compile(
 _NAMED_LIKE_LOADING = re.compile(
     r"data[ _-]?(?:load|fetch|wait)|(?<![a-z])(?:get|next|load|fetch|read|wait_for)[ _-]"
     r"(?:next[ _-])?(?:batch|data)(?:_samples)?(?![a-z_])|batch[ _-]generator|^data$"
-    r"|^\[pl\]\[profile\].*_next$",
+    r"|^enumerate\(DataPipe\)|^\[pl\]\[profile\].*_next$",
     re.IGNORECASE,
 )
+_ITERATES_DATA = re.compile(r"(?i:data|dali|loader).*\.py\(\d+\): __(?:next|iter|getitems?)__$")
 _MODEL_WORK = re.compile(r"aten::(?:addmm|linear|convolution)$|autograd::|Optimizer\.step")
+_MOST_KERNELS = 30
+"""Preparing a batch on the GPU takes a few kernels. A model takes more."""
 # guard_collective is timed in each call of code that is compiled already.
 _COMPILING = re.compile(
     r"(?!guard_collective).* \(dynamo_timed\)$|(?:dynamo|entire_(?:frame|backward)_compile)$"
@@ -91,7 +94,13 @@ class Host:
         likely += _named(self.frames, _is_a_users_loader)
         if likely:  # a mark such as "dataloader_loop" holds the model's work too
             work = _starts(_named(self.operations + self.marks, _MODEL_WORK.match))
-            likely = [event for event in likely if not _count_in(work, event.ts, event.end)]
+            launches = _starts([launch for _, launch in self._timeline.kernels if launch])
+            likely = [
+                event
+                for event in likely
+                if not _count_in(work, event.ts, event.end)
+                and _count_in(launches, event.ts, event.end) <= _MOST_KERNELS
+            ]
         return Spans({id(event): event for event in sure + likely}.values()).outermost()
 
     @cached_property
@@ -109,6 +118,12 @@ class Host:
         """When the profiler itself holds the host up."""
         frames = _named(self.frames, lambda name: _PROFILER_FRAME.search(_with_slashes(name)))
         return Intervals.of(_named(self._timeline.overheads, _PROFILER.match) + frames)
+
+    @cached_property
+    def communicating(self) -> Intervals:
+        """When gloo exchanges data, on threads of its own."""
+        calls = (event for event in self._timeline.annotations if event.name.startswith("gloo:"))
+        return Intervals.of(calls) - self.loading - self.compiling
 
     @cached_property
     def allocations(self) -> list[Event]:
@@ -159,16 +174,19 @@ class Host:
             places.append((name, frame.name if frame else ""))
         return places
 
-    def doing(self, times: Intervals) -> list[Place]:
-        """For each of these long times: the innermost events that fill half of it or more."""
+    def doing(self, times: Intervals, anew: bool = False) -> list[Place]:
+        """For each of these long times: the innermost events that fill half of it or more.
+
+        With `anew`, only those count that begin in it, and so not the loop around everything.
+        """
         if not len(times):
             return []
         middles = (times.starts + times.ends) / 2
         named = [*self.marks, *self.operations, *self.calls]
         named += [frame for frame in self.frames if frame.name.startswith(("<built", "Python GC"))]
         named = [e for e in _enclosing(named, middles) if not _NO_PLACE.match(e.name)]
-        whats = _innermost(named, times)
-        wheres = _innermost(_enclosing(self._users_frames, middles), times)
+        whats = _innermost(named, times, anew)
+        wheres = _innermost(_enclosing(self._users_frames, middles), times, anew)
         return [
             (re.sub(" at 0x[0-9a-fA-F]+", "", what), where)
             for what, where in zip(whats, wheres, strict=True)
@@ -208,7 +226,8 @@ def _is_a_users_mark(name: str) -> bool:
 def _is_a_users_loader(frame: str) -> bool:
     function = frame.rpartition(": ")[2]
     is_own = not _NOT_THE_USERS.match(_with_slashes(frame))
-    return is_own and function != "data" and bool(_NAMED_LIKE_LOADING.search(function))
+    is_named_so = function != "data" and _NAMED_LIKE_LOADING.search(function)
+    return is_own and bool(is_named_so or _ITERATES_DATA.search(frame))
 
 
 def _starts(events: list[Event]) -> np.ndarray:
@@ -229,7 +248,7 @@ def _enclosing(events: list[Event], moments: np.ndarray) -> list[Event]:
     return [events[place] for place in np.flatnonzero(_count_in(moments, starts, ends))]
 
 
-def _innermost(events: list[Event], times: Intervals) -> list[str]:
+def _innermost(events: list[Event], times: Intervals, anew: bool) -> list[str]:
     """For each time, the name of the shortest event that fills half of it. Empty if none does."""
     names = np.full(len(times), "", object)
     for event in sorted(events, key=lambda event: -event.dur):
@@ -239,5 +258,6 @@ def _innermost(events: list[Event], times: Intervals) -> list[str]:
         )
         starts, ends = times.starts[first:last], times.ends[first:last]
         filled = np.minimum(ends, event.end) - np.maximum(starts, event.ts)
-        names[first:last][filled >= (ends - starts) / 2] = event.name
+        is_new = event.ts >= starts - (ends - starts) / 4 if anew else True
+        names[first:last][(filled >= (ends - starts) / 2) & is_new] = event.name
     return names.tolist()

@@ -54,6 +54,7 @@ def data_loading(job: TraceResults, clock: Clock, fix: Fix) -> Told:
         clock.places("data_loading"),
         clock.reasons["copying"] + clock.totals["pageable"],
     )
+    copies = clock.places("copying")
     title = f"The GPU waits {share} for data"
     if not job.is_measured:
         title = f"Data loading takes {share}"
@@ -65,7 +66,8 @@ def data_loading(job: TraceResults, clock: Clock, fix: Fix) -> Told:
         f"{doing} for {duration(waits)} in {places_text(places, waits)}."
         if waits >= fix.seconds / 10 and places_text(places, waits)
         else "",
-        f"Copies from pageable memory hold it up for {duration(copying)}."
+        f"Copies from pageable memory hold it up for {duration(copying)}"
+        + (f", in {place_text(copies[0])}." if copies else ".")
         if copying >= fix.seconds / 10
         else "",
         _saves(fix, "A loader that keeps up" if waits > copying else "Pinned memory"),
@@ -73,7 +75,13 @@ def data_loading(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     if copying >= waits:
         change = "Pin the batches with DataLoader(..., pin_memory=True), and copy without waiting"
         code = "batch = batch.to(device, non_blocking=True)"
-        return _told(fix, title, evidence, change, code, places)
+        if not clock.totals["fetches"]:
+            change = (
+                "If these are offloaded weights or constants, keep them on the GPU. If they are "
+                "batches, pin them and copy without waiting"
+            )
+            code = "batch = batch.pin_memory().to(device, non_blocking=True)"
+        return _told(fix, title, evidence, change, code, copies)
     name, options = places[0].what, "pin_memory=True, persistent_workers=True"
     change = "Load in worker processes, among which an IterableDataset must split its samples"
     code = f"DataLoader(..., num_workers=8, {options})"
@@ -86,7 +94,9 @@ def data_loading(job: TraceResults, clock: Clock, fix: Fix) -> Told:
             "or use more workers and keep them"
         )
         code = f"DataLoader(..., num_workers=2 * workers, prefetch_factor=4, {options})"
-    elif name.endswith(("__iter__", "_shutdown_workers")):
+    elif "dali" in name:
+        change, code = "Give the DALI pipeline more num_threads, and a deeper prefetch queue", ""
+    elif "dataloader.py" in name and name.endswith(("__iter__", "_shutdown_workers")):
         change, code = "Keep the workers from one epoch to the next", f"DataLoader(..., {options})"
     return _told(fix, title, evidence, change, code, places)
 
@@ -247,6 +257,8 @@ def communication(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     evidence = [in_a_step(job, fix)]
     evidence += [f"It runs in {listing(map(place_text, places))}."] if places else []
     change, code = _overlap("".join(kernels[:1]), bool(clock.totals["backward_nodes"]))
+    if kernels.empty and job.is_measured:
+        change, code = "Gloo copies through the host. Use NCCL", 'dist.init_process_group("nccl")'
     if job.ranks and (whole := (each := job.ranks.by_rank).wait.sum() + each.transfer.sum()):
         waiting = fix.seconds * each.wait.sum() / whole
         evidence += [
@@ -272,7 +284,10 @@ def _overlap(kernels: str, is_training: bool) -> tuple[str, str]:
         change = "Gather the next layer's weights earlier, or use a larger batch. In FSDP2"
         return change, "layer.set_modules_to_forward_prefetch([next_layer])"
     if "sumf32" in name or "sumfloat" in name:
-        change = "Overlap it with other work, or send less. This halves DDP's float32 gradients"
+        change = (
+            "Overlap it with other work, or send less. If DDP accumulates gradients, run all "
+            "micro-batches but the last under model.no_sync(). This halves its float32 gradients"
+        )
         return change, "model.register_comm_hook(None, default_hooks.bf16_compress_hook)"
     change = (
         "Overlap it with other work, or do more work for each call. If DDP accumulates gradients, "

@@ -4,7 +4,8 @@
 2. In the rest of a gap, the GPU waits for the host. What the host is doing gives the reason, if it
    compiles, loads data, copies a batch or synchronizes.
 3. A host that waited 5 ms in `.item()` has lost a lead of 5 ms. So the next 5 ms of gaps are due to
-   that call, since the queued work would have hidden them.
+   that call, since the queued work would have hidden them. That does not hold for long work that
+   the trace names, which may well need the call's result.
 4. What remains is launching if it is short, and else other work of the host.
 """
 
@@ -78,10 +79,15 @@ def of_a_gpu(
             "allocating": Intervals.of(host.allocations),
         },
     )
+    long = rest[rest.lengths >= _RESUMING]
+    own_work = long[np.array([any(place) for place in host.doing(long, anew=True)], bool)]
+    rest -= own_work
     idle = _after_syncs(late, rest, work, busy, host)
     rest = _take(reasons, rest, idle.reasons)
     is_long = rest.lengths >= LONG_GAP
-    return Idle(reasons | {"host": rest[is_long], "launching": rest[~is_long]}, idle.by_sync)
+    return Idle(
+        reasons | {"host": rest[is_long] | own_work, "launching": rest[~is_long]}, idle.by_sync
+    )
 
 
 def of_the_cpu(gaps: Intervals, host: Host, known: dict[str, Intervals]) -> Idle:
@@ -174,7 +180,7 @@ def waiting_for_the_gpu(work: list[Launched], busy: Intervals, host: Host) -> In
     silence between two launches that costs the GPU nothing may be waiting too, so it counts.
     """
     launches = [launch for _, launch in work if launch]
-    if not launches:
+    if not launches or not len(busy):
         return busy
     silences = ~Intervals.of(launches)
     silences = silences[silences.lengths >= LONG_GAP]

@@ -139,7 +139,6 @@ def read_rank(timeline: Timeline, number: int = 0) -> Rank:
             "matmul": products,
             "attention": [span for call in calls for span in call.spans],
             "convolution": convolutions,
-            "communication": [e for e in timeline.annotations if e.name.startswith("gloo:")],
         }
         rank.account = account.of_the_cpu(timeline, host, spans)
     if len(rank.account.step_lengths) > 1:  # without the profiler's own start

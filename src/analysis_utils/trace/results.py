@@ -214,7 +214,7 @@ class TraceResults(Results):
         work = calls.work(self.calls).sum() + calls.work(_as_calls(fused)).sum() + convolution_flops
         if clock.warm_up:
             work *= clock.totals["steady_steps"] / clock.totals["steps"]
-        mfu = float(work / clock.steady / limits.peak)
+        mfu = float(work / (clock.seconds - clock.totals["warm_up"]) / limits.peak)
         has_narrow_types = (self.calls.dtype.map(vector_length) > vector_length(USUAL_TYPE)).any()
         return mfu if mfu <= 1 or has_narrow_types else None  # as when kernels were lost
 

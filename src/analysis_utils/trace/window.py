@@ -21,6 +21,8 @@ from analysis_utils.trace.host import Host
 _WARM_UP_FACTOR = 1.5
 _COMPILES_FOR = 0.2
 """The share of a step from which compiling makes it a step that compiles."""
+_ONLY_A_LAUNCH = 500.0
+"""In microseconds. A matmul that takes longer on the host has run on the CPU."""
 _CUT_OFF = 0.05
 """The profiler begins one more step as it stops. It holds less than this of a step's work."""
 
@@ -132,7 +134,8 @@ def _start(
     if len(loading) and (later.lengths >= loading.lengths.max() / 2).any():
         return first  # the one step is a loop, whose batches are well seen without the first
     # Work that is still queued as the host ends a step would hide the start of the next.
-    queued = work.ends[-1] - max(step.end for step in timeline.steps if step.ts <= work.ends[-1])
+    begun = (step.end for step in timeline.steps if step.ts <= work.ends[-1])
+    queued = work.ends[-1] - max(begun, default=np.inf)
     return earliest + max(queued, 0)
 
 
@@ -142,7 +145,8 @@ def _end(timeline: Timeline, work: Intervals, steps: list[Bounds]) -> float:
         return work.ends[-1]
     after = Intervals([work.ends[-1]], [steps[-1][1]])
     lost = [timeline.step_bounds[number][0] for number in timeline.lost_steps]
-    unanswered = [e.ts for e in timeline.operations if e.name in ("aten::mm", "aten::addmm")]
+    products = (event for event in timeline.operations if event.name in ("aten::mm", "aten::addmm"))
+    unanswered = [event.ts for event in products if event.dur < _ONLY_A_LAUNCH]
     if steps[-1][1] in lost or after.holds(unanswered).any():
         return work.ends[-1]
     return steps[-1][1]
@@ -157,6 +161,6 @@ def _warm_up(steps: dict[int, Bounds], compiling: list[int]) -> list[int]:
             continue
         is_long = min(lengths[:count]) > _WARM_UP_FACTOR * max(lengths[count:])
         # A schedule that has let two steps pass has its warm-up behind it.
-        if first[-1] in compiling or (is_long and numbers[0] < 2):
+        if {first[0], first[-1]} <= set(compiling) or (is_long and numbers[0] < 2):
             return first
     return []

@@ -91,6 +91,8 @@ def in_a_step(job: TraceResults, fix: Fix) -> str:
     steps, seconds = clock.totals["steady_steps"] // job.trace["files"], clock.by_step(fix.cause)
     showing = [step for step, own in seconds.items() if own >= max(seconds.values()) / 10]
     is_rare = 2 * len(showing) <= steps and sum(seconds.values()) > fix.seconds / 2
+    if fix.cause == "other":  # the same gap counts as synchronizing in the steps that follow a sync
+        is_rare &= sum(clock.by_step("synchronizing").values()) < fix.seconds
     if is_rare and len(showing) == 1:
         return f"Nearly all of that lies in step {showing[0]}, so it may be rare."
     own = duration(fix.seconds / clock.totals["steady_steps"])
