@@ -297,3 +297,42 @@ def test_compare_counts_the_steps_that_compile_again(write, compiles):
     mean = 0.01 + 0.01 * len(compiles)
     assert au.compare(old, new).summary["step"]["seconds_before"] == pytest.approx(mean, rel=0.01)
     assert au.analyse(old).mfu == pytest.approx(0.01 / mean * 601 / 989, rel=0.01)
+
+
+def test_a_loader_that_is_only_just_hidden_limits_faster_kernels(job):
+    loop = Loop()
+    for number in range(10):
+        with loop.step(number):
+            loop.spend(29.5, FETCH)
+            loop.matmul(30, name=SGEMM, dtype="float")
+    analysis = job(loop)
+    assert keys(analysis)[0] == "host_bound" and "more workers" in repr(analysis.change)
+    assert analysis.fixes.saving[0] < 0.01  # of the 0.26 s that tf32 would save
+
+
+def test_fusion_saves_launches_too(job):
+    loop = Loop()
+    for _ in range(100):
+        loop.kernel(0.01)
+        loop.spend(0.04)
+    fusion = job(loop).fixes.set_index("cause").loc["fusion"]
+    assert fusion.high == pytest.approx(0.0042, rel=0.02)
+
+
+def test_a_checkpoint_is_no_synchronizing(job):
+    loop = training()
+    with loop.step(4), loop.inside("torch/serialization.py(944): save", "python_function"):
+        for _ in range(20):
+            loop.kernel(1, "Memcpy DtoH (Device -> Pageable)", "aten::copy_", "gpu_memcpy")
+            loop.item()
+            loop.spend(3)
+    first, *others = job(loop).summary["job"]["fixes"]
+    assert "async_save" in first["code"] and not others
+
+
+def test_a_loop_over_single_samples_gets_no_all_clear(job):
+    loop = Loop()
+    for _ in range(200):
+        inputs = {"Input Dims": [[1, 1024], [1024, 1024]], "Input type": ["float"] * 2}
+        loop.kernel(0.01, op="aten::mm", **inputs)
+    assert "one batch" in job(on_the_cpu(loop)).findings[0]

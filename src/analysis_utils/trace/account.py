@@ -183,7 +183,7 @@ def _add(
             "steady_steps": len(window.steady_steps),
             "steady": (steady - reasons["compiling"]).seconds,
             "warm_up": (window.counted - steady).seconds,
-            "waiting": (waiting & steady).seconds,
+            "waiting": (waiting & steady).seconds - _last_drain(window, waiting),
             "syncs": len(found.by_sync),
             "short_gaps": len(by_cause["launching"]),
             "long_gaps": len(reasons["host"]),
@@ -197,6 +197,14 @@ def _add(
         account.by_step.update({(step, cause): seconds for step, seconds in own if seconds})
     _add_places(account, host, reasons, found)
     account.strip = account.strip or strip.of(window, host, parts, by_cause, waiting)
+
+
+def _last_drain(window: Window, waiting: Intervals) -> float:
+    """The seconds for which the host waits at the end of a recording, and in no earlier step."""
+    if len(window.steady_steps) < 2:
+        return 0.0
+    *earlier, last = waiting.within(*np.transpose(list(window.steady_steps.values())))
+    return max(float(last - max(earlier)), 0) / 1e6
 
 
 def _add_places(
@@ -221,6 +229,8 @@ def _add_places(
     calls = host.allocations
     allocating = reasons["allocating"].within([e.ts for e in calls], [e.end for e in calls])
     account.place("other", host.places_of(calls), allocating / 1e6)
+    saving = reasons["saving"].within([e.ts for e in host.saves], [e.end for e in host.saves])
+    account.place("other", [(event.name, "") for event in host.saves], saving / 1e6)
     warming = reasons["warm_up"][reasons["warm_up"].lengths >= idle.LONG_GAP]
     account.place("warm_up", host.doing(warming), warming.lengths / 1e6)
     for phase, times in host.phases.items():
@@ -228,21 +238,16 @@ def _add_places(
 
 
 def _add_copies(account: Account, host: Host, work: list[Launched], steady: Intervals) -> None:
-    is_a_copy = [
-        each.kernel.name.startswith(("Memcpy HtoD", "Memcpy DtoH", "Memcpy PtoP")) for each in work
-    ]
-    copies, others = (
-        Intervals.of(
-            each.kernel for each, own in zip(work, is_a_copy, strict=True) if own == wanted
-        )
-        for wanted in (True, False)
-    )
-    alone = (copies & steady) - others
+    directions = ("Memcpy HtoD", "Memcpy DtoH", "Memcpy PtoP")
+    copies = [each for each in work if each.kernel.name.startswith(directions)]
+    others = Intervals.of(kernel for kernel, _ in work if not kernel.name.startswith(directions))
+    alone = (Intervals.of(each.kernel for each in copies) & steady) - others
     pageable = alone & Intervals.of(each.kernel for each in idle.from_pageable(work))
     account.totals.update({"pageable": pageable.seconds, "copies": (alone - pageable).seconds})
-    launched = [(copy, launch) for copy, launch in idle.from_pageable(work) if launch]
-    places = host.places_of([launch for _, launch in launched])
-    account.place("copying", places, [copy.dur / 1e6 for copy, _ in launched])
+    for cause, own in {"copying": idle.from_pageable(work), "copies": copies}.items():
+        launched = [(copy, launch) for copy, launch in own if launch]
+        places = host.places_of([launch for _, launch in launched])
+        account.place(cause, places, [copy.dur / 1e6 for copy, _ in launched])
 
 
 def _add_kernels(

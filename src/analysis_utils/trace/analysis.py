@@ -93,6 +93,9 @@ class TraceAnalysis(TraceResults, Analysis):
     def _next_steps(self) -> list[str]:
         steps = [told.change for _, told in self._ranked]
         steps += [cause.advice for cause in self._unranked_causes]
+        steps += [
+            found.change for found in self.conclusions if found.key == "host_bound" and found.change
+        ]
         steps += [step for _, told in self._ranked for step in told.further]
         if self._ranked and self.is_measured:
             steps.append("To see what a fix really saved: analysis-utils compare TRACE NEW_TRACE")
@@ -102,6 +105,8 @@ class TraceAnalysis(TraceResults, Analysis):
         """For a size, the first finding says what to change."""
         if self._is_about_ranks:
             return Change(self._rank_causes[0].advice, "What to do:")
+        if (first := self.conclusions[0]).change:
+            return Change(first.change, "What to do:")
         is_a_size = self._ranked and self._ranked[0][0].cause == "shape"
         return super()._change() if self._ranked and not is_a_size else None
 

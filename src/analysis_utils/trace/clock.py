@@ -59,7 +59,12 @@ class Clock:
     @property
     def is_host_bound(self) -> bool:
         late = (time for reason, time in self.reasons.items() if reason not in _NOT_THE_HOSTS)
-        return sum(late) >= _HOST_BOUND * self.steady
+        # A loader that the GPU's work just hides would hold up a faster GPU.
+        return sum(late) >= _HOST_BOUND * self.steady or self.hidden_loading >= self.steady / 4
+
+    @property
+    def hidden_loading(self) -> float:
+        return max(self.totals["loading"] - self.reasons["loading"], 0)
 
     def places(self, cause: str) -> list[Place]:
         """Where this cause costs most, the largest first."""
@@ -79,10 +84,15 @@ def with_kernels_predicted(parts: dict[str, float], account: dict[str, Any] | No
     """For a trace from the CPU. What holds up the host takes as long as it did there."""
     if not account:
         return Clock(parts, None)
-    waits = {name: account["reasons"].get(name, 0.0) for name in ("loading", "compiling", "host")}
+    waits = {
+        name: account["reasons"].get(name, 0.0)
+        for name in ("loading", "compiling", "host", "saving")
+    }
     totals = defaultdict(int, account["totals"])
     steady_share = totals["steady_steps"] / totals["steps"] if totals["steps"] else 1
-    totals |= {"steady": steady_share * sum(parts.values()) + waits["loading"] + waits["host"]}
+    totals |= {
+        "steady": steady_share * sum(parts.values()) + sum(waits.values()) - waits["compiling"]
+    }
     totals |= {"communication": 0.0, "warm_up": 0.0, "start_up": 0.0}
     predicted = account | {"reasons": waits, "totals": totals, "strip": {}}
     return Clock(parts | {"idle": sum(waits.values())}, predicted)

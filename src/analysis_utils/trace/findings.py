@@ -49,8 +49,12 @@ def told(job: TraceResults, fix: Fix) -> Told:
     if not fix.unlimited:
         return words
     until = f"can save about {duration(fix.saving)} at most" if fix.saving else "saves nothing"
-    ending = ", but the host comes first" if fix.saving < fix.unlimited.at_stake / 2 else ""
+    ending = ", but the host comes first" if _is_held_back(fix) else ""
     return _with_a_sentence(words, f"Until the host keeps up, this {until}.", ending)
+
+
+def _is_held_back(fix: Fix) -> bool:
+    return bool(fix.unlimited and fix.saving < fix.unlimited.at_stake / 2)
 
 
 def _with_a_sentence(words: Told, sentence: str, end_of_title: str = "") -> Told:
@@ -69,8 +73,12 @@ def write(
     found = [finding for _, words in ranked for finding in words.findings]
     breakdown, shapeless = _where_the_time_went(job, ranked), _shapeless(job)
     if found:
-        found += [*_what_limits(job, ranked), *breakdown, *of_the_ranks, *shapeless]
-    elif _is_mostly("convolution", job) and breakdown:
+        limit = _what_limits(job, ranked)
+        found = [*limit, *found] if _is_held_back(ranked[0][0]) else [*found, *limit]
+        found += [*breakdown, *of_the_ranks, *shapeless]
+    elif breakdown and (
+        _is_mostly("convolution", job) or (job.calls.empty and not job.is_measured)
+    ):
         found = [*breakdown, *of_the_ranks, *shapeless]
     else:
         found = [*(shapeless or [_fine(job)]), *of_the_ranks, *breakdown]
@@ -125,7 +133,13 @@ def _what_limits(job: TraceResults, ranked: list[tuple[Fix, Told]]) -> list[Find
     )
     gain = "can gain no more than that" if seconds else "gain nothing"
     detail = f"It {waits} in this trace, so faster kernels {gain} until the host keeps up."
-    return [Finding("host_bound", "The host is the limit", detail, {"waiting": seconds})]
+    change = ""
+    if clock.hidden_loading >= clock.steady / 4:
+        detail += f" The GPU's work hides {duration(clock.hidden_loading)} of data loading."
+        change = "Give the loader more workers along with any faster kernels."
+    return [
+        Finding("host_bound", "The host is the limit", detail, {"waiting": seconds}, change=change)
+    ]
 
 
 def _no_shapes(job: TraceResults) -> Finding:
@@ -179,7 +193,7 @@ def _where_the_time_went(job: TraceResults, ranked: list[tuple[Fix, Told]]) -> l
     )
     detail = sentences(
         f"The idle time goes to {causes}." if causes and job.is_measured and clock.account else "",
-        f"Besides matmuls, most goes to {kernels}." if kernels else "",
+        f"Of the kernels that are no matmuls, most time goes to {kernels}." if kernels else "",
         f"The MFU is {percent(job.mfu)}, against the GPU's peak in 16 bits"
         + (", which narrower types can pass." if job.mfu > 1 else ".")
         if job.mfu
@@ -279,7 +293,11 @@ def _basis(job: TraceResults) -> list[Finding]:
 def _predicted(job: TraceResults, assumed: str) -> Finding:
     if (profile := job.profile) is None:
         detail = "Name the GPU that you will use, as in --gpu h100, to get predicted times."
-        detail += " On the meta device, operations take no real time." if job.clock else ""
+        if job.clock:
+            detail += (
+                " On the meta device, operations take no real time. If this job did use a GPU, "
+                "record ProfilerActivity.CUDA too."
+            )
         title = "No GPU ran, so there are no times"
         if job.clock:
             title = "No GPU was recorded, so all times are the host's"

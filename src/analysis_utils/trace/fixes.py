@@ -26,7 +26,7 @@ _EVENT_SECONDS = 2e-6
 _HOST_MARGIN = 0.1
 """By how much the host's speed is assumed to vary from one run to the next."""
 _NO_TENSOR_CORES = re.compile(r"\b(?:[PKM]\d{1,4}|GTX|TITAN X)\b", re.IGNORECASE)
-OTHER_WAITS = ("host", "allocating", "queued", "other_gpu")
+OTHER_WAITS = ("host", "saving", "allocating", "queued", "other_gpu")
 """Those of `idle.REASONS` that make the fix `other`."""
 # The part of the breakdown that must shrink if such a fix works.
 PARTS_OF_KERNELS = {
@@ -126,6 +126,8 @@ def _within_reach(job: TraceResults, fix: Fix) -> Fix:
     clock = job.clock
     if not (job.is_measured and clock and clock.is_host_bound and fix.cause in PARTS_OF_KERNELS):
         return fix
+    if fix.cause == "fusion" and clock.idle["launching"] >= WORTH_A_LOOK * clock.steady:
+        return replace(fix, high=fix.high + clock.idle["launching"])  # it saves launches too
     # Shapes are totals over all steps, and the waiting is that of the steady ones.
     limit = clock.totals["waiting"]
     if fix.cause != "fusion" and clock.warm_up:
@@ -150,8 +152,7 @@ def _less_host_time(clock: Clock, cause: str, seconds: float, saving: float, mos
 def _data_loading(clock: Clock) -> Fix:
     """A host that no longer loads also gets ahead, which can hide its other gaps."""
     idle, copies = clock.idle, clock.totals["pageable"]
-    hidden = max(clock.totals["loading"] - clock.reasons["loading"], 0)
-    further = min(hidden, idle["launching"] + idle["synchronizing"])
+    further = min(clock.hidden_loading, idle["launching"] + idle["synchronizing"])
     seconds = idle["data_loading"] + copies
     # Pinned memory is copied about twice as fast. Only a stream of its own hides that copy too.
     saving = idle["data_loading"] + copies / 2

@@ -29,7 +29,20 @@ def unjudged(job: TraceResults, fixed: set[str]) -> list[Unjudged]:
     if job.is_measured and (clock := job.clock) and clock.seconds:
         found += _of_the_kernels(job, clock, fixed) + _of_the_idle_time(job, clock, fixed)
         found += _of_their_speed(job, clock, fixed)
-    return found if job.is_measured else found + _without_a_gpu(job)
+    return found + _single_rows(job) * (not fixed) + _without_a_gpu(job) * (not job.is_measured)
+
+
+def _single_rows(job: TraceResults) -> list[Unjudged]:
+    """Such shapes need no padding, and are still the slowest way to do the work."""
+    shapes = job.shapes
+    weights = shapes.seconds if job.is_measured else shapes.calls
+    is_single = (shapes.m == 1) & (shapes.batch == 1)
+    if (calls := shapes.calls[is_single].sum()) < 100 or weights[
+        is_single
+    ].sum() < weights.sum() / 2:
+        return []
+    why, how = "Each reads a whole weight for one sample.", "Run several samples in one batch."
+    return [Unjudged(f"what {calls:,} matmuls of a single row lose", why, how)]
 
 
 def _without_a_gpu(job: TraceResults) -> list[Unjudged]:
@@ -117,7 +130,8 @@ def _of_the_kernels(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Un
         why = "It is no matmul, and is not held against what it could take."
         add(f"the kernel {shorten(unknown.kernel.iloc[0])}", why, unknown.seconds.iloc[0])
     if totals["copies"] >= _MUCH / 2 * clock.steady:
-        why = "No kernel runs beside them, and the trace does not say what they hold."
+        where = places_text(clock.places("copies"), totals["copies"])
+        why = f"No kernel runs beside them{f', in {where}' if where else ''}."
         how = "Copy less, or on a stream of its own while the GPU computes."
         add("the copies to and from the GPU", why, totals["copies"], how)
     by_type = job.shapes.groupby("dtype").seconds.sum()

@@ -44,6 +44,10 @@ _COMPILING_FRAME = re.compile(
     r"|triton/compiler/compiler\.py\(\d+\): compile$"
     r"|triton/runtime/autotuner\.py\(\d+\): _bench$"
 )
+_SAVING = re.compile(
+    r"(?:torch/serialization|safetensors/torch|checkpoint/state_dict_saver)"
+    r"\.py\(\d+\): save(?:_file)?$|save[ _]checkpoint$"
+)
 _PROFILER = re.compile(r"Activity Buffer Request|Buffer Flush|Instrumentation")
 _PROFILER_FRAME = re.compile(r"torch/profiler/profiler\.py\(\d+\): (?:step|stop|__exit__)$")
 _BLOCKING = re.compile(
@@ -120,6 +124,12 @@ class Host:
         return Intervals.of(_named(self._timeline.overheads, _PROFILER.match) + frames)
 
     @cached_property
+    def saves(self) -> list[Event]:
+        """The outermost events in which it writes a checkpoint."""
+        found = _named(self.marks + self.frames, lambda name: _SAVING.search(_with_slashes(name)))
+        return Spans(found).outermost()
+
+    @cached_property
     def communicating(self) -> Intervals:
         """When gloo exchanges data, on threads of its own."""
         calls = (event for event in self._timeline.annotations if event.name.startswith("gloo:"))
@@ -188,7 +198,7 @@ class Host:
         whats = _innermost(named, times, anew)
         wheres = _innermost(_enclosing(self._users_frames, middles), times, anew)
         return [
-            (re.sub(" at 0x[0-9a-fA-F]+", "", what), where)
+            (re.sub(r" of \S+ object at 0x[0-9a-fA-F]+", "", what), where)
             for what, where in zip(whats, wheres, strict=True)
         ]
 

@@ -205,10 +205,14 @@ def other(job: TraceResults, clock: Clock, fix: Fix) -> Told:
         title = f"The GPU is idle for {share} while memory is allocated and freed"
     if not job.is_measured:
         title = f"Code outside PyTorch's operations takes {share}"
+    if largest == "saving":
+        title = f"Saving checkpoints holds the job up for {share}"
     of_the_host = f"In {count(clock.totals['long_gaps'], 'gap')}, the host runs other code"
     parts = {
         "host": f"{of_the_host} for {duration(reasons['host'])}"
         + (f": {where}." if where else "."),
+        "saving": f"Saving takes {duration(reasons['saving'])}"
+        + (f", in {where}." if where and largest == "saving" else "."),
         "allocating": f"The allocator takes {duration(reasons['allocating'])}"
         + (f", in {where}." if where and largest == "allocating" else "."),
         "queued": f"For {duration(reasons['queued'])}, a kernel is queued and does not start. "
@@ -218,6 +222,10 @@ def other(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     evidence = [text for reason, text in parts.items() if reasons[reason] >= fix.seconds / 10]
     change, code = {
         "host": _less_host_work(job, places[0] if where else None),
+        "saving": (
+            "Save less often, or in the background",
+            "torch.distributed.checkpoint.async_save(state, checkpoint_id=path)",
+        ),
         "allocating": _ALLOCATOR,
         "queued": ("See what else runs on the GPU", "nvidia-smi pmon -c 10"),
         "other_gpu": ("Give each GPU a process of its own, as FSDP and pipelines do", ""),
@@ -238,7 +246,7 @@ def _less_host_work(job: TraceResults, place: Place | None) -> tuple[str, str]:
             "CPU, or meet a shape for the first time",
             "",
         )
-    if "acquire of _thread" in place.what:
+    if place.what == "<built-in method acquire>":
         return "The loop waits for another thread, such as one that loads data. Speed that up", ""
     return f"Shorten {_own_code(place)}, run it less often, or move it to the background", ""
 

@@ -28,6 +28,7 @@ REASONS = {
     "launching": "launching",  # the host is a little late
     "starting": "launching",  # the GPU takes a moment to start a queued kernel
     "host": "other",
+    "saving": "other",
     "allocating": "other",
     "queued": "other",  # a queued kernel does not start
     "other_gpu": "other",
@@ -74,6 +75,7 @@ def of_a_gpu(
         late,
         {
             "loading": host.loading,
+            "saving": Intervals.of(host.saves),
             "copying": Intervals.of(launch for _, launch in from_pageable(work) if launch),
             "profiler": host.profiling,
             "allocating": Intervals.of(host.allocations),
@@ -93,7 +95,11 @@ def of_a_gpu(
 def of_the_cpu(gaps: Intervals, host: Host, known: dict[str, Intervals]) -> Idle:
     """With no GPU, the gaps are those between PyTorch's operations."""
     reasons: dict[str, Intervals] = {}
-    doing = {"loading": host.loading, "profiler": host.profiling}
+    doing = {
+        "loading": host.loading,
+        "saving": Intervals.of(host.saves),
+        "profiler": host.profiling,
+    }
     rest = _take(reasons, gaps, {"compiling": host.compiling} | known | doing)
     is_long = rest.lengths >= LONG_GAP
     return Idle(reasons | {"host": rest[is_long], "short": rest[~is_long]})
