@@ -187,6 +187,14 @@ def table(run: str, output: Path | None, **options: Any) -> None:
 @click.option("--recompute", is_flag=True, help="In training, run each layer forward twice.")
 @click.option("--decode", type=int, metavar="CONTEXT", help="Time one new token against a cache.")
 @click.option("--attention", type=click.Choice(["fused", "eager"]), help="[default: fused]")
+@click.option("--compiled/--eager", default=None, help="Whether it runs under torch.compile.")
+@click.option("--shards", type=int, help="The GPUs over which FSDP splits the weights.")
+@click.option(
+    "--weights",
+    type=click.Choice(["float32", "bfloat16"]),
+    help="The type of the weights and of the optimizer's state. [default in training: float32]",
+)
+@click.option("--fused-loss", is_flag=True, help="The logits are never built in full.")
 @click.option("--contiguous", metavar="kkn", help="For a shape: the contiguous size of A, B and C.")
 @click.option("-o", "--output", type=Path, help="Also write the advice to this HTML file.")
 @click.option("--hidden-size", type=int)

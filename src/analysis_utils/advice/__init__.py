@@ -13,6 +13,7 @@ from analysis_utils.privacy import redact
 from analysis_utils.runs import Run
 
 if TYPE_CHECKING:
+    from analysis_utils.advice.configs.software import Software
     from analysis_utils.advice.padding import Padding
     from analysis_utils.advice.result import Advice
     from analysis_utils.gemm.model.fitted_model import Model
@@ -47,6 +48,10 @@ def advise(
     attention: str | None = None,
     recompute: bool = False,
     decode: int | None = None,
+    compiled: bool | None = None,
+    shards: int | None = None,
+    weights: Any = None,
+    fused_loss: bool = False,
     model: Any = None,
     inputs: tuple[Any, ...] | Mapping[str, Any] | Any = None,
     run_for_real: bool = False,
@@ -88,6 +93,16 @@ def advise(
         In training, whether each layer's forward pass runs again in the backward pass.
     decode : int, optional
         Time one new token for each sequence, against a cache of this length.
+    compiled : bool, optional
+        Whether the model runs under torch.compile, which pads many matmuls by itself. A model
+        shows that. For a config, both gains are given by default.
+    shards : int, optional
+        The GPUs over which FSDP splits the weights, the gradients and the optimizer's state.
+    weights : {"float32", "bfloat16"}, optional
+        The type in which the weights and the optimizer's state are kept. By default a model's
+        own; for a config, float32 in training, under autocast.
+    fused_loss : bool, optional
+        Whether the loss is computed in pieces, so that the logits are never built in full.
     model : torch.nn.Module, optional
         In place of a config: the model itself. It is left as it is, and needs no GPU.
     inputs : tuple or dict, optional
@@ -138,6 +153,13 @@ def advise(
         )
     if shape is None and contiguous:
         raise InputError("contiguous is for a shape: a model's GEMMs have their own layouts.")
+    weights = None if weights is None else str(weights).removeprefix("torch.")
+    how = _given(compiled=compiled, shards=shards, weights=weights, fused_loss=fused_loss or None)
+    if shape is not None and how:
+        raise InputError(f"{min(how)} is for a config or a model, and not for one shape.")
+    from analysis_utils.advice.configs.software import Software
+
+    software = Software(**how)
     setup = _given(dtype=dtype, layout=layout, device=device, contiguous=contiguous)
     if shape is not None:
         from analysis_utils.advice.shape import advise_shape
@@ -148,11 +170,11 @@ def advise(
         from analysis_utils.advice.module import advise_module
 
         prices, provenance = prices_from(run, gpu, setup)
-        advice = advise_module(prices, model, inputs, bool(training), dtype, run_for_real)
+        advice = advise_module(prices, model, inputs, bool(training), software, dtype, run_for_real)
     else:
         prices, provenance = prices_from(run, gpu, setup)
         options = workload | _given(tensor_parallel=tensor_parallel, dtype=dtype)
-        advice = _for_a_config(prices, config, sizes, bool(training), options)
+        advice = _for_a_config(prices, config, sizes, bool(training), software, options)
     if isinstance(run, Run) and run.kind == "gemm":
         from analysis_utils.advice.run_prices import doubts_about
 
@@ -163,7 +185,7 @@ def advise(
         is_usual = file.name == "config.json"  # then its folder names the model
         subject += f" ({Path(*file.parts[-2:]) if is_usual else file.name})"
     asked = _given(shape=shape, training=training or None) | setup
-    asked |= sizes | workload | _given(tensor_parallel=tensor_parallel)
+    asked |= sizes | workload | how | _given(tensor_parallel=tensor_parallel)
     files = run.files if isinstance(run, Run) else {}
     name = redact(f"{subject}, from {prices.name}")
     advice.run, advice.options = replace(advice.run, name=name, files=files), asked
@@ -172,7 +194,12 @@ def advise(
 
 
 def _for_a_config(
-    prices: Prices, config: Any, sizes: dict[str, Any], training: bool, options: dict[str, Any]
+    prices: Prices,
+    config: Any,
+    sizes: dict[str, Any],
+    training: bool,
+    software: Software,
+    options: dict[str, Any],
 ) -> Advice:
     from analysis_utils.advice.config import advise_config, understand
     from analysis_utils.advice.configs.read import NotModelled, overridden, read_config
@@ -184,8 +211,8 @@ def _for_a_config(
     except NotModelled as refusal:
         from analysis_utils.advice.module import advise_by_transformers
 
-        return advise_by_transformers(prices, content, refusal, training, options)
-    return advise_config(prices, understood, content, training=training, **workload)
+        return advise_by_transformers(prices, content, refusal, training, software, options)
+    return advise_config(prices, understood, content, software, training=training, **workload)
 
 
 def pad(

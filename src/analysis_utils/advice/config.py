@@ -7,6 +7,7 @@ import pandas as pd
 
 from analysis_utils.advice.configs import designs, unread
 from analysis_utils.advice.configs.read import Config, from_config
+from analysis_utils.advice.configs.software import Software
 from analysis_utils.advice.configs.workload import SEQUENCE, Workload, best_covered
 from analysis_utils.advice.result import Advice, around, gain_text, keep, source_of_times
 from analysis_utils.advice.whole import PricedModel
@@ -63,6 +64,7 @@ def advise_config(
     prices: Prices,
     config: Config,
     content: dict[str, Any],
+    software: Software,
     *,
     training: bool = False,
     sequence_length: int | None = None,
@@ -76,7 +78,7 @@ def advise_config(
         raise InputError(f"The budget is a fraction of the parameters, such as 0.05, not {budget}.")
     _check(config, training, recompute, decode, sequence_length)
     how: dict[str, Any] = {"training": training, "recompute": recompute, "decode": decode}
-    how["attention"] = _attention(prices, attention)
+    how |= {"attention": _attention(prices, attention), "software": software}
     workload = best_covered(config, prices, sequence_length, micro_batch, **how)
     model = PricedModel(workload.priced(), prices)
     growth = [_growth(config, {size.name: size.instead}) for size in model.sizes.itertuples()]

@@ -8,6 +8,7 @@ from analysis_utils.advice import padding
 from analysis_utils.advice.captured import CapturedModel
 from analysis_utils.advice.configs import unread
 from analysis_utils.advice.configs.read import BUILD_IT, other_head, positive
+from analysis_utils.advice.configs.software import Software
 from analysis_utils.advice.pytorch import with_pytorch
 from analysis_utils.advice.result import Advice, keep, source_of_times
 from analysis_utils.all_clear import Unjudged, important
@@ -27,6 +28,7 @@ def advise_module(
     module: Any,
     inputs: Any,
     training: bool,
+    software: Software,
     dtype: str | None,
     run_for_real: bool = False,
     not_built: Sequence[Unjudged] = (),
@@ -118,6 +120,7 @@ def advise_by_transformers(
     content: dict[str, Any],
     refusal: InputError,
     training: bool,
+    software: Software,
     options: dict[str, Any],
 ) -> Advice:
     """For a config whose family is not modelled, transformers builds the model."""
@@ -146,7 +149,7 @@ def advise_by_transformers(
     not_built = unread.beside_the_text_model(content, built)
     not_built += unread.quantized(content, prices.dtype)
     advice = advise_module(
-        prices, model, inputs, training, options.get("dtype"), not_built=not_built
+        prices, model, inputs, training, software, options.get("dtype"), not_built=not_built
     )
     title = (
         f"transformers built the model, for a sequence of {length:,} and a micro-batch of {batch:,}"

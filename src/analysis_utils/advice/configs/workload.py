@@ -1,12 +1,13 @@
 """A config and a micro-batch as a table of calls."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from analysis_utils.advice.configs.read import Config, positive
+from analysis_utils.advice.configs.software import Software
 from analysis_utils.advice.configs.transformer import Gemm, Transformer
 from analysis_utils.gemm.shapes import DIMENSIONS
 from analysis_utils.gemm.sizing import calls
@@ -30,6 +31,7 @@ class Workload:
     recompute: bool = False
     decode: int | None = None
     """The length of the cache, if this is one step of decoding."""
+    software: Software = field(default_factory=Software)
 
     @property
     def tokens(self) -> int:
