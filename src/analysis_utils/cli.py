@@ -15,7 +15,7 @@ from typing import Any
 import click
 
 from analysis_utils import gemm, wording
-from analysis_utils.advice import advise
+from analysis_utils.advice import advise, design
 from analysis_utils.batching.reports import batch
 from analysis_utils.comparing import THRESHOLD, compare
 from analysis_utils.errors import InputError
@@ -174,6 +174,32 @@ def table(run: str, output: Path | None, **options: Any) -> None:
         _say(f"Note: {note}")
 
 
+def _of_a_workload(command: Command) -> Command:
+    """The flags that say how a model is run."""
+    flags = [
+        click.option("--training", is_flag=True, help="Add the backward pass."),
+        click.option("--sequence-length", type=int),
+        click.option("--micro-batch", type=int),
+        click.option("--tensor-parallel", type=int),
+        click.option(
+            "--recompute", is_flag=True, help="In training, run each layer forward twice."
+        ),
+        click.option(
+            "--compiled/--eager", default=None, help="Whether it runs under torch.compile."
+        ),
+        click.option("--shards", type=int, help="The GPUs over which FSDP splits the weights."),
+        click.option(
+            "--weights",
+            type=click.Choice(["float32", "bfloat16"]),
+            help="Of the weights and the optimizer's state. [default in training: float32]",
+        ),
+        click.option("--fused-loss", is_flag=True, help="The logits are never built in full."),
+    ]
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
 @main.command("advise")
 @click.argument("run", required=False)
 @click.option(
@@ -183,18 +209,9 @@ def table(run: str, output: Path | None, **options: Any) -> None:
 )
 @click.option("--shape", metavar="[Bx]MxNxK", help="One GEMM; K is the reduction dimension.")
 @click.option("--config", metavar="PATH", help="A Hugging Face config.json.")
-@click.option("--training", is_flag=True, help="Add the backward pass.")
-@click.option("--recompute", is_flag=True, help="In training, run each layer forward twice.")
+@_of_a_workload
 @click.option("--decode", type=int, metavar="CONTEXT", help="Time one new token against a cache.")
 @click.option("--attention", type=click.Choice(["fused", "eager"]), help="[default: fused]")
-@click.option("--compiled/--eager", default=None, help="Whether it runs under torch.compile.")
-@click.option("--shards", type=int, help="The GPUs over which FSDP splits the weights.")
-@click.option(
-    "--weights",
-    type=click.Choice(["float32", "bfloat16"]),
-    help="The type of the weights and of the optimizer's state. [default in training: float32]",
-)
-@click.option("--fused-loss", is_flag=True, help="The logits are never built in full.")
 @click.option("--contiguous", metavar="kkn", help="For a shape: the contiguous size of A, B and C.")
 @click.option("-o", "--output", type=Path, help="Also write the advice to this HTML file.")
 @click.option("--hidden-size", type=int)
@@ -205,9 +222,6 @@ def table(run: str, output: Path | None, **options: Any) -> None:
 @click.option("--gated/--no-gated", default=None, help="Whether the MLP has a gate.")
 @click.option("--vocab-size", type=int)
 @click.option("--layers", "num_hidden_layers", type=int)
-@click.option("--sequence-length", type=int)
-@click.option("--micro-batch", type=int)
-@click.option("--tensor-parallel", type=int)
 @click.option("--budget", type=float, help="By how much the parameters may change. [default: 0.05]")
 @click.option("--dtype", help="The data type, if there are several. [default for a GPU: bfloat16]")
 @click.option("--layout", help="The layout, if the run has several.")
@@ -234,6 +248,26 @@ def advise_command(run: str | None, as_json: bool, output: Path | None, **questi
         parameters = {"run": run, "options": given} | main_ones | reading
         _export(NOTEBOOKS / "advise.ipynb", parameters, files, output)
     click.echo(json.dumps(advice.summary, indent=2, allow_nan=False) if as_json else repr(advice))
+
+
+@main.command("design")
+@click.option("--gpu", required=True, metavar="NAME", help="h100, a100 and so on.")
+@click.option("--config", metavar="PATH", help="A Hugging Face config.json. [default: a Llama]")
+@click.option("--parameters", metavar="1e9", help="The budget. [default: the config's own]")
+@_of_a_workload
+@click.option("-o", "--output", type=Path, help="Also write the designs to this HTML file.")
+@click.option("--json", "as_json", is_flag=True, help="Print every number, as JSON.")
+def design_command(as_json: bool, output: Path | None, **question: Any) -> None:
+    """Find the fastest depth, width, heads and MLP for a number of parameters."""
+    found = design(**question)
+    if output:
+        config = question["config"] and Path(question["config"])
+        main_ones = {
+            name: question.pop(name) for name in ("gpu", "config", "parameters", "training")
+        }
+        files = [config] if config and config.is_file() else []
+        _export(NOTEBOOKS / "design.ipynb", main_ones | {"options": question}, files, output)
+    click.echo(json.dumps(found.summary, indent=2, allow_nan=False) if as_json else repr(found))
 
 
 @main.command("fit")

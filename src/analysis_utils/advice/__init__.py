@@ -1,4 +1,4 @@
-"""`advise` and `pad`: from a run or a GPU, and a question, to the advice."""
+"""`advise`, `design` and `pad`: from a run or a GPU, and a question, to the advice."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from analysis_utils.privacy import redact
 from analysis_utils.runs import Run
 
 if TYPE_CHECKING:
+    from analysis_utils.advice.budget import Designs
     from analysis_utils.advice.configs.software import Software
     from analysis_utils.advice.padding import Padding
     from analysis_utils.advice.result import Advice
@@ -153,13 +154,11 @@ def advise(
         )
     if shape is None and contiguous:
         raise InputError("contiguous is for a shape: a model's GEMMs have their own layouts.")
-    weights = None if weights is None else str(weights).removeprefix("torch.")
-    how = _given(compiled=compiled, shards=shards, weights=weights, fused_loss=fused_loss or None)
+    if compiled is None and shape is None and isinstance(run, Run) and run.kind == "trace":
+        compiled = run.context["trace"].get("is_compiled")
+    software, how = _software(compiled, shards, weights, fused_loss)
     if shape is not None and how:
         raise InputError(f"{min(how)} is for a config or a model, and not for one shape.")
-    from analysis_utils.advice.configs.software import Software
-
-    software = Software(**how)
     setup = _given(dtype=dtype, layout=layout, device=device, contiguous=contiguous)
     if shape is not None:
         from analysis_utils.advice.shape import advise_shape
@@ -213,6 +212,81 @@ def _for_a_config(
 
         return advise_by_transformers(prices, content, refusal, training, software, options)
     return advise_config(prices, understood, content, software, training=training, **workload)
+
+
+def design(
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    *,
+    gpu: str | os.PathLike[str] | Profile,
+    parameters: float | str | None = None,
+    training: bool = False,
+    sequence_length: int | None = None,
+    micro_batch: int | None = None,
+    tensor_parallel: int | None = None,
+    recompute: bool = False,
+    compiled: bool | None = None,
+    shards: int | None = None,
+    weights: Any = None,
+    fused_loss: bool = False,
+) -> Designs:
+    """Find the fastest transformers with a number of parameters. Their quality is not predicted.
+
+    Parameters
+    ----------
+    config : path or dict, optional
+        A Hugging Face config.json, whose depth, width, heads and MLP vary. By default a Llama.
+    gpu : str
+        One of ``gemm.profiles()``.
+    parameters : float or str, optional
+        The budget, as in 1e9 or "1B". By default, the config's own.
+    training, sequence_length, micro_batch, tensor_parallel, recompute : optional
+        As for `advise`.
+    compiled, shards, weights, fused_loss : optional
+        As for `advise`. The times are for eager mode unless `compiled` is true.
+
+    Returns
+    -------
+    Designs
+        With ``designs`` (a DataFrame, fastest first), ``config()``, ``findings`` and ``summary``.
+
+    Examples
+    --------
+    >>> au.design("config.json", gpu="h100", parameters=1e9, training=True).designs.head()
+    """
+    from analysis_utils.advice.budget import Designs, budget_of
+    from analysis_utils.advice.compiled import prices_for
+    from analysis_utils.advice.configs.read import from_config, read_config
+    from analysis_utils.advice.configs.workload import best_covered
+
+    if config is None and parameters is None:
+        raise InputError("Give a config, a number of parameters, or both.")
+    if recompute and not training:
+        raise InputError("Recomputing activations is a part of training: add --training.")
+    software, asked = _software(compiled, shards, weights, fused_loss)
+    prices = prices_for(prices_from(None, gpu, {})[0], compiled)
+    if not prices.bandwidth:
+        raise InputError("design needs a bundled GPU, since it times whole steps: give --gpu h100.")
+    content = {"model_type": "llama"} if config is None else read_config(config)
+    understood = from_config(content, 1 if tensor_parallel is None else tensor_parallel)
+    how = {"training": bool(training), "recompute": bool(recompute), "decode": None}
+    workload = best_covered(
+        understood, prices, sequence_length, micro_batch, **how, software=software
+    )
+    budget = understood.model.parameters if parameters is None else budget_of(parameters)
+    found = Designs(workload, content, budget, is_given=config is not None)
+    found.options = {"parameters": budget} | workload.settings | asked
+    return found
+
+
+def _software(
+    compiled: Any, shards: Any, weights: Any, fused_loss: Any
+) -> tuple[Software, dict[str, Any]]:
+    """Also returns those of these options that were given."""
+    from analysis_utils.advice.configs.software import Software
+
+    weights = None if weights is None else str(weights).removeprefix("torch.")
+    given = _given(compiled=compiled, shards=shards, weights=weights, fused_loss=fused_loss or None)
+    return Software(**given), given
 
 
 def pad(

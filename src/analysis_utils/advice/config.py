@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from analysis_utils.advice.compiled import Modes, prices_for
 from analysis_utils.advice.configs import designs, unread
 from analysis_utils.advice.configs.read import Config, from_config
 from analysis_utils.advice.configs.software import Software
@@ -77,10 +78,13 @@ def advise_config(
     if not 0 <= budget < 1:
         raise InputError(f"The budget is a fraction of the parameters, such as 0.05, not {budget}.")
     _check(config, training, recompute, decode, sequence_length)
+    prices = prices_for(prices, software.compiled)
     how: dict[str, Any] = {"training": training, "recompute": recompute, "decode": decode}
     how |= {"attention": _attention(prices, attention), "software": software}
     workload = best_covered(config, prices, sequence_length, micro_batch, **how)
     model = PricedModel(workload.priced(), prices)
+    model.tokens, model.flops = workload.tokens, workload.flops(model.priced).sum()
+    modes = Modes(model, software.compiled)
     growth = [_growth(config, {size.name: size.instead}) for size in model.sizes.itertuples()]
     model.sizes = padded = model.sizes[pd.Series(growth, dtype=float) <= budget]
     redesigns = designs.faster(workload, budget, _by_field(config, _advised(padded)))
@@ -88,7 +92,7 @@ def advise_config(
     misaligned = _misaligned(workload, model.priced)
 
     changes = [
-        size_words.finding(size, model.whole, _harm(size, config))
+        modes.worded(size_words.finding(size, model.whole, _harm(size, config)), size)
         for size in padded.itertuples(index=False)
     ]
     if config.model.flaw:
@@ -106,6 +110,7 @@ def advise_config(
         *(_misalignment(flag, model) for flag in flags),
         *([] if has_a_gain else _no_change(prices, model.priced, budget, not misaligned)),
         *model.about_the_time(is_whole=not important(unpriced)),
+        *modes.findings(),
         *size_words.how_to_measure(padded),
         _about(workload, model.priced, sequence_length, micro_batch),
         *source_of_times(prices, model.priced),
@@ -119,7 +124,7 @@ def advise_config(
         "What the GPU runs": model.table(),
     }
     about = {"parameters": config.model.parameters, "misaligned": misaligned, "notes": config.notes}
-    details = workload.settings | model.details() | about
+    details = workload.settings | model.details() | modes.details() | about
     curves = partial(_curves, workload)
     shown: dict[str, Any] = {"shares": model.shares(), "subject": f"Sizes for {config.name}"}
     shown["gaps"] = [*unpriced, *model.unjudged()]
@@ -297,6 +302,7 @@ def _no_change(
     if dips := _measured_dips(prices, priced):
         return dips
     detail = f"Of the sizes within {percent(budget)} of the parameters, none is shown to gain."
+    detail += " Only nearby sizes were searched; design also varies the depth and the width."
     if is_aligned:
         return [keep("Keep these sizes", detail, budget=budget)]
     title = "No change of the config is clearly faster"

@@ -71,3 +71,43 @@ def around_each_size(advice: Any) -> ReportFigure | None:
     swing = max(np.ptp(np.log(curve.seconds)) for curve in curves)
     title = f"Nearby sizes differ in time by a factor of up to {np.exp(swing):.1f}"
     return style.figure("sizes", title, draw, 1.3 + 2.2 * height)
+
+
+def speed_by_depth(designs: Any) -> ReportFigure:
+    """Each design's tokens a second against its layers, with the given model marked."""
+    tried, yours = designs.tried, designs.yours
+    is_too_large = tried.fits.map(lambda fits: fits is False).astype(bool)
+    fitting = tried[~is_too_large]
+
+    def draw(canvas: Canvas) -> None:
+        ax = canvas.subplots()
+        looks = [
+            (fitting, style.BLUE, "o", "designs"),
+            (tried[is_too_large], style.GREY, "x", "does not fit"),
+        ]
+        for rows, colour, marker, name in looks:
+            if len(rows):
+                ax.scatter(
+                    rows.depth, rows.tokens_per_second, 22, colour, marker=marker, label=name
+                )
+        if len(fitting):
+            best = fitting.iloc[0]
+            ax.scatter(
+                best.depth, best.tokens_per_second, 150, style.ORANGE, marker="*", label="fastest"
+            )
+        if yours is not None:
+            ax.scatter(
+                yours.depth, yours.tokens_per_second, 70, style.RED, marker="D", label="yours"
+            )
+        ax.set(
+            xlabel="layers", ylabel="predicted tokens a second", ylim=(0, 1.1 * ax.get_ylim()[1])
+        )
+        ax.locator_params("x", integer=True)
+        style.format_axis(ax.yaxis, style.thousands)
+        style.legend(ax)
+
+    spread = tried.seconds.max() / tried.seconds.min()
+    title = (
+        f"With as many parameters, the fastest design is {spread:.2f} times as fast as the slowest"
+    )
+    return style.figure("depth", title, draw, 3.4)

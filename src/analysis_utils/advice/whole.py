@@ -23,6 +23,10 @@ PROFILE_IT = "To see what the rest costs, profile a step and analyse the trace."
 class PricedModel:
     def __init__(self, priced: pd.DataFrame, prices: Prices) -> None:
         self.priced, self.prices = priced, prices
+        self.tokens: int | None = None
+        """Those of one micro-batch, where they are known."""
+        self.flops = float(calls.work(priced).sum())
+        """Of one step. The MFU is of these, so they leave out what is known to be recomputed."""
         self.coverage = step.coverage(priced)
         self.step = step.step_of(priced, prices)
         self.timed_seconds: float = priced.seconds.sum()
@@ -36,13 +40,29 @@ class PricedModel:
         return size_words.Whole(self.timed_seconds, name)
 
     @cached_property
+    def every_size(self) -> pd.DataFrame:
+        """Each that some call would gain from, however little."""
+        return sizes.sizes_to_change(sizes.best_changes(self.priced, self.prices), self.priced)
+
+    @cached_property
     def sizes(self) -> pd.DataFrame:
         """Those that are worth a change, or are misaligned at a cost that is not known."""
-        found = sizes.sizes_to_change(sizes.best_changes(self.priced, self.prices), self.priced)
+        found = self.every_size
         least = found.low.gt(0).map({True: settings.WORTHWHILE, False: settings.PROMISING})
         is_misaligned = (found.evidence != "profile") & ~(found.saving <= 0)
         found = found[(found.speedup >= least) | is_misaligned].reset_index(drop=True)
         return found.assign(share=found.saving / self.whole.seconds)
+
+    @property
+    def speed(self) -> dict[str, Any] | None:
+        """The step with its `tokens_per_second` and its `mfu`, against the peak in 16 bits."""
+        if not self.step or not (peak := self.prices.peak):
+            return None
+        seconds = self.step.seconds
+        return self.step._asdict() | {
+            "tokens_per_second": self.tokens and self.tokens / seconds,
+            "mfu": self.flops / seconds / peak,
+        }
 
     def in_the_step(self, speedup: float) -> float:
         """From a speed-up of the timed calls, the share of the whole that it saves."""
@@ -80,8 +100,9 @@ class PricedModel:
         return [*self._token_step(), *self._step(is_whole), *self._coverage(is_whole)]
 
     def _step(self, is_whole: bool) -> list[Finding]:
-        if not self.step:
+        if not self.step or not (speed := self.speed):
             return []
+        rate = f"{speed['tokens_per_second']:,.0f} tokens a second, and " if self.tokens else ""
         seconds, low, high = self.step
         by_kind = self.priced.groupby("kind", sort=False).seconds.sum().loc[lambda time: time > 0]
         parts = [
@@ -91,12 +112,13 @@ class PricedModel:
         parts.append(f"other kernels such as norms ({percent(1 - by_kind.sum() / seconds)})")
         detail = sentences(
             f"Its 90% interval is {duration(low)} to {duration(high)}.",
+            f"That is {rate}an MFU of {percent(speed['mfu'])}.",
             f"It divides into {listing(parts)}." if is_whole else "",
             "Communication and the optimizer are not included.",
         )
         title = f"A step should take {duration(seconds)} for one micro-batch"
         title += "" if is_whole else ", without what was not judged"
-        return [Finding("step", title, detail, self.step._asdict())]
+        return [Finding("step", title, detail, speed)]
 
     def _token_step(self) -> list[Finding]:
         """A number of tokens that just begins a tile. No size of the model mends that."""
@@ -139,7 +161,7 @@ class PricedModel:
         timing = each[["op", "layer", "calls", "seconds", "loss", "covered"]]
         return {
             "coverage": self.coverage,
-            "step": self.step._asdict() if self.step else None,
+            "step": self.speed,
             "sizes": self.sizes,
             "gemms": timing.join(each[[*SIZES, "contiguous"]])[each.kind == "matmul"],
             "attention": timing.join(calls.as_attention(each))[each.kind == "attention"],

@@ -187,10 +187,12 @@ benchmarks/bench_gains.py fits them, and they are rounded up."""
 WIDE_INTERVAL = 2.0
 """Where the ends of a gain's interval differ by this factor, advice says how to measure it."""
 
-# The rest of a step. benchmarks/bench_steps.py fits the two counts of passes.
+# The rest of a step. benchmarks/bench_steps.py fits the three counts of passes.
 
 ACTIVATION_PASSES = 14.3
 """How often norms, activations, residuals and copies move the result of each product."""
+COMPILED_PASSES = 8.0
+"""The same under torch.compile, which fuses many of those kernels."""
 SOFTMAX_PASSES = 8.2
 """How often scaling, the mask, the softmax and dropout move the scores of unfused attention."""
 SMALL_KERNEL = 3e-6
@@ -206,6 +208,8 @@ COPY_LAUNCH = 2e-5
 """Seconds. What such a copy takes however small it is, the host's part included."""
 OTHER_COPIES = 0.5
 """The log error to allow for those two, which were measured on one GPU."""
+UNFUSED_COPIES = 0.25
+"""The least share of its copies that Inductor is assumed to pay for. It plans others away."""
 MOST_RISK = 0.25
 """A layer is padded on a prediction if a loss is no likelier. The copies then cost under half of
 what alignment should save, and they are the most that can be lost."""
@@ -220,8 +224,6 @@ OTHER_TYPE = 0.25
 """The log error to allow where tf32 is timed as twice bfloat16."""
 OTHER_GPU = 1.0
 """The log error to allow in the level of another GPU's profile, of which only ratios carry."""
-USUALLY_GAINED = 0.1
-"""To order findings: the share of a kind of work that tuning is taken to gain, with no estimate."""
 NOTABLE_TIME = 0.02
 """A size that touches less of the matmuls' time gets no finding of its own, unless it is first."""
 BETWEEN_RUNS = 0.01

@@ -312,6 +312,11 @@ def _predicted(job: TraceResults, assumed: str) -> Finding:
         "The host's own work counts for as long as it took here, with no GPU's work beside it."
         if parts.get("idle")
         else "",
+        "The model is compiled, so on a GPU it pads many matmuls by itself."
+        if job.is_compiled
+        else "They are for eager mode. Under torch.compile, padding gains far less."
+        if len(job.useful_sizes)
+        else "",
         f"The profile cannot time {count(untimed, 'shape')}." if untimed else "",
         f"Matmuls in {listing(widened)} are judged as bfloat16." if widened else "",
         "Attention counts as the fused kernel that a GPU runs."

@@ -114,6 +114,11 @@ def fusion(job: TraceResults, fix: Fix) -> Told:
     where = places_text(places, in_runs)
     title = f"Kernels that could be fused take {whole_of(job).share(fix.seconds)}"
     change, code = "Let the compiler fuse them", "model = torch.compile(model)"
+    if job.is_compiled:
+        change = (
+            "These run outside what is compiled. Compile the rest too, and log where it breaks off"
+        )
+        code = "torch._logging.set_logs(graph_breaks=True)"
     if converting > totals["fusable"]:
         title = f"Changes of layout and unfused kernels take {whole_of(job).share(fix.seconds)}"
         change = "Keep the model and its inputs in the layout that the convolutions use"
@@ -182,7 +187,8 @@ def _harm(job: TraceResults, size: Any) -> str:
         shapes = shapes[shapes.evidence == "kernel"]
         stated = sorted(set(shapes.kernel.map(kernel_names.named_alignment)))
         names = listing(f"align{elements}" for elements in stated)
-        return f"puts {whole.share(shapes.seconds.sum())} into fallback kernels ({names})"
+        left = ", which torch.compile did not pad" if job.is_compiled else ""
+        return f"puts {whole.share(shapes.seconds.sum())} into fallback kernels ({names}){left}"
     if not job.is_measured:
         return ""
     time = f"They take {whole.share(size.seconds)}"

@@ -36,6 +36,7 @@ _REASONS = {
     "compiling": "the compiler only traced it",
     "no kernel": "no kernel ran for it while the profiler was on",
 }
+_COMPILED = re.compile("Torch-Compiled Region|## Call CompiledFxGraph|triton_(?:poi|red|per)_fused")
 _MULTIPLIES = re.compile("gem[mv]|Cijk|nvjet")
 _LIKE_A_MATMUL = re.compile(
     r"(?!triton_(?:poi|red|per)_)"
@@ -81,6 +82,7 @@ class Rank:
     has_shapes: bool = False
     has_paths: bool = False
     has_stack: bool = False
+    is_compiled: bool = False
     timings: ranks.Timings | None = None
 
 
@@ -114,6 +116,9 @@ def read_rank(timeline: Timeline, number: int = 0) -> Rank:
     rank.has_shapes = any(args_of(event, Inputs).dims for event in timeline.operations[:200])
     rank.world_size, rank.lost_steps = timeline.world_size or 0, timeline.lost_steps
     rank.has_stack = bool(timeline.frames)
+    names = {event.name for event in timeline.operations + timeline.annotations}
+    names |= {kernel.name for kernel, _ in timeline.kernels}
+    rank.is_compiled = any(map(_COMPILED.match, names))
     host, products = Host(timeline), operations.matmuls(timeline)
     traced: list[Event] = []
     if not rank.ran_on_gpu:  # where no kernel tells which calls were real
@@ -325,6 +330,7 @@ def _context(found: list[Rank]) -> dict[str, Any]:
         "channels": [channels for rank in found for channels in rank.channels],
         "convolution_flops": None if math.isnan(convolution_flops) else convolution_flops,
         "fell_back": sum(rank.fell_back for rank in found),
+        "is_compiled": any(rank.is_compiled for rank in found),
         "has_stack": any(rank.has_stack for rank in found),
         "without_shapes": sum(len(rank.left_out.get("no shapes", [])) for rank in found),
         "has_paths": any(rank.has_paths for rank in found),

@@ -11,7 +11,7 @@ from analysis_utils.gemm.model import profiles
 from analysis_utils.gemm.model.fused import ATTENTION_SIZES
 from analysis_utils.gemm.model.profiles import USUAL_TYPE, Profile
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, round_up, vector_length
-from analysis_utils.gemm.sizing import calls, gains, sizes, step
+from analysis_utils.gemm.sizing import calls, compiling, gains, sizes, step
 from analysis_utils.gemm.sizing.prices import Prices, ProfilePrices
 from analysis_utils.gemm.sizing.sizes import NEW_SIZES
 from analysis_utils.runs import Results, Run
@@ -56,11 +56,14 @@ class TraceResults(Results):
         self.is_measured: bool = self.trace["ran_on_gpu"]
         """Whether a GPU ran. If not, every time is the profile's prediction."""
         self.profile, self.is_other_gpu = _profile(self.trace["device"], self.options.get("gpu"))
-        self.prices = (
+        self.prices: Prices = (
             ProfilePrices(self.profile, is_other_gpu=self.is_other_gpu)
             if self.profile
             else Prices()
         )
+        self.is_compiled: bool | None = self.trace.get("is_compiled")
+        if self.is_compiled and not self.is_measured:  # Inductor pads only on a GPU
+            self.prices = compiling.under_compile(self.prices) or self.prices
 
     @cached_property
     def calls(self) -> pd.DataFrame:
@@ -287,6 +290,7 @@ class TraceResults(Results):
             "gpu": self.gpu,
             "profile": self.profile.name if self.profile else None,
             "predicted": not self.is_measured and self.profile is not None,
+            "compiled": self.is_compiled,
             "gpu_seconds": self.gpu_seconds,
             "matmul_seconds": self.matmul_seconds,
             "shapeless_seconds": self.shapeless_seconds,

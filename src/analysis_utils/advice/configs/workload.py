@@ -57,6 +57,13 @@ class Workload:
         dtype = np.where(table.pop("keeps_16_bits"), self.prices.wide_dtype, self.prices.dtype)
         return self.prices.price(calls.table(table.assign(dtype=dtype)))
 
+    def flops(self, priced: pd.DataFrame) -> pd.Series:
+        """Of each of these calls, without what is recomputed: the forward pass up to the head."""
+        runs_twice = (
+            self.recompute & ~priced.is_backward & ~priced.op.isin(["logits", "classifier"])
+        )
+        return calls.work(priced) / (1 + runs_twice)
+
     def _gemms(self, model: Transformer) -> list[Gemm]:
         how: dict[str, Any] = {"attention": self.attention, "recompute": self.recompute}
         sizes = self.sequence_length, self.micro_batch

@@ -55,7 +55,7 @@ def compare(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     if_library_loses_less = _widening(speedup_margin, share_less * removed_misalignment)
     if_library_loses_more = _widening(speedup_margin, share_more * removed_misalignment)
 
-    return pd.DataFrame(
+    found = pd.DataFrame(
         {
             "old": old_seconds,
             "new": new_seconds,
@@ -67,6 +67,21 @@ def compare(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
             "level": level_margin,
         }
     )
+    return _where_the_compiler_pads(found, before) if "copies" in before else found
+
+
+def _where_the_compiler_pads(compared: pd.DataFrame, before: pd.DataFrame) -> pd.DataFrame:
+    """Such a call runs nearly the same kernel after the change, so the two errors cancel.
+
+    At the least, the change saves the copies that the compiler cannot fuse into other kernels. At
+    the most, the compiler had left the call alone.
+    """
+    ends = compared.assign(
+        old_worst=np.minimum(compared.old, compared.new + settings.UNFUSED_COPIES * before.copies),
+        new_worst=compared.new,
+        old_best=before.unpadded * np.exp(before.margin),
+    )
+    return compared.mask(before.copies.notna(), ends, axis=0)
 
 
 def _machine_correction(before: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
@@ -131,7 +146,7 @@ def add_up(compared: pd.DataFrame, groups: Any, total: Any = None) -> pd.DataFra
     saving = times.old - times.new
     lowest_saving = _widened(saving, times.old_worst - times.new_worst, times.level, side=-1)
     highest_saving = _widened(saving, times.old_best - times.new_best, times.level, side=1)
-    possible_saving = times.old - times.floor
+    possible_saving = times.old_best - times.floor
     return pd.DataFrame(
         {
             "saving": saving,

@@ -65,6 +65,16 @@ class Prices:
         """The GPU's bytes per second, if they are known."""
         return None
 
+    @property
+    def peak(self) -> float | None:
+        """The GPU's FLOP/s in 16 bits, if they are known."""
+        return None
+
+    @property
+    def activation_passes(self) -> float:
+        """How often the small kernels between the calls move each call's result."""
+        return settings.ACTIVATION_PASSES
+
     def _estimate(self, shapes: pd.DataFrame) -> pd.DataFrame:
         """On the same index: the `seconds` of one call or NaN, and any further price columns."""
         return pd.DataFrame({"seconds": np.nan}, shapes.index)
@@ -141,6 +151,10 @@ class ProfilePrices(Prices):
     @property
     def bandwidth(self) -> float | None:
         return self.profile.limits.bandwidth if self.profile.limits else None
+
+    @property
+    def peak(self) -> float | None:
+        return self.profile.limits.peak if self.profile.limits else None
 
     @property
     def wide_dtype(self) -> str:

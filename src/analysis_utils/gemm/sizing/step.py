@@ -26,24 +26,38 @@ def coverage(priced: pd.DataFrame) -> float:
     return float(work[priced.covered].sum() / work.sum()) if work.sum() else 0.0
 
 
-def activation_bytes(priced: pd.DataFrame) -> float:
-    """Of the results that norms and activations then work on. A softmax has rows of its own."""
+def activation_bytes(priced: pd.DataFrame) -> pd.Series:
+    """For each row, of the results that norms and activations work on. A softmax has its own."""
     sizes = priced[["batch", "m", "n", "k", "heads"]].astype(float)
     is_linear = (priced.kind == "matmul") & (priced.batch == 1)
     results = np.select(
         [is_linear | (priced.kind == "unpriced"), priced.kind.isin(["attention", "experts"])],
         [sizes.m * sizes.n, sizes.batch * sizes.heads * sizes.m * sizes.k],
     )
-    return float(2 * results @ priced.calls)
+    return 2 * results * priced.calls
 
 
 def step_of(priced: pd.DataFrame, prices: Prices) -> Step | None:
     """None where the GPU's bandwidth is not known, or too much of the work was not timed."""
-    if not prices.bandwidth or (share := coverage(priced)) < _LEAST_COVERAGE:
+    if not prices.bandwidth or priced.empty:
         return None
-    moving = settings.ACTIVATION_PASSES * activation_bytes(priced) / prices.bandwidth
-    small = moving + settings.SMALL_KERNEL * priced.calls.sum()
+    found = steps_of(priced, prices, pd.Series(0, priced.index)).iloc[0]
+    return None if np.isnan(found.seconds) else Step(*map(float, found[list(Step._fields)]))
+
+
+def steps_of(priced: pd.DataFrame, prices: Prices, models: pd.Series) -> pd.DataFrame:
+    """For the calls of several models: the fields of each one's `Step`, and its `small` kernels."""
+    work = calls.work(priced)
+    share = work.where(priced.covered, 0).groupby(models).sum() / work.groupby(models).sum()
+    moving = prices.activation_passes * activation_bytes(priced) / prices.bandwidth
+    small = (moving + settings.SMALL_KERNEL * priced.calls).groupby(models).sum()
     doubt = np.exp(settings.OTHER_KERNELS)
     # The little that was not timed is taken to run at the rate of the rest.
-    timed, low, high = priced[["predicted", "fastest", "slowest"]].sum() / share
-    return Step(timed + small, low + small / doubt, high + small * doubt)
+    timed = priced[["predicted", "fastest", "slowest"]].groupby(models).sum().div(share, axis=0)
+    found = {
+        "seconds": timed.predicted + small,
+        "low": timed.fastest + small / doubt,
+        "high": timed.slowest + small * doubt,
+        "small": small,
+    }
+    return pd.DataFrame(found).where(share >= _LEAST_COVERAGE, axis=0)
