@@ -264,8 +264,9 @@ def test_a_fused_gate_follows_its_mlp_and_a_head_size_is_no_size_of_the_input():
     inputs = (torch.zeros(32, 512, dtype=torch.long),)
     advice = au.advise(model=model, inputs=inputs, gpu="h100")
     by_size = {f.numbers["size"]: f for f in advice.conclusions if "instead" in f.numbers}
-    assert by_size.keys() == {4099, 100}
-    assert "pad each half" in by_size[4099].detail and "head size" in by_size[100].detail
+    assert by_size.keys() == {4099}
+    assert "pad each half" in by_size[4099].detail
+    assert_finding(advice, "misaligned", size=100, name="The head size")
     changes = au.pad(model, inputs, gpu="h100").changes.set_index("size").instead
     assert changes[8198] == 2 * changes[4099] == 2 * by_size[4099].numbers["instead"]
 

@@ -107,7 +107,7 @@ def advise_config(
     unpriced = unread.parts(content, config) + unread.quantized(content, prices.dtype)
     findings = [
         *changes,
-        *(_misalignment(flag, model) for flag in flags),
+        *(_misalignment(flag, model, bool(redesigns)) for flag in flags),
         *([] if has_a_gain else _no_change(prices, model.priced, budget, not misaligned)),
         *model.about_the_time(is_whole=not important(unpriced)),
         *modes.findings(),
@@ -239,16 +239,17 @@ def _split_name(key: str, parts: int) -> str:
     return f"{key} over {parts} GPUs" if parts > 1 else key
 
 
-def _misalignment(flag: dict[str, Any], model: PricedModel) -> Finding:
+def _misalignment(flag: dict[str, Any], model: PricedModel, has_a_design: bool) -> Finding:
     size, multiple = flag["size"], flag["multiple"]
+    example = "" if has_a_design else f", such as {round_up(size, multiple):,.0f}"
     cost = "That was not timed here, and can take several times as long."
     if flag["loss"] is not None:
         cost = f"Those calls lose {model.whole.share(flag['loss'] * model.timed_seconds)}."
     return Finding(
         "misaligned",
         f"{flag['name'] or 'A size'} is misaligned at {size:,}, in {listing(flag['ops'], limit=4)}",
-        f"Fast kernels need a multiple of {multiple}, which is {VECTOR_BYTES} bytes, such as "
-        f"{round_up(size, multiple):,.0f}. {cost}",
+        f"Fast kernels need a multiple of {multiple}, which is {VECTOR_BYTES} bytes{example}. "
+        f"{cost}",
         flag,
     )
 

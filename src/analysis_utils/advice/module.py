@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from analysis_utils.advice import padding
+from analysis_utils.advice.as_config import architecture, config_advice
 from analysis_utils.advice.captured import CapturedModel
 from analysis_utils.advice.configs import unread
 from analysis_utils.advice.configs.read import BUILD_IT, other_head, positive
@@ -35,13 +36,18 @@ def advise_module(
 ) -> Advice:
     """`not_built` are the parts of a config that this module lacks."""
     model = CapturedModel(prices, module, inputs, training, dtype, run_for_real)
+    module = with_pytorch("capture", "A model").checked(module)
+    by_config = config_advice(model, module, training, software)
+    redesigns, designs = architecture(by_config, model)
     first, rest = model.sizes[:_MOST_SIZES], model.sizes[_MOST_SIZES:]
     plan = padding.predicted_plan(model) if prices.bandwidth and len(first) else None
     changes = [_size_finding(model, size, plan) for size in first.itertuples(index=False)]
     changes += size_words.more_sizes(rest, model.whole)
+    changes = _by_saving([*changes, *redesigns], model.shifted_weights())
     float32, saving = _float32(model) if not dtype else ([], 0)
-    is_first = saving > max(model.sizes.saving.fillna(0), default=0)
     changes = changes or [keep("Keep these sizes", "No padding is shown to gain.")]
+    changes = _by_saving(changes, model.unfused_attention())
+    is_first = saving > max(map(_saving, changes))
     work = "training" if training else "a forward pass"
     about = sentences(
         f"The model has {model.captured.parameters:,} parameters.", *model.captured.notes
@@ -61,6 +67,7 @@ def advise_module(
         | {"share": size.share}
         for size in model.sizes[model.sizes.low > 0].itertuples()
     ]
+    candidates += designs
     tables = {"Sizes to change": size_words.table(model.sizes), "What the GPU runs": model.table()}
     details = model.details() | {"parameters": model.captured.parameters, "training": training}
     details["notes"] = model.captured.notes
@@ -72,9 +79,24 @@ def advise_module(
     return Advice(findings, candidates, model.to_measure(), tables, details, **shown)
 
 
+def _saving(finding: Finding) -> float:
+    saving = finding.numbers.get("saving", 0)
+    return saving if saving > 0 else 0  # it is NaN where it is not known
+
+
+def _by_saving(changes: list[Finding], others: list[Finding]) -> list[Finding]:
+    """`changes` in their order, with each of the others before the first that saves less."""
+    found = list(changes)
+    for other in others:
+        smaller = (place for place, own in enumerate(found) if _saving(own) < _saving(other))
+        found.insert(next(smaller, len(found)), other)
+    return found
+
+
 def _size_finding(model: CapturedModel, size: Any, plan: padding.Plan | None) -> Finding:
     found = size_words.finding(size, model.whole, in_modules=True)
-    if size.size not in model.captured.weight_sizes:
+    is_a_head = size.size in model.head_sizes and not size.exact
+    if is_a_head or size.size not in model.captured.weight_sizes:
         return replace(found, detail=sentences(found.detail, _origin(model, size.size)))
     recipe = ""
     if not size.exact:
@@ -88,11 +110,17 @@ def _size_finding(model: CapturedModel, size: Any, plan: padding.Plan | None) ->
 
 
 def _origin(model: CapturedModel, size: int) -> str:
-    """For a size that no weight has."""
+    """For a head size, or a size that no weight has."""
+    if size in model.head_sizes:
+        attention = model.calls[model.calls.kind.isin(["attention", "softmax"])]
+        is_a_length_too = size in {*attention.m, *attention.n}
+        return sentences(
+            "It is attention's head size, so changing it makes another model. The saving leaves "
+            "out that the layers around attention grow with it.",
+            "It is also a number of tokens." if is_a_length_too else "",
+        )
     if size in model.captured.input_sizes:
         return "It is a size of the input, such as a sequence length: pad the data, with a mask."
-    if size in set(model.calls.k[model.calls.kind == "attention"]):
-        return "It is attention's head size, so changing it makes another model."
     return (
         "No weight and no input has that size. If it counts tokens or patches, pad the data, with "
         "a mask. If it is a head size, changing it makes another model."

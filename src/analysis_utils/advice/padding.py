@@ -24,7 +24,6 @@ from analysis_utils.runs import Finding
 from analysis_utils.wording import (
     count,
     duration,
-    folded,
     listing,
     modules_text,
     number,
@@ -103,7 +102,7 @@ def pad_module(
     changes = [
         (path, *change) for path in plan.gains.index for change in plan.changes(path).items()
     ]
-    left = _left_table(plan)
+    left = _left_table(plan, model)
     gaps = [*model.unseen(), *model.unpriced()]
     findings = settled(_findings(model, plan, left, gaps, is_timed, training), gaps)
 
@@ -203,7 +202,7 @@ def _candidates(
     for path, calls in calls_of.items():
         found = {getattr(c, name) for c in calls for name in misaligned_sizes(c, c.dtype)}
         if found and path not in layers:
-            left[path] = (sorted(found), _NOT_A_LAYER)
+            left[path] = (sorted(set(map(model.origin, found))), _NOT_A_LAYER)
     return work, left
 
 
@@ -212,12 +211,12 @@ def _aligned(size: int) -> int:
     return size + -size % vector_length(USUAL_TYPE) if size > 1 else size
 
 
-def _left_table(plan: Plan) -> pd.DataFrame:
+def _left_table(plan: Plan, model: CapturedModel) -> pd.DataFrame:
     modules = defaultdict(list)
     for path, (kept, reason) in plan.left.items():
         for size in dict.fromkeys(kept):
             modules[size, reason].append(path)
-    rows = [(size, _folded(paths), reason) for (size, reason), paths in modules.items()]
+    rows = [(size, model.places.of(paths), reason) for (size, reason), paths in modules.items()]
     return pd.DataFrame(rows, columns=["size", "modules", "reason"])
 
 
@@ -282,7 +281,7 @@ def _findings(
         *model.captured.notes,
     )
     notes = [replace(found, detail=sentences(found.detail, about)) for found in source]
-    return [*padded, *kept, *_memory(plan), *notes]
+    return [*padded, *model.shifted_weights(), *kept, *_memory(plan), *notes]
 
 
 def _padded(model: CapturedModel, plan: Plan, paths: list[str], is_timed: bool) -> Finding:
@@ -307,7 +306,7 @@ def _padded(model: CapturedModel, plan: Plan, paths: list[str], is_timed: bool) 
     what = listing(f"{size:,} to {instead:,}" for size, instead in changes.items())
     return Finding(
         "padded",
-        f"Padded {what} in {_place(_folded(paths))}",
+        f"Padded {what} in {_place(model.places.of(paths))}",
         detail,
         gain.to_dict()
         | {
@@ -374,10 +373,6 @@ def _how_timed(model: CapturedModel, plan: Plan) -> list[Finding]:
             {"devices": devices, "dtypes": types},
         )
     ]
-
-
-def _folded(paths: list[str]) -> list[str]:
-    return list(dict.fromkeys(map(folded, paths)))
 
 
 def _place(modules: list[str]) -> str:

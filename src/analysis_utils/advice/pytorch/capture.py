@@ -7,7 +7,7 @@ import sys
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,10 +16,13 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch import nn
+from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from analysis_utils.advice.pytorch.layers import Layer, linear_layers
+from analysis_utils.advice.pytorch import back_ends
+from analysis_utils.advice.pytorch.layers import Layer, is_compiled, linear_layers, uncompiled
+from analysis_utils.advice.pytorch.offsets import Weights
 from analysis_utils.advice.pytorch.stand_in import MetaDevice, stand_in_for, tensors_in
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
@@ -34,6 +37,7 @@ _MAY_MULTIPLY = re.compile(
     r"mm$|mm_(?!reduce)|matmul|attention|transformer|(?:^|_)linear(?:_|$)|linalg_(?!vector_norm|cross)"
     r"|fft_|cdist|euclidean_dist|rnn|lstm|gru|(?:^|_)conv(?!ert)|cholesky|_solve"
 )
+_SOFTMAXES = ("aten::_softmax", "aten::_safe_softmax")
 _OWN_OPERATORS = re.compile(r"prims?|profiler|fsdp|inductor|_?c10d.*|_?dtensor")
 _next_node = torch.autograd._get_sequence_nr  # noqa: SLF001 (PyTorch has no public name for these)
 _running_node = torch._C._current_autograd_node  # noqa: SLF001
@@ -42,7 +46,11 @@ _running_node = torch._C._current_autograd_node  # noqa: SLF001
 @dataclass
 class Capture:
     rows: list[dict[str, Any]]
-    """One for each call, with its `module` and those of the `calls.CALL_COLUMNS` that apply."""
+    """One for each call, with its `module` and those of the `calls.CALL_COLUMNS` that apply.
+
+    Attention also has its `value_size`, and any `obstacle` to a fused kernel. A softmax has the
+    head size as its `depth`, and a matmul may have a `shifted_weight` and its `shift`.
+    """
     layers: dict[str, Layer]
     """By path, the linear layers of the model itself."""
     weight_sizes: set[int]
@@ -56,7 +64,11 @@ class Capture:
     """Those that may hold matrix products and have no row, such as an extension's."""
     unused_weights: dict[str, tuple[int, ...]]
     """By name, the shape of each matrix that the pass never read, nor one of the same shape."""
+    shifters: dict[str, int]
+    """With their bytes, the tensors that have pushed a weight off its alignment."""
     notes: list[str]
+    is_compiled: bool = False
+    """Whether torch.compile runs the model, or any of its blocks."""
 
 
 class _TooLong(Exception):
@@ -65,7 +77,12 @@ class _TooLong(Exception):
 
 def capture(model: Any, inputs: Any, training: bool, run_for_real: bool = False) -> Capture:
     """On the meta device. If that fails, on the model's own tensors, as long as that is quick."""
-    model, given = checked(model), split_inputs(inputs)
+    found = _captured(checked(model), split_inputs(inputs), training, run_for_real)
+    found.is_compiled = is_compiled(model)
+    return found
+
+
+def _captured(model: Any, given: Any, training: bool, run_for_real: bool) -> Capture:
     tensors = [*model.parameters(), *tensors_in(given)]
     try:
         return _run(model, given, training, _Recorder(is_real=False))
@@ -97,7 +114,7 @@ def checked(model: Any) -> Any:
         raise InputError("The first FSDP hides the weights. Give the model before you wrap it.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise InputError("The model has lazy layers with no sizes yet. Call it once first.")
-    compiled = dict(model.named_children()).get("_orig_mod")
+    compiled = uncompiled(model)
     return model if compiled is None else checked(compiled)
 
 
@@ -123,12 +140,19 @@ def same_random_state(model: Any) -> Iterator[None]:
         np.random.set_state(numpy)  # noqa: NPY002
 
 
+def _without_compiling() -> Any:
+    """For compiled functions that no module holds. PyTorch has this switch from 2.6 on."""
+    set_stance = getattr(torch.compiler, "set_stance", None)
+    return set_stance("force_eager") if set_stance else nullcontext()
+
+
 def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Capture:
     try:
         with (
             same_random_state(model),
             warnings.catch_warnings(action="ignore"),
             torch.inference_mode(False),
+            _without_compiling(),
             torch.set_grad_enabled(training),
         ):
             torch.default_generator.manual_seed(0)  # so that dropped layers are the same each time
@@ -149,6 +173,7 @@ def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Captu
     vectors = [w for module in others for w in module.parameters(recurse=False) if w.ndim == 1]
     matrices = {name: w for name, w in stand_in.named_parameters() if w.ndim > 1}
     used = {tuple(w.shape) for w in matrices.values() if id(w) in recorder.read_weights}
+    shifted = {row["shifted_weight"] for row in recorder.rows if "shifted_weight" in row}
     return Capture(
         recorder.rows,
         layers,
@@ -161,6 +186,7 @@ def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Captu
         unused_weights={
             n: tuple(w.shape) for n, w in matrices.items() if tuple(w.shape) not in used
         },
+        shifters=Weights(model).shifters(shifted),
         notes=[],
     )
 
@@ -177,6 +203,8 @@ def _backward(outputs: Any) -> None:
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     """Sees every operation that reaches a kernel, and knows the module that asked for it."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, is_real: bool, most_flops: float = math.inf) -> None:
         super().__init__()
         self.is_real, self._flops_left = is_real, most_flops
@@ -187,7 +215,12 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         """The `id` of each parameter that an operation took."""
         self._failure: tuple[BaseException | None, str] = (None, "")
         self._open: list[tuple[str, Any]] = []
+        self._tokens: dict[str, int] = {}
+        """By module, the rows of its first input."""
+        self._softmaxes: dict[tuple[str, int], dict[str, Any]] = {}
+        """By module and number of elements, the row of each softmax over attention's scores."""
         self._is_cast = False
+        self._cast_modules: set[str] = set()
         self._fused: dict[str, Any] | None = None
         self._origins: list[tuple[int, str, dict[str, Any] | None]] = [(0, "", None)]
         """From each number on, autograd's nodes belong to this module and call of attention."""
@@ -202,13 +235,16 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         return self._open[-1][0] if self._open else ""
 
     def watch(self, model: Any) -> None:
+        self._weights = Weights(model)
         for path, module in model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, path))
             # Checkpointing leaves its modules by an exception, as soon as it has what it needs.
             module.register_forward_hook(partial(self._leave, path), prepend=True, always_call=True)
 
-    def _enter(self, path: str, module: Any, _: Any) -> None:
+    def _enter(self, path: str, module: Any, arguments: Any) -> None:
         self._open.append((path, module))
+        if arguments and isinstance(arguments[0], torch.Tensor) and not arguments[0].is_nested:
+            self._tokens[path] = math.prod(arguments[0].shape[:-1])
         self._mark()
 
     def _leave(self, path: str, *_: Any) -> None:
@@ -228,6 +264,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _mark(self) -> None:
         self._is_cast = any(map(torch.is_autocast_enabled, ("cuda", "cpu")))
+        if self._is_cast:
+            self._cast_modules.add(self._path)
         self._origins.append((_next_node(), self._path, self._fused))
 
     def attend(self, query: Any, key: Any, value: Any, *more: Any, **named: Any) -> Any:
@@ -242,6 +280,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         row = {names.get(name, name): size for name, size in sizes.items()}
         row |= {"kind": "attention", "op": "attention", "contiguous": "kkk", "module": self._path}
         row |= {"causal": bool(options.get("is_causal") or says_so is True), "dtype": "bfloat16"}
+        row["obstacle"] = back_ends.obstacle(query, key, value, options)
+        row["value_size"] = value.shape[-1]
         self.rows += [row] if sizes else []
         self._spend(row if sizes else None)
         self._fused = row
@@ -258,6 +298,9 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
         inputs = tensors_in((arguments, named))
         named = named or {}
+        if isinstance(op, HigherOrderOperator):  # such as flex_attention, whose inside is not seen
+            self.unknown_operators.add(op.name())
+            return op(*arguments, **named)
         node, path, fused = _running_node(), self._path, self._fused
         row = None if fused else _matmul(op, arguments)
         self._spend(row)  # before it runs, since one product can take minutes
@@ -280,11 +323,34 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self.rows.append(fused | {"is_backward": True})
         if not (fused or row) and _may_multiply(op) and all(x.numel() for x in inputs):
             self.unknown_operators.add(op.name().partition(".")[0])
+        if row and row["kind"] == "matmul":
+            first = FIRST_MATRIX[op.name().partition(".")[0]]
+            row |= self._weights.shift(arguments[first : first + 2], path in self._cast_modules)
+            row["module_tokens"] = self._tokens.get(path, 0)
+        if not fused and op.name().startswith(_SOFTMAXES):
+            row = self._softmax(inputs[0], path, is_backward)
         if row and not fused:
             self.rows.append(
                 row | {"module": path, "is_backward": is_backward, "is_cast": self._is_cast}
             )
         return output
+
+    def _softmax(self, scores: Any, path: str, is_backward: bool) -> dict[str, Any] | None:
+        """Attention that is written out shows as a softmax of what a batched product has made."""
+        if is_backward:
+            return self._softmaxes.get((path, scores.numel()))
+        last: dict[str, Any] = self.rows[-1] if self.rows else {"op": ""}
+        if "bmm" not in last["op"] or scores.ndim < 3:
+            return None
+        sinks = scores.shape[-1] - last["n"]  # GPT-OSS adds a column
+        if sinks not in (0, 1) or math.prod(scores.shape[:-1]) != last["batch"] * last["m"]:
+            return None
+        row = {name: last[name] for name in ("batch", "m", "n", "dtype")}
+        row |= {"kind": "softmax", "op": "softmax", "k": 1, "contiguous": "kkk"}
+        is_causal = bool(self._open) and getattr(self._open[-1][1], "is_causal", False) is True
+        row |= {"depth": last["k"], "causal": is_causal}
+        self._softmaxes[path, scores.numel()] = row
+        return row
 
 
 def _matmul(op: Any, arguments: Any) -> dict[str, Any] | None:

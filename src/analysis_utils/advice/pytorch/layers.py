@@ -1,7 +1,8 @@
 """A model's linear layers: which are plain, and the `forward` that pads one inside each call."""
 
+import inspect
 from functools import partial
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -38,8 +39,35 @@ def linear_layers(model: Any, training: bool) -> dict[str, Layer]:
         inputs, outputs = sizes
         if isinstance(inputs, int) and isinstance(outputs, int):
             obstacle = _BYPASSED if module in bypassed else _obstacle(module)
-            found[path] = Layer(module, inputs, outputs, obstacle)
+            found[plain_path(path)] = Layer(module, inputs, outputs, obstacle)
     return found
+
+
+def plain_path(path: str) -> str:
+    """Without the wrappers of torch.compile."""
+    return ".".join(name for name in path.split(".") if name != "_orig_mod")
+
+
+def uncompiled(value: Any) -> Any:
+    """The module or the function that torch.compile has wrapped; None for anything else."""
+    if isinstance(value, nn.Module):
+        return dict(value.named_children()).get("_orig_mod")
+    marks = vars(value) if isinstance(value, FunctionType) else {}
+    if "_torchdynamo_orig_callable" not in marks or marks.get("_torchdynamo_disable"):
+        return None
+    # PyTorch's own `forward` methods get a second wrapper.
+    method = inspect.unwrap(value, stop=inspect.ismethod)
+    return method if inspect.ismethod(method) else marks["_torchdynamo_orig_callable"]
+
+
+def is_compiled(model: Any) -> bool:
+    """Whether it or any block is, by torch.compile on it or on its `forward`, or by `compile()`."""
+    return any(
+        uncompiled(module) is not None
+        or vars(module).get("_compiled_call_impl") is not None
+        or uncompiled(vars(module).get("forward", type(module).forward)) is not None
+        for module in model.modules()
+    )
 
 
 def is_transposed(module: Any) -> bool:

@@ -12,8 +12,10 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from analysis_utils.advice.pytorch.layers import PaddedForward
+from analysis_utils.advice.pytorch.layers import PaddedForward, uncompiled
+from analysis_utils.advice.pytorch.offsets import offset_of
 from analysis_utils.gemm.read.products import FIRST_MATRIX
+from analysis_utils.gemm.shapes import VECTOR_BYTES
 
 _FSDP2 = ("torch.distributed.fsdp", "torch.distributed._composable")
 _MOST_KEPT = 2**24
@@ -43,11 +45,13 @@ def moved(is_real: bool, tensor: Any) -> Any:
 def stand_in_for(model: Any, inputs: Any, is_real: bool, training: bool) -> tuple[Any, Any]:
     """Copies of the model and its inputs. Their weights are on the meta device, or shared.
 
-    The copy is neither sharded by FSDP2 nor padded, so it makes the calls of the model's own sizes.
+    The copy is not compiled, sharded or padded, so it makes the calls of the model's own sizes.
     """
     copier = _Copier(is_real)
     for weight in model.parameters():
-        empty = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        offset = offset_of(weight) % VECTOR_BYTES  # all that alignment depends on
+        empty = torch.empty(offset + weight.numel(), dtype=weight.dtype, device="meta")
+        empty = empty[offset:].view(weight.shape)
         data = weight.detach() if is_real else empty
         copier.known[id(weight)] = nn.Parameter(data, weight.requires_grad)
     stand_in, inputs = copier.copied((model, inputs))
@@ -84,6 +88,9 @@ class _Copier:
             self._visit(value.layer, depth)
             layer = self.known[id(value.layer)]
             self.known[id(value)] = types.MethodType(type(layer).forward, layer)
+        elif (plain := uncompiled(value)) is not None:  # the wrapper leads to the real module
+            self._visit(plain, depth)
+            self.known[id(value)] = copy.deepcopy(plain, self.known)
         elif (parts := _parts_of(value)) is not None:
             self._containers.add(id(value))
             for part in parts:
