@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import build_fused as build
 import numpy as np
-from measuring import header, row
+import pandas as pd
+from measuring import SHARED, header, row
 
 from analysis_utils import gemm
+from analysis_utils.gemm.sizing import calls
+from analysis_utils.gemm.sizing.prices import ProfilePrices
 
 
 def errors(predicted, table):
@@ -44,6 +47,38 @@ def head_sizes():
         row(name, errors(predicted, table[hidden]), f"{is_close.sum()} of {len(is_close)}")
 
 
+def cudnn():
+    """The advice's price, which is for FlashAttention 2. A GB200 stands in for a B200."""
+    timed = pd.read_csv(SHARED / "corpus/attention/backward.csv").query("data_type == 'bfloat16'")
+    names = {"batch_size": "batch", "q_seqlen": "m", "kv_seqlen": "n", "head_dim_qk": "k"}
+    names |= {"num_q_heads": "heads", "num_kv_heads": "kv_heads", "sliding_window_size": "window"}
+    header("against cuDNN", "calls", "price / measured", "inside")
+    for device, gpu in {"H200": "h200", "GB200": "b200", "GB300": "b300"}.items():
+        rows = timed[timed.gpu_name == f"NVIDIA {device}"].reset_index(drop=True)
+        asked = rows.rename(columns=names)[list(names.values())].astype(int)
+        asked = asked.assign(kind="attention", dtype="bfloat16", contiguous="kkk")
+        for direction in ("forward", "backward"):
+            how = {"causal": rows.attn_mask != "no_mask", "is_backward": direction == "backward"}
+            priced = ProfilePrices(gemm.profile(gpu)).price(calls.table(asked.assign(**how)))
+            seconds = rows[f"{direction}_ms"] / 1e3
+            inside = seconds.between(priced.fastest, priced.slowest).mean()
+            ratio = (priced.seconds / seconds).median()
+            row(f"{device}, {direction}", len(rows), f"{ratio:.2f}", f"{inside:.0%}")
+
+
+def latent_cache():
+    """FlashMLA's README gives its best speeds on an H800, which computes as an H100 does."""
+    sizes = {"batch": 128, "kv_heads": 1, "queries": 1, "keys": 8192, "causal": True}
+    asked = pd.DataFrame(sizes | {"heads": [16, 128], "head_size": 576, "latent": 512})
+    few, many = gemm.profile("h100").predict_attention(asked).seconds
+    cached = sizes["batch"] * sizes["keys"]
+    header("decoding from a latent cache", "published", "predicted")
+    row("16 heads, GB/s", "3,000", f"{cached * 576 * 2 / few / 1e9:,.0f}")
+    row("128 heads, TFLOP/s", "580 to 660", f"{cached * 128 * 2 * (576 + 512) / many / 1e12:.0f}")
+
+
 if __name__ == "__main__":
     kernels()
     head_sizes()
+    cudnn()
+    latent_cache()

@@ -79,6 +79,18 @@ def test_the_mask_and_the_window_count_the_keys_that_are_seen():
         assert mean == pytest.approx(seen.mean())
 
 
+def test_a_latent_cache_is_read_as_fast_as_flashmla_publishes():
+    """Up to 3,000 GB/s, and 580 to 660 TFLOP/s, on an H800. Nothing was fitted to those."""
+    call = {"batch": 128, "kv_heads": 1, "queries": 1, "keys": 8192, "head_size": 576}
+    few, many = (attention(**call, heads=heads, latent=512) for heads in (16, 128))
+    assert 128 * 8192 * 576 * 2 / few.seconds == pytest.approx(3000e9, rel=0.1)
+    flops = 128 * 8192 * 128 * 2 * (576 + 512)
+    assert flops / many.seconds == pytest.approx(580e12, rel=0.1)
+    assert many.low < flops / 660e12 < many.high
+    with pytest.raises(au.InputError, match="latent"):
+        attention(latent=64)
+
+
 def test_the_public_tables():
     table = pd.read_parquet(shared("corpus/attention/h100_prefill.parquet"))
     table = table.query("kv_cache_dtype == 'bfloat16'")

@@ -26,6 +26,10 @@ COMPILED_STEP = 32
 """FlashAttention compiles a kernel for each multiple of this head size, and rounds up to it."""
 _TILE = 128
 _SMALLEST_TILE = 16
+_LATENT_TILE = 64
+"""The heads that a kernel for a latent cache computes at once."""
+_LATENT_ERROR = 0.3
+"""The log error to allow for that kernel, which no table holds."""
 
 
 class Work(NamedTuple):
@@ -120,8 +124,11 @@ def _refuse(calls: pd.DataFrame, is_wrong: pd.Series, rule: str) -> None:
 
 
 def checked_attention(calls: pd.DataFrame) -> pd.DataFrame:
-    found = checked(calls, ATTENTION_SIZES, causal=None, window=0, backward=False)
+    found = checked(calls, ATTENTION_SIZES, causal=None, window=0, latent=0, backward=False)
     _refuse(calls, found.heads % found.kv_heads != 0, "kv_heads must divide heads")
+    is_decoding = (found.queries == 1) & (found.kv_heads == 1) & ~found.backward
+    _refuse(calls, (found.latent > 0) & ~is_decoding, "latent needs 1 query and 1 key-value head")
+    _refuse(calls, found.latent > found.head_size, "latent must not exceed head_size")
     return found
 
 
@@ -138,14 +145,20 @@ def keys_seen(calls: pd.DataFrame) -> Floats:
 def attention_flops(calls: pd.DataFrame) -> Floats:
     """Of the forward pass: two products, over the pairs that the mask leaves."""
     rows = calls.batch.to_numpy(float) * calls.heads.to_numpy(float) * calls.queries.to_numpy(float)
-    return 4 * rows * keys_seen(calls) * calls.head_size.to_numpy(float)
+    return 2 * rows * keys_seen(calls) * (calls.head_size.to_numpy(float) + _value_size(calls))
+
+
+def _value_size(calls: pd.DataFrame) -> Floats:
+    return np.where(calls.latent > 0, calls.latent, calls.head_size).astype(float)
 
 
 def attention_bytes(calls: pd.DataFrame) -> Floats:
     """In 16 bits: the queries and the result, and the keys and values that any query sees."""
     reach = calls["keys"].where(calls.window == 0, calls.window + calls.queries - 1)
-    rows = calls.heads * calls.queries + calls.kv_heads * np.minimum(calls["keys"], reach)
-    return (4 * calls.batch * rows * calls.head_size).to_numpy(float)
+    both = calls.head_size + _value_size(calls)
+    cached = both.where(calls.latent == 0, calls.head_size)  # latent values are a part of the keys
+    keys = calls.kv_heads * np.minimum(calls["keys"], reach)
+    return (2 * calls.batch * (calls.heads * calls.queries * both + keys * cached)).to_numpy(float)
 
 
 def regime_of(calls: pd.DataFrame) -> np.ndarray:
@@ -176,7 +189,10 @@ def attention(
 ) -> pd.DataFrame:
     """For checked calls: `seconds`, its `margin` and `floor`, and whether it lies `outside`."""
     found = pd.DataFrame({"seconds": 0.0, "margin": 0.0, "outside": False}, calls.index)
-    for regime, alike in calls.groupby(regime_of(calls)):
+    for regime, alike in calls.groupby(np.where(calls.latent > 0, "latent", regime_of(calls))):
+        if regime == "latent":
+            found.loc[alike.index] = _from_a_latent_cache(alike, kernels)
+            continue
         kernel = kernels.get(regime, kernels["causal"])
         head = alike.head_size.to_numpy()
         anchor = _anchor(head, kernel.head_sizes)
@@ -205,6 +221,25 @@ def attention(
     seconds = np.maximum(found.seconds, settings.NEAR_THE_LIMIT * floor)
     seconds *= np.where(calls.backward, settings.BACKWARD, 1)
     return found.assign(seconds=seconds, floor=floor * np.where(calls.backward, 2, 1))
+
+
+def _from_a_latent_cache(calls: pd.DataFrame, kernels: dict[str, Roofline]) -> pd.DataFrame:
+    """Decoding as FlashMLA does it: the slower of reading the cache and of the arithmetic.
+
+    The tables for decoding hold kernels that wait for memory, so they give only the time to read
+    as many bytes. With 128 heads on one cache, a latent kernel does 240 FLOPs for each byte. It
+    then runs at the rate of the causal kernel, which the arithmetic limits too.
+    """
+    reader, head = kernels["decode"], 128
+    keys = np.maximum(keys_seen(calls) * calls.head_size / (2 * head), 2)
+    reading = attention_work(calls.assign(heads=8, keys=keys, head_size=head, window=0, latent=0))
+    flops = attention_flops(calls.assign(heads=round_up(calls.heads, _LATENT_TILE)))
+    found = {
+        "seconds": np.maximum(reader.seconds(reading), flops * np.exp(kernels["causal"].flop)),
+        "margin": np.hypot(reader.margin, _LATENT_ERROR),
+        "outside": True,
+    }
+    return pd.DataFrame(found, calls.index)
 
 
 def _anchor(head: Floats, measured: tuple[int, ...]) -> Floats:

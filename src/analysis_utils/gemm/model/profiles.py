@@ -101,7 +101,8 @@ class Profile:
         calls : DataFrame
             With ``batch, heads, kv_heads, queries, keys, head_size, causal``. In decoding,
             ``queries`` is 1. Optional are ``window``, the most keys that a query sees (0 for all),
-            and ``backward``, true for the time of the backward pass alone.
+            ``backward``, true for the time of the backward pass alone, and ``latent``: in decoding
+            from a latent cache of ``head_size`` numbers a token, how many of them are the values.
 
         Returns
         -------

@@ -47,14 +47,15 @@ CALL_COLUMNS = {
     "modules": "Every module that makes this call, as a tuple.",
     "kernel": "The name of the kernel that ran it, if a GPU did.",
     "heads": "For attention, with `kv_heads`, `causal` and `window`: see `predict_attention`.",
+    "latent": "For decoding from a latent cache, the size of its values. Otherwise 0.",
     "experts": "For experts, with `top_k` and `gated`: see `predict_experts`.",
     "measured": "The seconds that all those calls took on a GPU; NaN if none ran.",
 }
 _DEFAULTS = {"op": "", "calls": 1, "is_backward": False, "module": "", "kernel": ""}
 _DEFAULTS |= {"measured": np.nan} | {f"{name}_size": None for name in DIMENSIONS}
 _DEFAULTS |= {"kind": "matmul", "heads": 1, "kv_heads": 1, "causal": False, "window": 0}
-_DEFAULTS |= {"experts": 1, "top_k": 1, "gated": True}
-OF_A_FUSED_CALL = ["heads", "kv_heads", "causal", "window", "experts", "top_k", "gated"]
+_DEFAULTS |= {"experts": 1, "top_k": 1, "gated": True, "latent": 0}
+OF_A_FUSED_CALL = ["heads", "kv_heads", "causal", "window", "latent", "experts", "top_k", "gated"]
 
 EVIDENCE = {
     "kernel": "The kernel's name states a short alignment, and a contiguous size is misaligned.",
@@ -101,7 +102,7 @@ def table(rows: pd.DataFrame) -> pd.DataFrame:
 def as_attention(calls: pd.DataFrame) -> pd.DataFrame:
     """Under the names that `predict_attention` takes."""
     names = {"m": "queries", "n": "keys", "k": "head_size", "is_backward": "backward"}
-    return calls.rename(columns=names)[[*ATTENTION_SIZES, "causal", "window", "backward"]]
+    return calls.rename(columns=names)[[*ATTENTION_SIZES, "causal", "window", "latent", "backward"]]
 
 
 def as_experts(calls: pd.DataFrame) -> pd.DataFrame:

@@ -33,6 +33,9 @@ _UNPRICED = {"seconds": np.nan, "margin": np.nan, "machine": 0.0, "loss": np.nan
 _UNPRICED |= {"fastest": np.nan, "slowest": np.nan, "floor": 0.0, "misalignment": 0.0}
 _ESTIMATED = ["seconds", "margin", "machine", "fastest", "slowest", "floor", "misalignment", "loss"]
 _TILE = 128
+_MUCH_ATTENTION = 0.1
+_CUDNN_GAIN = {"b200": 1.4, "b300": 1.4}
+"""How much faster cuDNN's attention was than the tables, where their own interval misses it."""
 
 
 class Prices:
@@ -186,8 +189,23 @@ class ProfilePrices(Prices):
             )
         if any(self._parts[0].errors.machine) and self._parts[0].width != 2:
             found.append("Misalignment was measured in 16 bits only.")
+        has_few_rows = (priced.kind == "matmul") & (priced.m < _TILE) & (priced.batch == 1)
+        if self.profile.limits and (priced.misalignment[has_few_rows] >= settings.MATERIAL).any():
+            found.append(
+                "Misalignment is priced as in large matrices. A matmul of a few tokens waits for "
+                "memory, and may lose far less."
+            )
         if self.wide_dtype != self.dtype and (priced.dtype == self.wide_dtype).any():
             found.append("Attention and routers stay in 16 bits.")
+        attention = priced[priced.kind == "attention"]
+        share = attention.seconds[attention.m > 1].sum() / (priced.seconds.sum() or 1)
+        if self._library and share >= _MUCH_ATTENTION:
+            found.append(
+                "Attention is priced for FlashAttention 2. cuDNN, which recent versions of PyTorch "
+                "pick on this GPU, takes half as long or less."
+            )
+        if (attention.latent > 0).any():
+            found.append("The latent cache is priced for a kernel made for it, such as FlashMLA.")
         if (priced.kind[priced.is_backward].isin(["attention", "experts"])).any():
             found.append(
                 "No backward pass of a fused kernel was measured: attention's is taken as "
@@ -244,15 +262,21 @@ class ProfilePrices(Prices):
         found = self.profile.estimate_attention(asked)
         full = asked.assign(head_size=round_up(asked.head_size, 64))
         ideal = self.profile.estimate_attention(full).seconds * asked.head_size / full.head_size
-        # The tables are vLLM's, but outside decoding most people run PyTorch's own kernel.
-        library = max(self.profile.head_steps.library, 0) if self.profile.head_steps else 0
-        slower = library * (asked.queries > 1)
+        # The tables are vLLM's. Outside decoding, PyTorch runs FlashAttention 2 or cuDNN, by its
+        # version. The estimate is for the first, and the interval reaches down to the second.
+        slower = self._library * (asked.queries > 1)
+        cudnn = np.log(_CUDNN_GAIN.get(self.profile.name, 1)) * (asked.queries > 1)
         return found.assign(
             loss=(1 - ideal / found.seconds).clip(lower=0),
             misalignment=0.0,
             seconds=found.seconds * np.exp(slower),
-            faster=found.faster + slower,
+            faster=found.faster + slower + cudnn,
         )
+
+    @property
+    def _library(self) -> float:
+        """By how much FlashAttention 2 is slower than the tables, in log time."""
+        return max(self.profile.head_steps.library, 0) if self.profile.head_steps else 0
 
     def _experts(self, calls: pd.DataFrame, dtype: str) -> pd.DataFrame | None:
         with suppress(InputError):  # for a data type in which no experts were measured
