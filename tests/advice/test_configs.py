@@ -9,10 +9,13 @@ from click.testing import CliRunner
 from samples import analysed, assert_finding, keys, shared
 
 import analysis_utils as au
+from analysis_utils import gemm
 from analysis_utils.advice.configs.families import FAMILIES
 from analysis_utils.advice.configs.read import from_config, read_config
 from analysis_utils.advice.configs.transformer import Gemm
+from analysis_utils.advice.configs.workload import Workload
 from analysis_utils.cli import main
+from analysis_utils.gemm.sizing.prices import ProfilePrices
 
 pytestmark = pytest.mark.slow
 
@@ -258,6 +261,30 @@ def test_the_step_follows_the_options():
 def test_a_step_in_the_profiles_own_times_is_a_loss():
     advice = advise({"model_type": "qwen3"}, sequence_length=264, micro_batch=1)
     assert max(gemm["loss"] for gemm in advice["gemms"]) > 0.05
+
+
+def test_latent_attention_decodes_at_the_rate_of_a_kernel_made_for_it():
+    (call,) = advise({"model_type": "deepseek_v3"}, decode=8192, micro_batch=128)["attention"]
+    assert 500e12 < 128 * 8192 * 128 * 2 * (576 + 512) / call["seconds"] < 660e12
+
+
+@pytest.mark.parametrize(("gpu", "device"), [("h200", "H200"), ("b200", "GB200")])
+def test_the_price_of_attention_allows_for_cudnn(gpu, device):
+    timed = pd.read_csv(shared("corpus/attention/backward.csv")).query(
+        f"gpu_name == 'NVIDIA {device}' and data_type == 'bfloat16' and attn_mask == 'top_left'"
+        " and head_dim_qk == 128 and q_seqlen == 8192"
+    )
+    config = from_config({"model_type": "mistral", "hidden_size": 8192, "num_attention_heads": 64})
+    prices = ProfilePrices(gemm.profile(gpu))
+    priced = Workload(config, prices, 8192, int(timed.batch_size.item()), training=True).priced()
+    fastest = (priced.fastest / priced.calls)[priced.kind == "attention"].to_numpy()
+    measured = timed[["forward_ms", "backward_ms"]].to_numpy()[0] / 1e3
+    assert (fastest < measured).all() and (fastest > measured / 2).all()
+
+
+def test_the_nearest_size_that_runs_is_named_with_an_aligned_one():
+    with pytest.raises(au.InputError, match=r"= 852\b.*= 864\b"):
+        ask({"model_type": "qwen3_moe", "moe_intermediate_size": 849}, tensor_parallel=4)
 
 
 def test_no_batch_is_filled_in():

@@ -40,6 +40,30 @@ def test_an_indexer_is_not_priced():
     assert "not judged" in assert_finding(advice, "step").title
 
 
+@pytest.mark.parametrize(
+    ("tower", "size"),
+    [
+        ({"encoder": {"mlp_dim": 2730}}, "2,730"),
+        ({"hidden_sizes": [96, 190]}, "190"),
+        ({"width": 1024, "mlp_ratio": 2.6667}, "2,730"),
+        ({"hidden_size": 1600, "num_attention_heads": 16}, "100"),
+    ],
+)
+def test_a_towers_misaligned_size_is_named_wherever_it_stands(tower, size):
+    assert f"= {size} is" in gaps(LLAMA | {"vision_config": tower})[0].why
+
+
+def test_sparse_attention_is_never_priced_as_dense():
+    def attention(more):
+        advice = au.advise(config=LLAMA | more, gpu="h100", sequence_length=65536)
+        assert keys(advice)[0] == ("cannot_tell" if more else "keep")
+        return advice.summary["attention"]
+
+    (dense,), (sparse,) = attention({}), attention({"index_topk": 1024})
+    assert sparse["window"] == 1024 and sparse["seconds"] < dense["seconds"] / 15
+    assert attention({"use_nsa": True}) == []
+
+
 def test_a_sure_change_still_comes_first():
     advice = ask(LLAMA | {"vocab_size": 50257, "audio_config": TOWER})
     assert_finding(advice, "change_size", at=0, size=50257)
@@ -165,7 +189,11 @@ def test_a_model_of_images_is_sent_to_pytorch():
     [
         ("awq", None, "cannot_tell", [True]),
         ("gptq", "fp8", "cannot_tell", [True]),
-        ("fp8", None, "keep", [False]),
+        ("awq", "bfloat16", "cannot_tell", [True]),
+        ("fp8", None, "cannot_tell", [True]),
+        ("mxfp4", None, "cannot_tell", [True]),
+        ("mxfp4", "fp8", "cannot_tell", [True]),
+        ("mxfp4", "bfloat16", "keep", []),
         ("fp8", "fp8", "keep", []),
     ],
 )

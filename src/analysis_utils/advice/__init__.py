@@ -200,18 +200,20 @@ def _for_a_config(
     software: Software,
     options: dict[str, Any],
 ) -> Advice:
-    from analysis_utils.advice.config import advise_config, understand
+    from analysis_utils.advice.config import advise_config
     from analysis_utils.advice.configs.read import NotModelled, overridden, read_config
+    from analysis_utils.advice.configs.unread import as_it_is_run
+    from analysis_utils.advice.unknown_family import understood
 
-    content = overridden(read_config(config), sizes)
+    content = as_it_is_run(overridden(read_config(config), sizes), options.get("dtype"))
     workload = {name: options[name] for name in options.keys() - {"tensor_parallel", "dtype"}}
     try:
-        understood = understand(content, sizes, options.get("tensor_parallel"))
+        found, content = understood(content, sizes, options.get("tensor_parallel"))
     except NotModelled as refusal:
         from analysis_utils.advice.module import advise_by_transformers
 
         return advise_by_transformers(prices, content, refusal, training, software, options)
-    return advise_config(prices, understood, content, software, training=training, **workload)
+    return advise_config(prices, found, content, software, training=training, **workload)
 
 
 def design(

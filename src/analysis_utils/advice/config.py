@@ -7,6 +7,7 @@ import pandas as pd
 
 from analysis_utils.advice.compiled import Modes, prices_for
 from analysis_utils.advice.configs import designs, unread
+from analysis_utils.advice.configs.families import Family
 from analysis_utils.advice.configs.read import Config, from_config
 from analysis_utils.advice.configs.software import Software
 from analysis_utils.advice.configs.workload import SEQUENCE, Workload, best_covered
@@ -45,10 +46,13 @@ _ATTENTION = {
 
 
 def understand(
-    content: dict[str, Any], sizes: dict[str, Any], tensor_parallel: int | None
+    content: dict[str, Any],
+    sizes: dict[str, Any],
+    tensor_parallel: int | None,
+    family: Family | None = None,
 ) -> Config:
     """For a config that holds these sizes. One that the model does not have is refused."""
-    found = from_config(content, 1 if tensor_parallel is None else tensor_parallel)
+    found = from_config(content, 1 if tensor_parallel is None else tensor_parallel, family)
     model = found.model
     if "intermediate_size" in sizes and sizes["intermediate_size"] not in model.mlp_sizes:
         raise InputError(
@@ -243,6 +247,11 @@ def _misalignment(flag: dict[str, Any], model: PricedModel, has_a_design: bool) 
     size, multiple = flag["size"], flag["multiple"]
     example = "" if has_a_design else f", such as {round_up(size, multiple):,.0f}"
     cost = "That was not timed here, and can take several times as long."
+    if (model.priced.m == 1).all():
+        cost = (
+            "A single token runs kernels for vectors, which may lose nothing to that, and were "
+            "not timed here. For a larger batch, ask again with --micro-batch."
+        )
     if flag["loss"] is not None:
         cost = f"Those calls lose {model.whole.share(flag['loss'] * model.timed_seconds)}."
     return Finding(
@@ -279,11 +288,14 @@ def _divisible(config: Config, found: list[dict[str, Any]], budget: float) -> Fi
     if not found:
         changes = designs.nearest_that_runs(config.model)
         nearest = _change_text({config.names[size]: n for size, n in changes.items()}, config)
+        rounder = designs.aligned_after_the_split(config.model, changes)
+        aligned = _change_text({config.names[size]: n for size, n in rounder.items()}, config)
         raise InputError(
             sentences(
                 flaw,
                 f"No design within {percent(budget)} of the parameters was shown to mend that.",
                 f"The nearest that runs has {nearest}." if nearest else "",
+                f"With {aligned}, each GPU's part is also aligned." if aligned else "",
             )
         )
     growth = percent(found[0]["parameter_change"], signed=True)

@@ -159,7 +159,9 @@ def advise_by_transformers(
         "budget",
         "dtype",
     }:
-        raise InputError(f"{refusal} It takes no {min(others)}.")
+        raise InputError(
+            f"{refusal} So it is followed as transformers builds it, and takes no {min(others)}."
+        )
     if head := other_head(content):
         raise InputError(f"{refusal} {head} is no language model either. {BUILD_IT}")
     length = positive("sequence_length", options.get("sequence_length", 2048))
@@ -176,9 +178,14 @@ def advise_by_transformers(
     built = {size for weights in model.parameters() for size in weights.shape}
     not_built = unread.beside_the_text_model(content, built)
     not_built += unread.quantized(content, prices.dtype)
-    advice = advise_module(
-        prices, model, inputs, training, software, options.get("dtype"), not_built=not_built
-    )
+    # Its reference code casts some products to float32, which the user did not choose.
+    dtype = options.get("dtype") or prices.dtype or None
+    try:
+        advice = advise_module(
+            prices, model, inputs, training, software, dtype, not_built=not_built
+        )
+    except InputError as error:
+        raise InputError(f"{refusal} {error} {BUILD_IT}") from None
     title = (
         f"transformers built the model, for a sequence of {length:,} and a micro-batch of {batch:,}"
     )

@@ -10,7 +10,8 @@ import pandas as pd
 from analysis_utils.advice.configs.transformer import Transformer
 from analysis_utils.advice.configs.workload import Workload
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.shapes import SIZES
+from analysis_utils.gemm.model.profiles import USUAL_TYPE
+from analysis_utils.gemm.shapes import SIZES, vector_length
 from analysis_utils.gemm.sizing import gains
 
 _CHANGEABLE = ["hidden", "heads", "kv_heads", "head_size", "mlp", "expert_mlp", "vocabulary"]
@@ -57,8 +58,22 @@ def faster(workload: Workload, budget: float, paddings: dict[str, int]) -> list[
 
 def nearest_that_runs(model: Transformer) -> dict[str, int]:
     """The changes that let the tensor parallelism divide the model; none if nothing near does."""
-    sizes = {design: abs(design.parameters - model.parameters) for design in _nearby(model)}
-    return _changes(model, min(sizes, key=sizes.__getitem__, default=model))
+    split = model.tensor_parallel
+    mlps = ["mlp"] * bool(model.dense_layers) + ["expert_mlp"] * bool(model.experts)
+    divisible = model.resized(**{name: -(-getattr(model, name) // split) * split for name in mlps})
+    if not divisible.flaw:
+        return _changes(model, divisible)
+    designs = [divisible.resized(**sizes) for sizes in _attentions(divisible)]
+    designs = [design for design in designs if not design.flaw] or list(_nearby(model))
+    nearest = min(designs, key=lambda d: abs(d.parameters - model.parameters), default=model)
+    return _changes(model, nearest)
+
+
+def aligned_after_the_split(model: Transformer, changes: dict[str, int]) -> dict[str, int]:
+    """For those of these changes that leave each GPU a misaligned MLP, the next aligned size."""
+    multiple = vector_length(USUAL_TYPE) * model.tensor_parallel
+    mlps = {name: size for name, size in changes.items() if name in ("mlp", "expert_mlp")}
+    return {name: size + -size % multiple for name, size in mlps.items() if size % multiple}
 
 
 def _in_order(found: pd.DataFrame, base: Transformer) -> list[Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis_utils.advice.configs.families import FAMILIES, Family
-from analysis_utils.advice.configs.transformer import Experts, Latent, Transformer
+from analysis_utils.advice.configs.transformer import Experts, Latent, Sparse, Transformer
 from analysis_utils.errors import InputError
 from analysis_utils.files import json_text
 from analysis_utils.files.sources import read_source
@@ -34,7 +34,7 @@ KEYS = {
     "expert_mlp": ["moe_intermediate_size"],
     "shared_experts": ["n_shared_experts", "moe_num_shared_experts", "num_shared_experts"],
     "shared_mlp": ["shared_expert_intermediate_size", "shared_intermediate_size"],
-    "dense_layers": ["first_k_dense_replace", "moe_layer_start_index"],
+    "dense_layers": ["first_k_dense_replace", "moe_layer_start_index", "num_dense_layers"],
     "expert_step": [
         "decoder_sparse_step",
         "moe_layer_freq",
@@ -57,6 +57,10 @@ _FEW_LABELS = 64
 """A head with fewer outputs is too small a part of the model to price."""
 _FULL_ATTENTION_EVERY = {"gemma2": 2, "gpt_oss": 2, "modernbert": 3, "llama4": 4, "gemma3": 6}
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
+_SPARSE_LAYERS = ("deepseek_sparse_attention", "indexed_attention")
+_INDEXER = ("index_topk", "index_n_heads", "index_head_dim")
+"""In the order of the fields of `Sparse`."""
+PICKS_KEYS = re.compile(r"index_topk|(.*_)?(sparse_att.*|(nsa|dsa|moba)(_.*)?)|sparse_config")
 BUILD_IT = "Build it in PyTorch, and pass it with its inputs to au.advise."
 
 
@@ -110,10 +114,17 @@ def positive(name: str, value: Any, least: int = 1) -> int:
     return value
 
 
-def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Config:
+def family_name(config: Mapping[str, Any]) -> str:
+    return str(config.get("model_type") or "").removesuffix("_text")
+
+
+def from_config(
+    config: Mapping[str, Any], tensor_parallel: int = 1, family: Family | None = None
+) -> Config:
+    """`family` stands in for one that the table lacks."""
     _refuse_what_is_not_modelled(config)
-    kind = str(config.get("model_type") or "").removesuffix("_text")
-    family = FAMILIES.get(kind)
+    kind = family_name(config)
+    family = FAMILIES.get(kind, family)
     keys = KEYS | (_LLAMA4_KEYS if kind == "llama4" else {})
     names = {
         size: next((k for k in known if k in config), known[0]) for size, known in keys.items()
@@ -147,6 +158,7 @@ def from_config(config: Mapping[str, Any], tensor_parallel: int = 1) -> Config:
         causal="bert" not in kind,
         **_windows(config, kind, sizes["layers"]),
         **_head(config, is_encoder="bert" in kind),
+        sparse=_sparse(config),
     )
     names["labels"] = "num_labels"
     if flaw := replace(model, tensor_parallel=1).flaw:  # advice can mend the others
@@ -207,10 +219,11 @@ def _refuse_what_is_not_modelled(config: Mapping[str, Any]) -> None:
         if re.fullmatch(sign, key)
     ]
     kinds = config.get("layer_types")
-    if others := [k for k in (kinds if isinstance(kinds, list) else []) if k not in _PLAIN_LAYERS]:
+    known = _PLAIN_LAYERS + (_SPARSE_LAYERS if config.get("index_topk") else ())
+    if others := [k for k in (kinds if isinstance(kinds, list) else []) if k not in known]:
         found.insert(0, (f"a hybrid with layers of {others[0]}", "layer_types"))
     if not any(key in config for key in KEYS["experts"]) and "model_type" in config:
-        is_known = str(config["model_type"]).removesuffix("_text") in FAMILIES
+        is_known = family_name(config) in FAMILIES
         unread = [key for key in used if re.search("expert|moe", key) and not is_known]
         found += [("a mixture of experts of an unknown form", key) for key in unread]
     if found:
@@ -232,6 +245,12 @@ def _attention(sizes: dict[str, int], names: dict[str, str]) -> dict[str, Any]:
         raise InputError(f"{sizes['heads']} heads do not divide the hidden size {sizes['hidden']}.")
     head_size = sizes.get("head_size", sizes["hidden"] // sizes["heads"])
     return {"kv_heads": sizes.get("kv_heads", sizes["heads"]), "head_size": head_size}
+
+
+def _sparse(config: Mapping[str, Any]) -> Sparse | None:
+    if not any(value and PICKS_KEYS.fullmatch(str(key)) for key, value in config.items()):
+        return None
+    return Sparse(*(positive(key, config.get(key) or 0, least=0) for key in _INDEXER))
 
 
 def _windows(config: Mapping[str, Any], kind: str, layers: int) -> dict[str, Any]:
@@ -264,5 +283,7 @@ def _experts(
     end = min(last + 1, sizes["layers"]) if isinstance(last, int) and last >= 0 else sizes["layers"]
     layers = [i for i in range(sizes.get("dense_layers", 0), end) if (i + 1) % step == 0]
     layers = [i for i in layers if i not in (dense if isinstance(dense, list) else [])]
+    if isinstance(kinds := config.get("mlp_layer_types"), list):
+        layers = [i for i in range(sizes["layers"]) if kinds[i : i + 1] != ["dense"]]
     shared = sizes.get("shared_mlp", mlp * sizes.get("shared_experts", 0))
     return Experts(sizes["experts"], sizes["active_experts"], mlp, shared, len(layers))

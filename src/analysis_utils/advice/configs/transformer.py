@@ -66,6 +66,16 @@ class Latent:
 
 
 @dataclass(frozen=True)
+class Sparse:
+    """Attention in which each query sees only the keys that are picked for it. 0 is not known."""
+
+    keys: int = 0
+    heads: int = 0
+    """Of the indexer that picks them, as in DeepSeek-V3.2."""
+    head_size: int = 0
+
+
+@dataclass(frozen=True)
 class Experts:
     count: int
     active: int
@@ -98,6 +108,7 @@ class Transformer:
     """The outputs of a head that stands in place of the logits; 0 if there is none to price."""
     is_pooled: bool = False
     """Whether that head sees only one token of each sequence."""
+    sparse: Sparse | None = None
 
     @property
     def expert_mlp(self) -> int:
@@ -110,7 +121,8 @@ class Transformer:
     @property
     def mlp_sizes(self) -> set[int]:
         """Those that some layer has."""
-        return {self.mlp if self.dense_layers else 0, self.expert_mlp} - {0}
+        expert_mlp = self.expert_mlp if self.dense_layers < self.layers else 0
+        return {self.mlp if self.dense_layers else 0, expert_mlp} - {0}
 
     def resized(self, **sizes: Any) -> "Transformer":
         if self.experts and (mlp := sizes.pop("expert_mlp", 0)):
@@ -166,12 +178,11 @@ class Transformer:
         queries = 1 if is_decoding else sequence
         tokens = queries * micro_batch
         *inputs, output = self._projections(tokens)
-        mixing = self._fused_attention if attention == "fused" else self._unfused_attention
-        inner = [
-            g
-            for g in mixing(queries, sequence, micro_batch)
-            if g.kind != "softmax" or attention == "eager"
-        ]
+        if attention == "fused":
+            inner = self._fused_attention(queries, sequence, micro_batch, is_decoding)
+        else:
+            inner = self._unfused_attention(queries, sequence, micro_batch)
+            inner = [g for g in inner if g.kind != "softmax" or attention == "eager"]
         layers = [*inputs, *inner, output, *self._mlps(tokens, attention != "products")]
         head = self._head(tokens, micro_batch)
         forward = [*layers, *head]
@@ -198,14 +209,21 @@ class Transformer:
         """Rounded up, so each GPU keeps a copy of a key-value head if there are too few."""
         return -(-size // self.tensor_parallel)
 
-    def _fused_attention(self, queries: int, keys: int, micro_batch: int) -> list[Gemm]:
+    def _fused_attention(
+        self, queries: int, keys: int, micro_batch: int, is_decoding: bool
+    ) -> list[Gemm]:
         heads, size = self._per_gpu(self.heads), self.head_size
         kv_heads = math.gcd(self._per_gpu(self.kv_heads), heads)
-        if self.latent and queries == 1:  # all heads read one cache, which holds keys and values
-            kv_heads, size = 1, (self.latent.kv_rank + self.latent.rope_size) // 2
+        latent = 0
+        if self.latent and is_decoding:  # all heads read one cache, whose keys hold the values
+            latent = self.latent.kv_rank
+            kv_heads, size = 1, latent + self.latent.rope_size
         layers = {"attention": (self.layers - self.windowed_layers, 0)}
         layers["sliding attention"] = (self.windowed_layers, self.window)
-        about = {"heads": heads, "kv_heads": kv_heads, "causal": self.causal}
+        if self.sparse:  # a window of as many keys does the same arithmetic
+            priced = self.layers if self.sparse.keys else 0
+            layers = {"attention over the picked keys": (priced, self.sparse.keys)}
+        about = {"heads": heads, "kv_heads": kv_heads, "causal": self.causal, "latent": latent}
         return [
             Gemm(op, count, micro_batch, queries, keys, size, "kkk")._replace(
                 grows_with=("sequence", "sequence", ""),
@@ -246,6 +264,11 @@ class Transformer:
                     latent.kv_rank,
                 ),
             }
+        if (sparse := self.sparse) and sparse.heads and sparse.head_size:  # whole on each GPU
+            source = (latent.q_rank if latent else 0) or self.hidden
+            sizes["indexer's queries"] = (sparse.heads * sparse.head_size, source)
+            sizes["indexer's keys"] = (sparse.head_size, self.hidden)
+            sizes["indexer's weights"] = (sparse.heads, self.hidden)
         sizes["attention output"] = (self.hidden, heads * self._value_size)
         return [Gemm(op, self.layers, 1, tokens, n, k) for op, (n, k) in sizes.items() if n]
 

@@ -8,10 +8,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from analysis_utils.advice.configs.read import KEYS, Config
+from analysis_utils.advice.configs.read import KEYS, PICKS_KEYS, Config
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.gemm.model.profiles import USUAL_TYPE
-from analysis_utils.gemm.shapes import vector_length
+from analysis_utils.gemm.shapes import element_bytes, vector_length
 from analysis_utils.wording import listing, sentences, shorten
 
 _HARMLESS = {
@@ -32,12 +32,13 @@ _HARMLESS = {
     "layers that predict further tokens": r"num_nextn_predict_layers|mtp_num_hidden_layers",
 }
 _IS_HARMLESS = re.compile("|".join(_HARMLESS.values()))
-_SWITCHES_A_PART_ON = re.compile(r".*(tower|output_gate|sparse_att|_nsa|_dsa|moba).*")
-_WIDTH = re.compile(r".*(hidden_size|intermediate_size|_dim|width|d_model)")
+_SWITCHES_A_PART_ON = re.compile(r".*(tower|output_gate).*")
+_WIDTH = re.compile(r".*((hidden|intermediate|mlp|ffn)_sizes?|_dims?|width|d_model|d_ff)")
+_HEADS = re.compile(r"(num_|n_|encoder_)?(attention_)?heads")
 _SIZES_THE_MLP = re.compile(r".*(mlp|ffn|expansion|intermediate).*(size|dim|ratio|factor|mult.*)")
 _MOST_RATIO = 64
 _ROUNDED_TO = 256
-_PICKS_KEYS = re.compile("index|sparse|_nsa|_dsa|moba")
+_OF_AN_INDEXER = re.compile("index(er)?_.*")
 _OF_THE_TEXT_MODEL = re.compile(r".*(attn|attention|ffn|block|llm|layer|mamba|ssm).*")
 _QUANTIZES = ("quantization_config", "compression_config", "quantization")
 _FLOAT8 = re.compile("fp8|float8")
@@ -45,41 +46,53 @@ _PLAIN_FLOATS = ("fp8", "mxfp4")
 _REMEDY = "Give au.advise the PyTorch model, with inputs that reach every part, or profile a step."
 
 
-class _Mentioned(Unjudged):
-    @property
-    def is_important(self) -> bool:
-        return False
+def as_it_is_run(content: dict[str, Any], dtype: str | None) -> dict[str, Any]:
+    """People also unpack FP8 and MXFP4 weights. Whoever asks for 16 bits says that they do."""
+    if _method(content) in _PLAIN_FLOATS and dtype and element_bytes(dtype) == 2:
+        return {key: value for key, value in content.items() if key not in _QUANTIZES}
+    return content
+
+
+def _method(content: Mapping[str, Any]) -> str | None:
+    """How the weights are quantized: None if they are not, and empty if that is not stated."""
+    if not (part := next(filter(None, map(content.get, _QUANTIZES)), None)):
+        return None
+    return str(part.get("quant_method") or "") if isinstance(part, Mapping) else ""
 
 
 def quantized(content: Mapping[str, Any], dtype: str) -> list[Unjudged]:
     """Quantized weights run kernels of their own, unless those are the kernels of `dtype`."""
-    part = next(filter(None, map(content.get, _QUANTIZES)), None)
-    if not part:
+    method = _method(content)
+    if method is None or (_FLOAT8.search(method) and _FLOAT8.match(dtype)):
         return []
-    method = str(part.get("quant_method") or "") if isinstance(part, Mapping) else ""
-    if _FLOAT8.search(method) and _FLOAT8.match(dtype):
-        return []
-    # Makers release models in these formats, which are also unpacked to train or to serve them.
-    # So the advice for a wide type answers a real question there.
-    kind = _Mentioned if method in _PLAIN_FLOATS else Unjudged
     what = f"the kernels for the config's {shorten(method) or 'quantized'} weights"
     why = (
         f"The advice is for weights in {dtype or 'the measured type'}. Others may need other sizes."
     )
     remedy = "Add --dtype fp8." if _FLOAT8.search(method) else "Profile a step with those weights."
-    return [kind(what, why, remedy)]
+    if method in _PLAIN_FLOATS:
+        remedy += " If you unpack the weights, add --dtype bfloat16."
+    return [Unjudged(what, why, remedy)]
 
 
 def parts(content: Mapping[str, Any], config: Config) -> list[Unjudged]:
     """For a config that the table of families describes."""
     found = [_nested(key, part) for key, part in _nested_configs(content)]
-    if not (keys := _unread_keys(content, config)):
+    keys = _unread_keys(content, config)
+    if sparse := config.model.sparse:
+        why = "Attention is left out of the times."
+        if sparse.keys:
+            why = (
+                f"Fused attention is priced for the {sparse.keys:,} keys that a query sees, which "
+                "is the least that it can cost. Scoring every key, and gathering the best, is not."
+            )
+        found += _sparse_attention(content, why)
+        keys = [key for key in keys if not _is_about_picking(key)]
+    if not keys:
         return found
-    is_sparse = any(map(_PICKS_KEYS.search, keys))
     why = sentences(
         f"The times are those of a transformer without {'them' if keys[1:] else 'it'}, so they may "
         "be far off.",
-        "Attention is priced as if each query saw every key." if is_sparse else "",
         _misaligned({key: content[key] for key in keys}),
     )
     what = f"the config's {listing(map(shorten, keys), limit=5)}"
@@ -106,7 +119,21 @@ def beside_the_text_model(content: Mapping[str, Any], built: Collection[int]) ->
     if ignored:
         why = sentences("The model that transformers built has no such size.", _misaligned(ignored))
         found.append(Unjudged(f"the config's {listing(map(shorten, ignored))}", why, _REMEDY))
-    return found
+    why = "transformers may compute every score and mask most, where a sparse kernel does less."
+    return found + _sparse_attention(content, why)
+
+
+def _is_about_picking(key: str) -> bool:
+    return bool(PICKS_KEYS.fullmatch(key) or _OF_AN_INDEXER.fullmatch(key))
+
+
+def _sparse_attention(content: Mapping[str, Any], why: str) -> list[Unjudged]:
+    signs = [str(key) for key, value in content.items() if value and PICKS_KEYS.fullmatch(str(key))]
+    if not signs:
+        return []
+    sizes = {key: value for key, value in content.items() if _is_about_picking(str(key))}
+    what = f"how sparse attention picks its keys (the config's {shorten(signs[0])})"
+    return [Unjudged(what, sentences(why, _misaligned(sizes)), "Profile a step.")]
 
 
 def _mlp_numbers(part: Mapping[str, Any]) -> dict[str, float]:
@@ -163,11 +190,32 @@ def _misaligned(part: Mapping[str, Any]) -> str:
     """The usual rule needs no price."""
     multiple = vector_length(USUAL_TYPE)
     found = [
-        f"{shorten(str(key))} = {size:,}"
-        for key, size in part.items()
-        if _WIDTH.fullmatch(str(key)) and type(size) is int and size > multiple and size % multiple
+        f"{shorten(name, 60)} = {size:,}"
+        for name, size in dict.fromkeys(_widths(part))
+        if size > multiple and size % multiple
     ]
     if not found:
         return ""
     verb = "are" if found[1:] else "is"
-    return f"There, {listing(found)} {verb} misaligned: fast kernels need a multiple of {multiple}."
+    named = listing(found, limit=6)
+    return f"There, {named} {verb} misaligned: fast kernels need a multiple of {multiple}."
+
+
+def _widths(part: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
+    """By name: those that are stated, at any depth, and those that follow from the width."""
+    for key, value in part.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{key}.{name}", size) for name, size in _widths(value))
+        elif _WIDTH.fullmatch(str(key)) and "image" not in str(key):
+            sizes = value if isinstance(value, list) else [value]
+            yield from ((str(key), size) for size in sizes if type(size) is int)
+    names = ["embed_dim", "width", *KEYS["hidden"]]
+    if not (width := next((part[key] for key in names if type(part.get(key)) is int), 0)):
+        return
+    numbers = _mlp_numbers(part)
+    if all(n < _MOST_RATIO for n in numbers.values()):  # no size of the MLP is stated
+        yield from ((f"{width:,} × {key}", int(width * ratio)) for key, ratio in numbers.items())
+    for key, heads in part.items():
+        is_a_count = _HEADS.fullmatch(str(key)) and type(heads) is int and heads > 0
+        if is_a_count and width % heads == 0 and not part.get("head_dim"):
+            yield "the head size", width // heads

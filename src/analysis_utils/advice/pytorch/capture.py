@@ -409,6 +409,8 @@ def from_config(content: dict[str, Any], batch: int, length: int, attention: str
     import transformers
 
     settings = _without_code(content)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it remarks on token ids, which cost no time
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             config = transformers.AutoConfig.for_model(**settings)
@@ -422,6 +424,8 @@ def from_config(content: dict[str, Any], batch: int, length: int, attention: str
     except Exception as error:  # transformers raises many kinds for a config that it cannot build
         cause = shorten(str(error).partition("\n")[0], 120)
         raise InputError(f"transformers cannot build it either ({cause}).") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     names = ["input_ids", "decoder_input_ids"] if is_pair else ["input_ids"]
     inputs = dict.fromkeys(names, torch.zeros(batch, length, dtype=torch.long))
     return model, inputs | {"use_cache": False}
