@@ -257,8 +257,9 @@ def design(
     """
     from analysis_utils.advice.budget import Designs, budget_of
     from analysis_utils.advice.compiled import prices_for
-    from analysis_utils.advice.configs.read import from_config, read_config
+    from analysis_utils.advice.configs.read import read_config
     from analysis_utils.advice.configs.workload import best_covered
+    from analysis_utils.advice.unknown_family import understood
 
     if config is None and parameters is None:
         raise InputError("Give a config, a number of parameters, or both.")
@@ -269,12 +270,10 @@ def design(
     if not prices.bandwidth:
         raise InputError("design needs a bundled GPU, since it times whole steps: give --gpu h100.")
     content = {"model_type": "llama"} if config is None else read_config(config)
-    understood = from_config(content, 1 if tensor_parallel is None else tensor_parallel)
+    read, content = understood(content, {}, tensor_parallel)
     how = {"training": bool(training), "recompute": bool(recompute), "decode": None}
-    workload = best_covered(
-        understood, prices, sequence_length, micro_batch, **how, software=software
-    )
-    budget = understood.model.parameters if parameters is None else budget_of(parameters)
+    workload = best_covered(read, prices, sequence_length, micro_batch, **how, software=software)
+    budget = read.model.parameters if parameters is None else budget_of(parameters)
     found = Designs(workload, content, budget, is_given=config is not None)
     found.options = {"parameters": budget} | workload.settings | asked
     return found

@@ -78,12 +78,13 @@ class Designs(Analysis):
 
     def _changes(self, design: pd.Series) -> dict[str, Any]:
         return {
-            key: design[key] if key == "layer_types" else int(design[key]) for key in self._keys
+            key: own if isinstance(own, list) else int(own)
+            for key, own in design[self._keys].items()
         }
 
     def table(self, most_rows: int = 12) -> Table | None:
         """The fastest of `designs`, to display."""
-        rows = self.designs.drop(columns=[*_MEASURES, "layer_types"], errors="ignore")
+        rows = self.designs[self._keys].select_dtypes("number")
         found = self._fitting
         rows = rows.loc[:, rows.nunique() > 1] if len(rows) > 1 else rows
         shown = rows.map("{:,}".format).assign(
@@ -199,7 +200,8 @@ class Designs(Analysis):
         return [Finding("no_communication", "Communication is not in these times", detail)]
 
     def _unjudged(self) -> list[Unjudged]:
-        return unread.parts(self._content, self.workload.config)
+        quantized = unread.quantized(self._content, self.workload.prices.dtype)
+        return unread.parts(self._content, self.workload.config) + quantized
 
     def _change(self) -> Change | None:
         return Change(self.conclusions[0].change, "What to do:")

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from analysis_utils.advice import addresses, grouped_experts, unfused
+from analysis_utils.advice.compiled import prices_for
 from analysis_utils.advice.labels import MLP_KEYS, OUTPUT_KEYS, ConfigKeys, Places, bare
 from analysis_utils.advice.pytorch import with_pytorch
 from analysis_utils.advice.whole import PROFILE_IT, PricedModel
@@ -33,11 +34,17 @@ class CapturedModel(PricedModel):
         training: bool,
         dtype: str | None = None,
         run_for_real: bool = False,
+        is_compiled: bool | None = None,
     ) -> None:
+        """`is_compiled` is None to go by the model, which may as well be compiled later."""
         capture = with_pytorch("capture", "A model").capture
         self.captured = capture(model, inputs, training, run_for_real)
         if not self.captured.rows:
             raise InputError("The model ran no matmul, attention or convolution on these inputs.")
+        self.is_compiled = (
+            (self.captured.is_compiled or None) if is_compiled is None else is_compiled
+        )
+        eager, prices = prices, prices_for(prices, self.is_compiled)
         self._config_keys = ConfigKeys(with_pytorch("capture", "A model").checked(model))
         self._known_sizes: dict[tuple[int, str], Size] = {}
         run = unfused.as_run(unfused.with_written_out(self.captured.rows), prices)
@@ -51,7 +58,9 @@ class CapturedModel(PricedModel):
             run = grouped_experts.as_layers(run)
         self._if_aligned = prices.price(self._grouped(_table(run, prices, dtype)))
         """The priced calls, if each weight started on 16 bytes."""
-        super().__init__(addresses.slowed(self._if_aligned, prices), prices)
+        # The compiler pads sizes, but it moves no weight.
+        super().__init__(addresses.slowed(self._if_aligned, eager), prices)
+        self.tokens = self.captured.tokens
 
     @cached_property
     def sizes(self) -> pd.DataFrame:

@@ -7,6 +7,7 @@ from typing import Any
 from analysis_utils.advice import padding
 from analysis_utils.advice.as_config import architecture, config_advice
 from analysis_utils.advice.captured import CapturedModel
+from analysis_utils.advice.compiled import Modes
 from analysis_utils.advice.configs import unread
 from analysis_utils.advice.configs.read import BUILD_IT, other_head, positive
 from analysis_utils.advice.configs.software import Software
@@ -35,13 +36,18 @@ def advise_module(
     not_built: Sequence[Unjudged] = (),
 ) -> Advice:
     """`not_built` are the parts of a config that this module lacks."""
-    model = CapturedModel(prices, module, inputs, training, dtype, run_for_real)
+    model = CapturedModel(prices, module, inputs, training, dtype, run_for_real, software.compiled)
+    software, modes = replace(software, compiled=model.is_compiled), Modes(model, model.is_compiled)
     module = with_pytorch("capture", "A model").checked(module)
     by_config = config_advice(model, module, training, software)
     redesigns, designs = architecture(by_config, model)
     first, rest = model.sizes[:_MOST_SIZES], model.sizes[_MOST_SIZES:]
-    plan = padding.predicted_plan(model) if prices.bandwidth and len(first) else None
-    changes = [_size_finding(model, size, plan) for size in first.itertuples(index=False)]
+    may_pad = prices.bandwidth and len(first) and not model.is_compiled
+    plan = padding.predicted_plan(model) if may_pad else None
+    changes = [
+        modes.worded(_size_finding(model, size, plan), size)
+        for size in first.itertuples(index=False)
+    ]
     changes += size_words.more_sizes(rest, model.whole)
     changes = _by_saving([*changes, *redesigns], model.shifted_weights())
     float32, saving = _float32(model) if not dtype else ([], 0)
@@ -56,6 +62,7 @@ def advise_module(
         *(float32 + changes if is_first else changes + float32),
         *_already_padded(model),
         *model.about_the_time(is_whole=not important([*not_built, *model.unseen()])),
+        *modes.findings(),
         *size_words.how_to_measure(model.sizes),
         Finding("workload", f"This is for {work} on the given inputs", about),
         *source_of_times(prices, model.priced),
@@ -70,6 +77,7 @@ def advise_module(
     candidates += designs
     tables = {"Sizes to change": size_words.table(model.sizes), "What the GPU runs": model.table()}
     details = model.details() | {"parameters": model.captured.parameters, "training": training}
+    details |= modes.details()
     details["notes"] = model.captured.notes
     shown: dict[str, Any] = {
         "shares": model.shares(),

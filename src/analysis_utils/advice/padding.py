@@ -89,7 +89,7 @@ def pad_module(
 ) -> Padding:
     """Nothing is changed until all is decided, so an error leaves the model as it was."""
     layers = with_pytorch("layers", "pad")
-    module = with_pytorch("capture", "pad").checked(module)
+    given, module = module, with_pytorch("capture", "pad").checked(module)
     devices = {weight.device.type for weight in module.parameters()}
     is_timed = "meta" not in devices and (prices is None or "cpu" not in devices)
     if not is_timed and not (prices and prices.bandwidth):
@@ -97,7 +97,7 @@ def pad_module(
             "This model is on no GPU, so pad must predict what each copy costs. For that it needs "
             'a bundled GPU, such as gpu="h100".'
         )
-    model = CapturedModel(prices or Prices(), module, inputs, training, None, run_for_real)
+    model = CapturedModel(prices or Prices(), given, inputs, training, None, run_for_real, False)
     plan = _timed_plan(model, run_for_real) if is_timed else predicted_plan(model)
     changes = [
         (path, *change) for path in plan.gains.index for change in plan.changes(path).items()
@@ -278,8 +278,12 @@ def _findings(
     source = _how_timed(model, plan) if is_timed else _how_predicted(model, plan)
     about = sentences(
         "" if training else "The backward pass was not counted: for that, pass training=True.",
+        "" if model.captured.is_compiled else "Under torch.compile, pad gains little.",
         *model.captured.notes,
     )
+    if model.captured.is_compiled and len(plan.gains):
+        detail = "It pads such matmuls by itself, as a rule. The savings below are for eager mode."
+        padded.insert(0, Finding("compiled", "Under torch.compile, pad gains little", detail))
     notes = [replace(found, detail=sentences(found.detail, about)) for found in source]
     return [*padded, *model.shifted_weights(), *kept, *_memory(plan), *notes]
 

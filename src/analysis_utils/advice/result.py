@@ -21,7 +21,15 @@ if TYPE_CHECKING:
     from analysis_utils.report.style import ReportFigure
 
 
-_CHANGES = ("change_size", "try_size", "redesign", "not_divisible", "measured_dip")
+_CHANGES = (
+    "change_size",
+    "try_size",
+    "redesign",
+    "not_divisible",
+    "measured_dip",
+    "misaligned_address",
+    "unfused_attention",
+)
 _UNSEEN = (
     "A profile is smooth between the sizes that it was fitted to, so it cannot see a wave or a "
     "slow kernel at one particular size. Only a measurement on your GPU shows those."

@@ -1,12 +1,11 @@
 """The transformers of a given number of parameters that are proportioned like published ones."""
 
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import chain, cycle, islice, repeat
 from typing import Any
 
 import numpy as np
 
-from analysis_utils.advice.configs.families import FAMILIES
 from analysis_utils.advice.configs.read import Config, from_config
 from analysis_utils.advice.configs.transformer import Transformer
 
@@ -163,7 +162,7 @@ def _built(
     if given.experts and content.get(names["shared_mlp"]):
         sizes["shared_mlp"] = rounded(given.experts.shared_mlp * sizes["hidden"] / given.hidden)
     # Many families know no key for these two, and derive them. Others have a default of their own.
-    family = FAMILIES.get(config.name)
+    family = config.family
     stated = {
         *content,
         *(names[size] for size in (family.others if family else {}) if size in names),
@@ -172,9 +171,17 @@ def _built(
     changes: Changes = {
         names[size]: sizes[size] for size in _ORDER if size in sizes and size not in left_out
     }
-    if isinstance(kinds := content.get("layer_types"), list) and kinds:
-        changes["layer_types"] = list(islice(cycle(kinds[: _period(kinds)]), sizes["layers"]))
-    return changes, from_config(content | changes, split).model
+    for key, each in content.items():  # such as layer_types
+        if isinstance(each, list) and len(each) == given.layers and "layer" in key:
+            changes[key] = _continued(each, sizes["layers"])
+    return changes, from_config(content | changes, split, family).model
+
+
+def _continued(each: list[Any], layers: int) -> list[Any]:
+    """A pattern repeats. With none, as when only the first layers are dense, the last goes on."""
+    period = _period(each)
+    rest = cycle(each[:period]) if period <= len(each) / 2 else chain(each, repeat(each[-1]))
+    return list(islice(rest, layers))
 
 
 def _period(kinds: list[Any]) -> int:

@@ -83,6 +83,7 @@ class Config:
     name: str
     has_plain_mlp: bool
     """Whether zeros are known to keep the MLP's outputs. Another family may have a norm inside."""
+    family: Family | None
 
 
 def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> dict[str, Any]:
@@ -179,7 +180,7 @@ def from_config(
     if head := other_head(config):
         notes.append(f"{head} computes no logits over the vocabulary, so none are priced.")
     modules, is_plain = (family.modules, family.has_plain_mlp) if family else ({}, not kind)
-    return Config(model, names, positions, notes, modules, kind or "a model", is_plain)
+    return Config(model, names, positions, notes, modules, kind or "a model", is_plain, family)
 
 
 def other_head(config: Mapping[str, Any]) -> str:

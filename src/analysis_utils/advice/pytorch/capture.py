@@ -60,6 +60,8 @@ class Capture:
     output_sizes: set[int]
     """The last size of each output, such as the vocabulary."""
     parameters: int
+    tokens: int | None
+    """The numbers in its first input of whole numbers. None if it has none, as for images."""
     unknown_operators: list[str]
     """Those that may hold matrix products and have no row, such as an extension's."""
     unused_weights: dict[str, tuple[int, ...]]
@@ -182,6 +184,7 @@ def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Captu
         input_sizes={size for tensor in tensors_in(given) for size in tensor.shape},
         output_sizes={output.shape[-1] for output in tensors_in(outputs) if output.ndim},
         parameters=sum(weight.numel() for weight in weights),
+        tokens=_tokens(given),
         unknown_operators=sorted(recorder.unknown_operators),
         unused_weights={
             n: tuple(w.shape) for n, w in matrices.items() if tuple(w.shape) not in used
@@ -189,6 +192,12 @@ def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Captu
         shifters=Weights(model).shifters(shifted),
         notes=[],
     )
+
+
+def _tokens(given: Any) -> int | None:
+    """A list of labels has only one axis."""
+    ids = (x for x in tensors_in(given) if x.dtype in (torch.int64, torch.int32) and x.ndim == 2)
+    return next((x.numel() for x in ids), None)
 
 
 def _backward(outputs: Any) -> None:
