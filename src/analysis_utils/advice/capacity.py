@@ -1,10 +1,12 @@
 """The memory that a step needs at its peak, beside what the GPU has."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from analysis_utils.gemm.sizing.prices import Prices, ProfilePrices
 
 GIB = 2**30
+LOSS_CHUNKS = 8
+"""A fused loss is taken to build this share of the logits at a time: one in eight."""
 _CAPACITIES = {
     "a100": 80 * GIB,
     "h100": 80 * GIB,
@@ -17,8 +19,8 @@ _CAPACITIES = {
 """From the data sheets. The L40S gives up a part of its 48 GiB to error correction."""
 _NOT_FOR_TENSORS = 0.01, GIB // 2
 """The share that the driver keeps, and the bytes of CUDA's context."""
-_RESERVED = 1.1
-"""PyTorch's allocator may hold this much more than the tensors need."""
+_SLACK, _SLACK_OF_WEIGHTS = 0.1, 0.02
+"""The share that PyTorch's allocator may hold beyond its tensors. Weights never move."""
 
 
 class Memory(NamedTuple):
@@ -31,10 +33,7 @@ class Memory(NamedTuple):
     fits: bool | None
     """None if the interval holds the capacity, or if that is not known."""
     parts: dict[str, int]
-    """They add up to `bytes`."""
-
-    def record(self) -> dict[str, Any]:
-        return self._asdict()
+    """Each at its largest. The peak is below their sum: gradients grow as activations go."""
 
 
 def capacity_of(prices: Prices) -> int | None:
@@ -47,11 +46,13 @@ def capacity_of(prices: Prices) -> int | None:
     return round(whole * (1 - share)) - context
 
 
-def judged(parts: dict[str, float], least: float, most: float, capacity: int | None) -> Memory:
-    """`least` and `most` are the tensors of the leanest and of the most wasteful usual code."""
+def judged(
+    parts: dict[str, float], peak: float, least: float, most: float, capacity: int | None
+) -> Memory:
+    """`least` and `most` are the peaks of the leanest and of the most wasteful usual code."""
+    most = max(most, peak)
+    slack = _SLACK_OF_WEIGHTS * parts["weights"] + _SLACK * (most - parts["weights"])
+    low, high = round(min(least, peak)), round(most + slack)
+    fits = None if capacity is None or low <= capacity < high else high <= capacity
     whole = {name: round(size) for name, size in parts.items()}
-    total = sum(whole.values())
-    low, high = min(round(least), total), max(round(most * _RESERVED), total)
-    is_open = capacity is None or low <= capacity < high
-    fits = None if capacity is None or is_open else high <= capacity
-    return Memory(total, low, high, capacity, fits, whole)
+    return Memory(round(peak), low, high, capacity, fits, whole)

@@ -11,6 +11,7 @@ from analysis_utils.advice.configs.families import Family
 from analysis_utils.advice.configs.read import Config, from_config
 from analysis_utils.advice.configs.software import Software
 from analysis_utils.advice.configs.workload import SEQUENCE, Workload, best_covered
+from analysis_utils.advice.memory import of_config
 from analysis_utils.advice.result import Advice, around, gain_text, keep, source_of_times
 from analysis_utils.advice.whole import PricedModel
 from analysis_utils.all_clear import important
@@ -109,26 +110,31 @@ def advise_config(
     # A design mends the sizes that follow from others, such as the width of qkv.
     flags = [f for f in misaligned if f["size"] not in said and (f["name"] or not redesigns)]
     unpriced = unread.parts(content, config) + unread.quantized(content, prices.dtype)
+    fit = of_config.fit(workload, model, content, sequence_length, micro_batch, unpriced)
     findings = [
         *changes,
         *(_misalignment(flag, model, bool(redesigns)) for flag in flags),
         *([] if has_a_gain else _no_change(prices, model.priced, budget, not misaligned)),
         *model.about_the_time(is_whole=not important(unpriced)),
+        *fit.remarks,
         *modes.findings(),
         *size_words.how_to_measure(padded),
         _about(workload, model.priced, sequence_length, micro_batch),
         *source_of_times(prices, model.priced),
         *([] if model.step else [_only_matmuls(training)]),
     ]
+    findings = fit.warned(findings)
     paddings = [] if config.model.flaw else _paddings(config, padded, model.timed_seconds)
     candidates = [_as_candidate(found, workload, model) for found in paddings + sure]
     tables = {
         "Sizes to change": size_words.table(padded),
         "Whole configs, for a model that is not trained yet": _design_table(candidates, config),
         "What the GPU runs": model.table(),
+        "Memory": fit.table(),
     }
     about = {"parameters": config.model.parameters, "misaligned": misaligned, "notes": config.notes}
     details = workload.settings | model.details() | modes.details() | about
+    details["memory"] = fit.record()
     curves = partial(_curves, workload)
     shown: dict[str, Any] = {"shares": model.shares(), "subject": f"Sizes for {config.name}"}
     shown["gaps"] = [*unpriced, *model.unjudged()]

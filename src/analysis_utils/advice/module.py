@@ -11,6 +11,7 @@ from analysis_utils.advice.compiled import Modes
 from analysis_utils.advice.configs import unread
 from analysis_utils.advice.configs.read import BUILD_IT, other_head, positive
 from analysis_utils.advice.configs.software import Software
+from analysis_utils.advice.memory import of_module
 from analysis_utils.advice.pytorch import with_pytorch
 from analysis_utils.advice.result import Advice, keep, source_of_times
 from analysis_utils.all_clear import Unjudged, important
@@ -34,6 +35,7 @@ def advise_module(
     dtype: str | None,
     run_for_real: bool = False,
     not_built: Sequence[Unjudged] = (),
+    built: of_module.Built | None = None,
 ) -> Advice:
     """`not_built` are the parts of a config that this module lacks."""
     model = CapturedModel(prices, module, inputs, training, dtype, run_for_real, software.compiled)
@@ -58,15 +60,18 @@ def advise_module(
     about = sentences(
         f"The model has {model.captured.parameters:,} parameters.", *model.captured.notes
     )
+    fit = of_module.fit(model, module, inputs, training, software, dtype, built, not_built)
     findings = [
         *(float32 + changes if is_first else changes + float32),
         *_already_padded(model),
         *model.about_the_time(is_whole=not important([*not_built, *model.unseen()])),
+        *fit.remarks,
         *modes.findings(),
         *size_words.how_to_measure(model.sizes),
         Finding("workload", f"This is for {work} on the given inputs", about),
         *source_of_times(prices, model.priced),
     ]
+    findings = fit.warned(findings)
     candidates = [
         ({size.name: size.instead} if size.name else {})
         | {"size": size.size, "instead": size.instead, "same_function": size.exact}
@@ -78,6 +83,7 @@ def advise_module(
     tables = {"Sizes to change": size_words.table(model.sizes), "What the GPU runs": model.table()}
     details = model.details() | {"parameters": model.captured.parameters, "training": training}
     details |= modes.details()
+    tables["Memory"], details["memory"] = fit.table(), fit.record()
     details["notes"] = model.captured.notes
     shown: dict[str, Any] = {
         "shares": model.shares(),
@@ -186,12 +192,11 @@ def advise_by_transformers(
     built = {size for weights in model.parameters() for size in weights.shape}
     not_built = unread.beside_the_text_model(content, built)
     not_built += unread.quantized(content, prices.dtype)
+    origin: dict[str, Any] = {"not_built": not_built, "built": of_module.Built(content, options)}
     # Its reference code casts some products to float32, which the user did not choose.
     dtype = options.get("dtype") or prices.dtype or None
     try:
-        advice = advise_module(
-            prices, model, inputs, training, software, dtype, not_built=not_built
-        )
+        advice = advise_module(prices, model, inputs, training, software, dtype, **origin)
     except InputError as error:
         raise InputError(f"{refusal} {error} {BUILD_IT}") from None
     title = (

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 _CHANGES = (
+    "does_not_fit",
     "change_size",
     "try_size",
     "redesign",

@@ -1,20 +1,19 @@
 """The peak memory of a transformer on one GPU, by arithmetic on its sizes.
 
-Training is full training with AdamW, and a micro-batch finds the gradients of the one before it.
+Training is full training with AdamW.
 A config does not say how the model's code is written, so the sum is made three times: for the
 usual code, for the leanest and for the most wasteful. The last two give the interval.
 """
 
 from typing import NamedTuple
 
-from analysis_utils.advice.capacity import Memory, capacity_of, judged
+from analysis_utils.advice.capacity import LOSS_CHUNKS, Memory, capacity_of, judged
+from analysis_utils.advice.configs.packed import Packed, width_of
 from analysis_utils.advice.configs.transformer import Transformer
 from analysis_utils.advice.configs.workload import Workload
 
 _HALF, _FULL = 2, 4
 """The bytes of a number in 16 bits, and in float32."""
-_WIDTHS = {"float32": 4, "tf32": 4, "fp8": 1, "float8": 1, "int8": 1, "fp4": 0.5, "int4": 0.5}
-_LOSS_CHUNKS = 8
 
 
 class _Code(NamedTuple):
@@ -30,37 +29,46 @@ class _Code(NamedTuple):
     """What a loss in pieces keeps of each logit: nothing, or its 16 bits and their gradient."""
     score: int
     """The bytes for each score of eager attention: its softmax in float32, a copy, and dropout."""
-    accumulates: bool
-    """Whether the gradients of an earlier micro-batch are held."""
+    is_careless: bool = False
+    """It holds the gradients of an earlier micro-batch, runs AdamW unfused, returns logits in
+    float32, and has tensor parallelism without sequence parallelism.
+    """
 
 
-_LEAN = _Code(0.8, 6, 4, 0, 2, False)
-_USUAL = _Code(1.0, 12, 8, 0, 6, True)
-_WASTEFUL = _Code(1.3, 14, 14, 4, 9, True)
+_LEAN = _Code(0.8, 6, 4, 0, 2)
+_USUAL = _Code(1.0, 12, 8, 0, 6)
+_WASTEFUL = _Code(1.3, 14, 14, 4, 9, is_careless=True)
 
 
-def memory_of(workload: Workload, model: Transformer | None = None) -> Memory:
+def memory_of(
+    workload: Workload, model: Transformer | None = None, packed: Packed | None = None
+) -> Memory:
     """Of the workload's own model, or of another one under the same workload."""
-    sums = _Sums(workload, model or workload.config.model)
-    least, most = sums.peak(_LEAN), sums.peak(_WASTEFUL)
-    return judged(sums.parts(_USUAL), least, most, capacity_of(workload.prices))
+    model = model or workload.config.model
+    lean, usual, wasteful = (_Sums(workload, model, width) for width in packed or (None,) * 3)
+    peaks = usual.peak(_USUAL), lean.peak(_LEAN), wasteful.peak(_WASTEFUL)
+    return judged(usual.parts(_USUAL), *peaks, capacity_of(workload.prices))
 
 
 class _Sums:
-    def __init__(self, workload: Workload, model: Transformer) -> None:
+    def __init__(self, workload: Workload, model: Transformer, packed: float | None) -> None:
         self.work, self.model, self.software = workload, model, workload.software
         self.parameters = model.parameters / model.tensor_parallel
         self.heads, self.kv_heads = self._per_gpu(model.heads), self._per_gpu(model.kv_heads)
         usual = "float32" if workload.training else workload.prices.dtype
-        self.weight_width = _width(self.software.weights or usual)
+        self.weight_width = packed or width_of(self.software.weights or usual)
+        self.embeddings = (2 - model.tied) * self._per_gpu(model.vocabulary) * model.hidden
+        if model.labels is not None:
+            self.embeddings = self._per_gpu(model.vocabulary) * model.hidden
         # FSDP computes wholly in 16 bits. Autocast leaves the stream between layers in float32.
         self.is_autocast = self.weight_width == _FULL and self.software.shards == 1
 
     def parts(self, code: _Code) -> dict[str, float]:
-        own = self.parameters / self.software.shards * self.weight_width
+        unpacked = max(_HALF - self.weight_width, 0) * self.embeddings  # they keep 16 bits
+        own = (self.parameters * self.weight_width + unpacked) / self.software.shards
         training = self.work.training
         found = {
-            "weights": own + self._copies_of_weights(),
+            "weights": own + self._casts() + self._gathered(),
             "gradients": own + self._gathered() if training else 0,
             "optimizer": 2 * own if training else 0,
             "activations": self._kept(code) if training else self._passing(code),
@@ -71,40 +79,41 @@ class _Sums:
     def peak(self, code: _Code) -> float:
         parts = self.parts(code)
         total, of_the_batch = sum(parts.values()), parts["activations"] + parts["logits"]
-        if not code.accumulates:  # then the gradients grow only as the activations are freed
-            return total - min(parts["gradients"], of_the_batch)
-        # AdamW's default step takes the root of all its variances at once.
-        return total + max(parts["optimizer"] / 2 - of_the_batch, 0)
+        if code.is_careless:  # unfused, AdamW takes the root of all its variances at once
+            return total + max(parts["optimizer"] / 2 - of_the_batch, 0)
+        # The gradients grow only as the activations are freed.
+        return total - min(parts["gradients"], of_the_batch + self._casts())
 
     def _per_gpu(self, size: int) -> int:
         return -(-size // self.model.tensor_parallel)
 
-    def _copies_of_weights(self) -> float:
-        """Autocast keeps each matrix in 16 bits too, unless its layer is recomputed."""
-        if self.is_autocast and self.work.training and not self.work.recompute:
+    def _casts(self) -> float:
+        """Autocast keeps each matrix in 16 bits too, until the forward pass has ended."""
+        if self.is_autocast and self.work.training:
             return _HALF * self.parameters
-        return self._gathered()
+        return 0
 
     def _gathered(self) -> float:
         """FSDP holds the embeddings whole, the layer that runs, and the next one."""
         model = self.model
         if self.software.shards == 1:
             return 0
-        embeddings = (2 - model.tied) * self._per_gpu(model.vocabulary) * model.hidden
-        layer = max(self.parameters - embeddings, 0) / model.layers
-        return min(self.weight_width, _HALF) * (embeddings + min(2, model.layers) * layer)
+        layer = max(self.parameters - self.embeddings, 0) / model.layers
+        return min(self.weight_width, _HALF) * (self.embeddings + min(2, model.layers) * layer)
 
     def _kept(self, code: _Code) -> float:
         """What the forward pass leaves for the backward pass."""
         model, tokens = self.model, self.work.tokens
-        stream = (_FULL if self.is_autocast else _HALF) * model.hidden
-        but_mlp = code.layers * (2 * self._norm() + self._attention()) + self._scores(code)
+        split = 1 if code.is_careless else model.tensor_parallel
+        stream = (_FULL if self.is_autocast else _HALF) * model.hidden / split
+        norm = self._norm() / split
+        but_mlp = code.layers * (2 * norm + self._attention()) + self._scores(code)
         dense, sparse = (but_mlp + code.layers * mlp for mlp in self._mlps())
         if self.work.recompute:  # each layer's input, and one whole layer with its gradients
             layers = model.layers * stream + 2 * max(dense, sparse)
         else:
             layers = model.dense_layers * dense + (model.layers - model.dense_layers) * sparse
-        return tokens * (layers + self._norm())
+        return tokens * (layers + norm)
 
     def _norm(self) -> float:
         """For each token: the norm's input, and its output in 16 bits."""
@@ -116,14 +125,14 @@ class _Sums:
     def _attention(self) -> float:
         """For each token: its queries, keys, values and outputs."""
         model, latent = self.model, self.model.latent
-        kv_heads = self.kv_heads if self.work.attention == "fused" else self.heads
+        kv_heads = self.heads if self.work.attention == "eager" else self.kv_heads
         value_size = latent.value_size if latent else model.head_size
         numbers = (self.heads + kv_heads) * (model.head_size + value_size)
         return _HALF * (numbers + (2 * (latent.q_rank + latent.kv_rank) if latent else 0))
 
     def _scores(self, code: _Code) -> float:
         """For each token, in one layer. A window only masks them, and saves nothing."""
-        if self.work.attention == "fused":
+        if self.work.attention != "eager":
             return 0
         return code.score * self.heads * self.work.sequence_length
 
@@ -150,9 +159,9 @@ class _Sums:
         outputs = self._per_gpu(model.vocabulary) if model.labels is None else model.labels
         logits = outputs * (work.micro_batch if model.is_pooled else work.tokens)
         if self.software.fused_loss:
-            return logits * (code.logit / _LOSS_CHUNKS + code.chunked_logit)
-        if not work.training:  # some models return them in float32
-            return logits * (_HALF + _FULL * (code is _WASTEFUL))
+            return logits * (code.logit / LOSS_CHUNKS + code.chunked_logit)
+        if not work.training:
+            return logits * (_HALF + _FULL * code.is_careless)
         return logits * (code.compiled_logit if self.software.compiled else code.logit)
 
     def _cache(self) -> float:
@@ -164,7 +173,3 @@ class _Sums:
         in_a_window = min(model.window or length, length)
         keys = (model.layers - model.windowed_layers) * length + model.windowed_layers * in_a_window
         return max(self.weight_width, _HALF) * numbers * keys * self.work.micro_batch
-
-
-def _width(dtype: str) -> float:
-    return next((width for name, width in _WIDTHS.items() if name in dtype), _HALF)

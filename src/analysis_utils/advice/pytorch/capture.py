@@ -71,6 +71,8 @@ class Capture:
     notes: list[str]
     is_compiled: bool = False
     """Whether torch.compile runs the model, or any of its blocks."""
+    is_real: bool = False
+    """Whether the pass needed real tensors."""
 
 
 class _TooLong(Exception):
@@ -102,6 +104,7 @@ def _captured(model: Any, given: Any, training: bool, run_for_real: bool) -> Cap
             f"{on_meta} A pass on its real tensors may take minutes on the CPU. To run one, pass "
             "run_for_real=True, or move the model to a GPU."
         ) from None
+    found.is_real = True
     found.notes.append(f"{on_meta} So it ran on its real tensors.")
     return found
 

@@ -1,0 +1,134 @@
+"""Whether a PyTorch model fits, from the tensors that one pass of it holds at each moment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from analysis_utils.advice.capacity import LOSS_CHUNKS, Memory, capacity_of, judged
+from analysis_utils.advice.captured import CapturedModel
+from analysis_utils.advice.configs.packed import Packed, packed_in, width_of
+from analysis_utils.advice.configs.software import Software
+from analysis_utils.advice.memory.of_config import QUANTIZED
+from analysis_utils.advice.memory.search import Changes, Job, more_gpus
+from analysis_utils.advice.memory.verdict import Fit, NotCounted, defaults
+from analysis_utils.advice.pytorch import with_pytorch
+from analysis_utils.all_clear import Unjudged, important
+from analysis_utils.errors import InputError
+
+if TYPE_CHECKING:
+    from analysis_utils.advice.pytorch.held import Held
+
+_EAGER, _COMPILED = (1.0, 0.9, 1.05), (0.85, 0.55, 1.05)
+"""Factors on the activations that an eager pass holds: the usual one, the least and the most."""
+_GUESSED_RECOMPUTING = 1.3
+"""The most, where checkpointing is worked out from the layers and was not followed."""
+
+
+class Built(NamedTuple):
+    """What transformers built a model from."""
+
+    content: dict[str, Any]
+    options: dict[str, Any]
+
+
+def fit(
+    model: CapturedModel,
+    module: Any,
+    inputs: Any,
+    training: bool,
+    software: Software,
+    dtype: str | None,
+    built: Built | None,
+    gaps: Sequence[Unjudged],
+) -> Fit | NotCounted:
+    weights, packed = software.weights, None
+    if built and training:  # the defaults of a config
+        weights = weights or "float32"
+    elif built and not weights:
+        width = width_of(model.prices.dtype)
+        packed = packed_in(built.content) or (Packed(width, width, width) if width < 2 else None)
+    how = {"weights": weights, "is_sharded": software.shards > 1, "is_real": model.captured.is_real}
+    how["in_16_bits"] = weights == "float32" or (dtype is not None and width_of(dtype) <= 2)
+    try:
+        held = with_pytorch("held", "A model").held_by(module, inputs, training, **how)
+    except InputError as error:
+        return NotCounted(str(error))
+
+    switches: Changes = {}
+    if training and held.largest("logits") and not software.fused_loss:
+        switches["fused_loss"] = True
+    if training and held.recomputed_share < 1 and not built:
+        switches["recompute"] = True
+    sums = _Sums(held, software, packed, capacity_of(model.prices))
+    job = Job(sums.memory, held.batch, switches, more_gpus("shards", software.shards))
+    assumptions = [
+        "The weights that require a gradient are trained with AdamW." if training else "",
+        "A cross-entropy loss was added to its logits." if held.has_added_loss else "",
+        f"It computes in {held.computes_in}.",
+        QUANTIZED if packed else "",
+        _about_the_batch(held, built),
+    ]
+    shown = {"is_split": software.shards > 1, "is_whole": not important([*gaps, *model.unseen()])}
+    return Fit(job, model, assumptions, **shown, has_flags=bool(built))
+
+
+def _about_the_batch(held: "Held", built: Built | None) -> str:
+    if not built:
+        return f"The micro-batch is the input's first size, {held.batch:,}." if held.batch else ""
+    return defaults(
+        None if "sequence_length" in built.options else held.input_shape[-1],
+        None if "micro_batch" in built.options else held.batch,
+    )
+
+
+@dataclass(frozen=True)
+class _Sums:
+    held: "Held"
+    software: Software
+    packed: Packed | None
+    capacity: int | None
+
+    def memory(self, **changes: Any) -> Memory:
+        """Another micro-batch scales the activations and the logits, and no pass is run again."""
+        held, shards = self.held, changes.get("shards", self.software.shards)
+        usual, least, most = _COMPILED if self.software.compiled else _EAGER
+        grows = changes["micro_batch"] / (held.batch or 1) if "micro_batch" in changes else 1
+        scales = {"activations": grows, "logits": grows, "cache": grows}
+        scales |= {"copies": 1, "gradients": 1 / shards, "passing gradients": 1}
+        if changes.get("fused_loss", self.software.fused_loss):
+            scales["logits"] /= LOSS_CHUNKS
+        if changes.get("recompute"):
+            scales["activations"] *= held.recomputed_share
+            most *= _GUESSED_RECOMPUTING
+
+        def peak(factor: float, **others: float) -> float:
+            varied = {name: scales[name] * factor for name in ("activations", "logits")}
+            return held.peak(scales | varied | others)
+
+        # FSDP holds whole what lies outside the layers, the layer that runs, and the next one.
+        gathered = held.gathered if shards > 1 else 0
+        fewest, weights, most_weights = (
+            held.weights / shards * width / 2 + gathered for width in self.packed or (2, 2, 2)
+        )
+        gradients = held.trained / shards
+        in_flight = gathered * held.trained / max(held.weights, 1)
+        state = 2 * gradients + in_flight
+        # At most, an earlier micro-batch's gradients are held, and so are the outputs. Or unfused
+        # AdamW takes the root of all its variances at once.
+        careless = max(peak(most, gradients=0) + held.outputs * scales["logits"], gradients)
+        parts = {
+            "weights": weights + held.largest("copies"),
+            "gradients": gradients + in_flight,
+            "optimizer": 2 * gradients,
+            "activations": held.largest("activations") * scales["activations"] * usual,
+            "logits": held.largest("logits") * scales["logits"] * usual,
+        }
+        if cache := held.largest("cache"):
+            parts["cache"] = cache * grows
+        return judged(
+            parts,
+            weights + state + peak(usual),
+            fewest + state + peak(least),
+            most_weights + state + gradients + careless,
+            self.capacity,
+        )
