@@ -1,8 +1,11 @@
 """Peak memory: configs against published GPU runs, and models against MemTracker on the CPU.
 
-Nothing is fitted, so no source is left out. The terms of the sum for configs were chosen with the
-published rows in view, though, so its error on other runs may be larger.
+No number is fitted. But the terms of the sum for configs were written with the published rows in
+view, so its error on other runs may be larger. One choice, whether gradients are accumulated, is
+also made without each source in turn.
 """
+
+from unittest.mock import patch
 
 import pandas as pd
 import torch
@@ -11,7 +14,7 @@ from tracked_memory import ARCHITECTURES, VARIANTS, llama, tracked_peak
 
 import analysis_utils as au
 from analysis_utils.advice.capacity import GIB
-from analysis_utils.advice.configs.memory import memory_of
+from analysis_utils.advice.configs import memory as sums
 from analysis_utils.advice.configs.read import from_config
 from analysis_utils.advice.configs.software import Software
 from analysis_utils.advice.configs.workload import Workload
@@ -35,7 +38,7 @@ def predicted(run):
     how = {"attention": run.attention, "recompute": run.recompute == "full", "software": software}
     config = from_config(content, run.tensor_parallel)
     workload = Workload(config, Prices(), run.sequence_length, run.micro_batch, True, **how)
-    memory = memory_of(workload)
+    memory = sums.memory_of(workload)
     return {"estimate": memory.bytes / GIB, "low": memory.low / GIB, "high": memory.high / GIB}
 
 
@@ -50,6 +53,14 @@ def configs():
         worst = rows.error[rows.error.abs().idxmax()]
         cells = f"{rows.error.abs().median():.1%}", f"{worst:+.0%}", f"{rows.inside.mean():.0%}"
         row(name, len(rows), *cells, f"{(rows.high / rows.low).median():.2f}")
+    with patch.object(sums, "USUAL", sums.USUAL._replace(accumulates=False)):
+        without = [predicted(run)["estimate"] / run.peak_gib - 1 for run in runs.itertuples()]
+    errors = pd.DataFrame({"with": runs.error, "without": without}).abs()
+    left_out = pd.concat(
+        rows[errors.drop(rows.index).median().idxmin()] for _, rows in errors.groupby(runs.source)
+    )
+    print(f"\nMedian error with no gradients accumulated: {errors['without'].median():.1%}")
+    print(f"With that choice made from the other sources: {left_out.median():.1%}")
 
 
 def models():

@@ -3,6 +3,7 @@
 None has dropout, with which a CPU keeps more than a GPU.
 """
 
+import warnings
 from functools import partial
 
 import torch
@@ -40,7 +41,8 @@ llama = partial(text, "llama", num_key_value_heads=2)
 
 def checkpointed(use_reentrant=False):
     model, inputs = llama()
-    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    with warnings.catch_warnings(action="ignore"):  # newer versions have another name for it
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
     return model, inputs
 
 
@@ -101,6 +103,6 @@ def tracked_peak(model, inputs, autocast=False):
     tracker.track_external(optimizer, *model.parameters(), *model.buffers())
     tracker.track_external(*(value for value in inputs.values() if torch.is_tensor(value)))
     tracker._track_module_params_and_buffers = lambda *_, **__: (0, 0)
-    with tracker:
+    with tracker, warnings.catch_warnings(action="ignore"):
         step()
     return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]

@@ -33,7 +33,7 @@ class Memory(NamedTuple):
     fits: bool | None
     """None if the interval holds the capacity, or if that is not known."""
     parts: dict[str, int]
-    """Each at its largest. The peak is below their sum: gradients grow as activations go."""
+    """Each at its largest. They add up to the peak only where gradients are accumulated."""
 
 
 def capacity_of(prices: Prices) -> int | None:

@@ -1,6 +1,6 @@
 """The peak memory of a transformer on one GPU, by arithmetic on its sizes.
 
-Training is full training with AdamW.
+Training is full training with AdamW, and a micro-batch finds the gradients of the one before it.
 A config does not say how the model's code is written, so the sum is made three times: for the
 usual code, for the leanest and for the most wasteful. The last two give the interval.
 """
@@ -29,14 +29,16 @@ class _Code(NamedTuple):
     """What a loss in pieces keeps of each logit: nothing, or its 16 bits and their gradient."""
     score: int
     """The bytes for each score of eager attention: its softmax in float32, a copy, and dropout."""
+    accumulates: bool = True
+    """Whether the gradients of an earlier micro-batch are held."""
     is_careless: bool = False
-    """It holds the gradients of an earlier micro-batch, runs AdamW unfused, returns logits in
-    float32, and has tensor parallelism without sequence parallelism.
+    """It runs AdamW unfused, writes GELU by hand as GPT-2 does, returns logits in float32, and
+    has tensor parallelism without sequence parallelism.
     """
 
 
-_LEAN = _Code(0.8, 6, 4, 0, 2)
-_USUAL = _Code(1.0, 12, 8, 0, 6)
+_LEAN = _Code(0.8, 6, 4, 0, 2, accumulates=False)
+USUAL = _Code(1.0, 12, 8, 0, 6)
 _WASTEFUL = _Code(1.3, 14, 14, 4, 9, is_careless=True)
 
 
@@ -46,8 +48,8 @@ def memory_of(
     """Of the workload's own model, or of another one under the same workload."""
     model = model or workload.config.model
     lean, usual, wasteful = (_Sums(workload, model, width) for width in packed or (None,) * 3)
-    peaks = usual.peak(_USUAL), lean.peak(_LEAN), wasteful.peak(_WASTEFUL)
-    return judged(usual.parts(_USUAL), *peaks, capacity_of(workload.prices))
+    peaks = usual.peak(USUAL), lean.peak(_LEAN), wasteful.peak(_WASTEFUL)
+    return judged(usual.parts(USUAL), *peaks, capacity_of(workload.prices))
 
 
 class _Sums:
@@ -81,6 +83,8 @@ class _Sums:
         total, of_the_batch = sum(parts.values()), parts["activations"] + parts["logits"]
         if code.is_careless:  # unfused, AdamW takes the root of all its variances at once
             return total + max(parts["optimizer"] / 2 - of_the_batch, 0)
+        if code.accumulates:
+            return total
         # The gradients grow only as the activations are freed.
         return total - min(parts["gradients"], of_the_batch + self._casts())
 
@@ -108,7 +112,7 @@ class _Sums:
         stream = (_FULL if self.is_autocast else _HALF) * model.hidden / split
         norm = self._norm() / split
         but_mlp = code.layers * (2 * norm + self._attention()) + self._scores(code)
-        dense, sparse = (but_mlp + code.layers * mlp for mlp in self._mlps())
+        dense, sparse = (but_mlp + code.layers * mlp for mlp in self._mlps(code.is_careless))
         if self.work.recompute:  # each layer's input, and one whole layer with its gradients
             layers = model.layers * stream + 2 * max(dense, sparse)
         else:
@@ -136,11 +140,13 @@ class _Sums:
             return 0
         return code.score * self.heads * self.work.sequence_length
 
-    def _mlps(self) -> tuple[float, float]:
+    def _mlps(self, is_by_hand: bool = False) -> tuple[float, float]:
         """For each token, in a dense layer and in one with experts."""
         model, experts = self.model, self.model.experts
         # Both sides of the activation; with a gate, also the other branch and the product.
         tensors = 2 if not model.gated else 3 if self.software.compiled else 4
+        if is_by_hand and not (model.gated or self.software.compiled):
+            tensors = 7
         dense = _HALF * tensors * self._per_gpu(model.mlp) if model.dense_layers else 0
         if not experts:
             return dense, 0

@@ -30,10 +30,10 @@ def fit(
     packed = None if workload.training or software.weights else packed_in(content)
     memory = partial(_changed, workload, packed)
     job = Job(memory, workload.micro_batch, _switches(workload), _splits(workload))
+    kept_in = "bfloat16" if software.weights == "bfloat16" else "float32"
+    trained = f"This is for AdamW on all weights, in {kept_in}, with gradients accumulated."
     assumptions = [
-        f"All weights are trained with AdamW, in {software.weights or 'float32 under autocast'}."
-        if workload.training
-        else "",
+        trained if workload.training else "",
         QUANTIZED if packed else "",
         defaults(
             None if sequence or workload.decode else workload.sequence_length,

@@ -1,7 +1,7 @@
 """Whether a PyTorch model fits, from the tensors that one pass of it holds at each moment."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from analysis_utils.advice.capacity import LOSS_CHUNKS, Memory, capacity_of, judged
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _EAGER, _COMPILED = (1.0, 0.9, 1.05), (0.85, 0.55, 1.05)
 """Factors on the activations that an eager pass holds: the usual one, the least and the most."""
+_OPTIONAL_KERNELS = 0.2
+"""The least, where transformers may have built a slow path that keeps far more, as for Mamba."""
 _GUESSED_RECOMPUTING = 1.3
 """The most, where checkpointing is worked out from the layers and was not followed."""
 
@@ -41,6 +43,9 @@ def fit(
     built: Built | None,
     gaps: Sequence[Unjudged],
 ) -> Fit | NotCounted:
+    counter = with_pytorch("held", "A model")
+    if software.shards == 1:
+        software = replace(software, shards=counter.shards_of(module))
     weights, packed = software.weights, None
     if built and training:  # the defaults of a config
         weights = weights or "float32"
@@ -50,7 +55,7 @@ def fit(
     how = {"weights": weights, "is_sharded": software.shards > 1, "is_real": model.captured.is_real}
     how["in_16_bits"] = weights == "float32" or (dtype is not None and width_of(dtype) <= 2)
     try:
-        held = with_pytorch("held", "A model").held_by(module, inputs, training, **how)
+        held = counter.held_by(module, inputs, training, **how)
     except InputError as error:
         return NotCounted(str(error))
 
@@ -59,10 +64,11 @@ def fit(
         switches["fused_loss"] = True
     if training and held.recomputed_share < 1 and not built:
         switches["recompute"] = True
-    sums = _Sums(held, software, packed, capacity_of(model.prices))
+    sums = _Sums(held, software, packed, capacity_of(model.prices), is_built=bool(built))
     job = Job(sums.memory, held.batch, switches, more_gpus("shards", software.shards))
+    loop = "with gradients accumulated" if built else "with a step after each micro-batch"
     assumptions = [
-        "The weights that require a gradient are trained with AdamW." if training else "",
+        f"This is for AdamW on the weights that are not frozen, {loop}." if training else "",
         "A cross-entropy loss was added to its logits." if held.has_added_loss else "",
         f"It computes in {held.computes_in}.",
         QUANTIZED if packed else "",
@@ -87,11 +93,15 @@ class _Sums:
     software: Software
     packed: Packed | None
     capacity: int | None
+    is_built: bool
+    """Whether it is from a config. Its gradients are then accumulated, as for any config."""
 
     def memory(self, **changes: Any) -> Memory:
         """Another micro-batch scales the activations and the logits, and no pass is run again."""
         held, shards = self.held, changes.get("shards", self.software.shards)
         usual, least, most = _COMPILED if self.software.compiled else _EAGER
+        if self.is_built:
+            least = min(least, _OPTIONAL_KERNELS)
         grows = changes["micro_batch"] / (held.batch or 1) if "micro_batch" in changes else 1
         scales = {"activations": grows, "logits": grows, "cache": grows}
         scales |= {"copies": 1, "gradients": 1 / shards, "passing gradients": 1}
@@ -125,9 +135,10 @@ class _Sums:
         }
         if cache := held.largest("cache"):
             parts["cache"] = cache * grows
+        usual_peak = gradients + peak(usual, gradients=0) if self.is_built else peak(usual)
         return judged(
             parts,
-            weights + state + peak(usual),
+            weights + state + usual_peak,
             fewest + state + peak(least),
             most_weights + state + gradients + careless,
             self.capacity,

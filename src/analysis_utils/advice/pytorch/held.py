@@ -4,6 +4,7 @@ Each tensor's storage is noted when an operation makes it, and again when Python
 autograd keeps is counted, whatever the reason: checkpointing, frozen weights or a shared input.
 """
 
+import math
 import warnings
 import weakref
 from dataclasses import dataclass
@@ -72,6 +73,20 @@ def held_by(model: Any, inputs: Any, training: bool, **how: Any) -> Held:
     except Exception as error:  # whatever the user's own code raises
         cause = shorten(f"{type(error).__name__}: {error}".partition("\n")[0], 200).rstrip(".")
         raise InputError(f"The pass that counts its memory failed ({cause}).") from error
+
+
+def shards_of(model: Any) -> int:
+    """The GPUs over which FSDP2 has already split its weights."""
+    counts = [
+        math.prod(
+            size
+            for size, placement in zip(weight.device_mesh.shape, weight.placements, strict=True)
+            if not placement.is_replicate()
+        )
+        for weight in model.parameters()
+        if hasattr(weight, "placements")
+    ]
+    return max(counts, default=1)
 
 
 def _follow(
@@ -265,7 +280,7 @@ class _Ledger(TorchDispatchMode):  # type: ignore[misc]
                 column = _KINDS.index("logits" if self._is_logits(found) else found.kind)
                 changes[found.made, column] += found.size
                 changes[found.freed or -1, column] -= found.size
-        is_rising = (changes > 0).any(axis=1)
+        is_rising = changes.max(axis=1) > 0
         is_rising[0] = True
         return changes.cumsum(axis=0)[is_rising]
 

@@ -69,7 +69,7 @@ class LikeAGpu(TorchFunctionMode):  # type: ignore[misc]
         return self.copies[id(tensor)]
 
 
-def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:  # noqa: A002
+def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     if training and 0 < p < 1 and not inplace:
         return torch.native_dropout(input, p, True)[0]
     return nn.functional.dropout(input, p, training, inplace)
