@@ -125,7 +125,8 @@ def test_a_misaligned_mlp_is_resized_and_nothing_else():
 )
 def test_well_chosen_sizes_are_kept(family):
     advice = ask({"model_type": family}, training=True)
-    assert keys(advice)[0] == "keep" and advice.candidates == []
+    about_sizes = [key for key in keys(advice) if key != "does_not_fit"]
+    assert about_sizes[0] == "keep" and advice.candidates == []
 
 
 def test_an_untimed_model_is_never_kept_and_is_still_flagged():

@@ -196,7 +196,8 @@ def test_a_long_real_run_must_be_asked_for_and_the_true_error_is_shown(monkeypat
         au.advise(**question)
     assert not computed
     (note,) = au.advise(**question, run_for_real=True).summary["notes"]
-    assert "no kernel for this device" in note and len(computed) == 1
+    assert "no kernel for this device" in note
+    assert len(computed) == 2  # one pass for the calls, and one for the memory
 
 
 @pytest.mark.parametrize("way_in", ["config", "model"])
