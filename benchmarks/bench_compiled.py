@@ -12,6 +12,7 @@ from measuring import SHARED, header, row
 import analysis_utils as au
 from analysis_utils import gemm
 from analysis_utils.advice.configs.read import from_config
+from analysis_utils.advice.configs.software import Software
 from analysis_utils.advice.configs.workload import Workload
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.sizing.compiling import CompiledPrices
@@ -55,6 +56,7 @@ def workload(run):
         "gated": run.gated,
     }
     prices, how = CompiledPrices(gemm.profile(run.gpu)), {"recompute": run.recompute == "full"}
+    how["software"] = Software(fused_loss="fused loss" in run.assumed)
     return Workload(from_config(sizes), prices, run.sequence_length, run.micro_batch, True, **how)
 
 

@@ -60,3 +60,25 @@ def test_the_mfu_is_of_the_models_own_flops(recompute):
     assert step["tokens_per_second"] == pytest.approx(8192 / step["seconds"])
     expected = step["tokens_per_second"] * (6 * weights + attention) / 312e12
     assert step["mfu"] == pytest.approx(expected, rel=0.01)
+
+
+def test_a_fused_loss_saves_the_passes_over_the_logits():
+    plain, fused = (gpt2(fused_loss=is_fused).summary["step"] for is_fused in (False, True))
+    assert 0.85 < fused["seconds"] / plain["seconds"] < 0.97
+
+
+def test_a_model_shows_that_it_is_compiled():
+    torch = pytest.importorskip("torch", reason="PyTorch is optional: pip install torch")
+    with torch.device("meta"):
+        model = torch.nn.Sequential(torch.nn.Embedding(512, 768), torch.nn.Linear(768, 50257))
+    model, ids = model.bfloat16(), torch.zeros(8, 1024, dtype=torch.long)
+    unknown, compiled = (
+        au.advise(own, ids, gpu="h100").summary for own in (model, torch.compile(model))
+    )
+    assert (unknown["compiled"], compiled["compiled"]) == (None, True)
+    assert compiled["sizes"][0]["saving"] == pytest.approx(
+        unknown["if_compiled"]["sizes"][0]["saving"]
+    )
+    assert compiled["step"]["tokens_per_second"] == pytest.approx(
+        8192 / compiled["step"]["seconds"]
+    )

@@ -57,6 +57,7 @@ def test_a_pasted_design_is_what_was_priced(config, parameters, compiled):
 def test_only_designs_that_fit_are_returned():
     found = au.design(gpu="h100", parameters="70B", training=True)
     assert found.designs.empty and keys(found)[0] == "none_fits" and found.headline()
+    assert "--shards" in repr(found.change)
     sharded = au.design(gpu="h100", parameters="70B", training=True, shards=64, recompute=True)
     assert len(sharded.designs) and "no_communication" in keys(sharded)
 

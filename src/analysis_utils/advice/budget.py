@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from analysis_utils.advice.configs import proportions, unread
 from analysis_utils.advice.configs.memory import memory_of
 from analysis_utils.advice.configs.transformer import Transformer
 from analysis_utils.advice.configs.workload import Workload
+from analysis_utils.advice.memory.of_config import job_of
+from analysis_utils.advice.memory.search import remedies
+from analysis_utils.advice.memory.verdict import as_flags
 from analysis_utils.advice.result import source_of_times
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.errors import InputError
@@ -150,7 +154,11 @@ class Designs(Analysis):
             f"The smallest needs about {number(smallest.bytes / 2**30)} GiB, and the GPU has "
             f"{number(smallest.capacity / 2**30)}."
         )
-        change = "Give more --shards, a smaller --micro-batch, --recompute or --fused-loss."
+        work = self.workload
+        job = job_of(replace(work, config=replace(work.config, model=self.tried.model[0])))
+        change = "No change of the batch or of the number of GPUs was found to be enough."
+        if enough := remedies(job):
+            change = WithCode.of("The fastest fits with", as_flags(enough[0]))
         title = f"None of the {len(self.tried):,} designs fits"
         return Finding("none_fits", title, detail, {"bytes": smallest.bytes}, change=change)
 
@@ -247,6 +255,7 @@ def _timed(workload: Workload, models: list[Transformer], priced: pd.DataFrame) 
     weighted = (priced.margin * priced.predicted).groupby(priced.design).sum()
     return found.assign(
         parameters=[model.parameters for model in models],
+        model=models,
         depth=[model.layers for model in models],
         width=[model.hidden for model in models],
         tokens_per_second=workload.tokens / found.seconds,

@@ -187,11 +187,11 @@ benchmarks/bench_gains.py fits them, and they are rounded up."""
 WIDE_INTERVAL = 2.0
 """Where the ends of a gain's interval differ by this factor, advice says how to measure it."""
 
-# The rest of a step. benchmarks/bench_steps.py fits the three counts of passes.
+# The rest of a step. bench_steps.py and bench_compiled.py fit the counts of passes.
 
 ACTIVATION_PASSES = 14.3
 """How often norms, activations, residuals and copies move the result of each product."""
-COMPILED_PASSES = 8.0
+COMPILED_PASSES = 9.1
 """The same under torch.compile, which fuses many of those kernels."""
 SOFTMAX_PASSES = 8.2
 """How often scaling, the mask, the softmax and dropout move the scores of unfused attention."""

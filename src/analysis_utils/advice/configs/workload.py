@@ -54,6 +54,7 @@ class Workload:
             for gemm in self._gemms(model)
         ]
         table = pd.DataFrame(rows)
+        table["feeds_fused_loss"] = self.software.fused_loss & (table.layer == "logits")
         dtype = np.where(table.pop("keeps_16_bits"), self.prices.wide_dtype, self.prices.dtype)
         return self.prices.price(calls.table(table.assign(dtype=dtype)))
 

@@ -28,8 +28,7 @@ def fit(
     """`sequence` and `batch` are those that the user gave."""
     model, software = workload.config.model, workload.software
     packed = None if workload.training or software.weights else packed_in(content)
-    memory = partial(_changed, workload, packed)
-    job = Job(memory, workload.micro_batch, _switches(workload), _splits(workload))
+    job = job_of(workload, packed)
     kept_in = "bfloat16" if software.weights == "bfloat16" else "float32"
     trained = f"This is for AdamW on all weights, in {kept_in}, with gradients accumulated."
     assumptions = [
@@ -43,6 +42,11 @@ def fit(
     is_split = software.shards * model.tensor_parallel > 1
     is_whole = not important(gaps)
     return Fit(job, priced, assumptions, is_split=is_split, is_whole=is_whole, has_flags=True)
+
+
+def job_of(workload: Workload, packed: Packed | None = None) -> Job:
+    memory = partial(_changed, workload, packed)
+    return Job(memory, workload.micro_batch, _switches(workload), _splits(workload))
 
 
 def _changed(workload: Workload, packed: Packed | None, **changes: Any) -> Memory:

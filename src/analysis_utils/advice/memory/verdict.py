@@ -135,10 +135,7 @@ class Fit:
     def _as_text(self, changes: Changes) -> str:
         if not self._has_flags:
             return listing(_IN_WORDS[name].format(value) for name, value in changes.items())
-        return " ".join(
-            f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
-            for name, value in changes.items()
-        )
+        return as_flags(changes)
 
     def _batches(self) -> str:
         found = []
@@ -150,6 +147,13 @@ class Fit:
                 f"{percent(search.NO_LONGER_PAYS)} of the time per token."
             )
         return sentences(*found)
+
+
+def as_flags(changes: Changes) -> str:
+    return " ".join(
+        f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
+        for name, value in changes.items()
+    )
 
 
 def defaults(sequence: int | None, batch: int | None) -> str:

@@ -49,9 +49,11 @@ CALL_COLUMNS = {
     "heads": "For attention, with `kv_heads`, `causal` and `window`: see `predict_attention`.",
     "latent": "For decoding from a latent cache, the size of its values. Otherwise 0.",
     "experts": "For experts, with `top_k` and `gated`: see `predict_experts`.",
+    "feeds_fused_loss": "Whether it belongs to the logits of a loss that is fused with them.",
     "measured": "The seconds that all those calls took on a GPU; NaN if none ran.",
 }
 _DEFAULTS = {"op": "", "calls": 1, "is_backward": False, "module": "", "kernel": ""}
+_DEFAULTS |= {"feeds_fused_loss": False}
 _DEFAULTS |= {"measured": np.nan} | {f"{name}_size": None for name in DIMENSIONS}
 _DEFAULTS |= {"kind": "matmul", "heads": 1, "kv_heads": 1, "causal": False, "window": 0}
 _DEFAULTS |= {"experts": 1, "top_k": 1, "gated": True, "latent": 0}
@@ -92,7 +94,7 @@ def table(rows: pd.DataFrame) -> pd.DataFrame:
     rows = rows if "modules" in rows else rows.assign(modules=[()] * len(rows))
     absent = {name: value for name, value in _DEFAULTS.items() if name not in rows}
     found = rows.assign(**absent).reset_index(drop=True)
-    for name in ["kind", "is_backward", *OF_A_FUSED_CALL]:
+    for name in ["kind", "is_backward", "feeds_fused_loss", *OF_A_FUSED_CALL]:
         if found[name].hasnans:
             filled = found[name].astype(object).where(found[name].notna(), _DEFAULTS[name])
             found[name] = filled.astype(type(_DEFAULTS[name]))

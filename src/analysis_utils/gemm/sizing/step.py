@@ -34,7 +34,8 @@ def activation_bytes(priced: pd.DataFrame) -> pd.Series:
         [is_linear | (priced.kind == "unpriced"), priced.kind.isin(["attention", "experts"])],
         [sizes.m * sizes.n, sizes.batch * sizes.heads * sizes.m * sizes.k],
     )
-    return 2 * results * priced.calls
+    # A fused loss reads the logits once, as they are made.
+    return (2 * results * priced.calls).mask(priced.feeds_fused_loss, 0)
 
 
 def step_of(priced: pd.DataFrame, prices: Prices) -> Step | None:
