@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from samples import assert_finding, keys
 
 import analysis_utils as au
+from analysis_utils.advice.configs.families import FAMILIES as KNOWN
 from analysis_utils.cli import main
 from analysis_utils.explore.designs import sliders
 
@@ -89,3 +90,44 @@ def test_a_slider_searches_again():
     before = answer.value
     controls.children[0].index += 2
     assert answer.value != before and "The fastest design" in answer.value
+
+
+def built(config):
+    """The parameters of the model that transformers builds."""
+    reason = "PyTorch and transformers are optional: pip install torch transformers"
+    torch, transformers = (pytest.importorskip(n, reason=reason) for n in ("torch", "transformers"))
+    with torch.device("meta"):
+        read = transformers.AutoConfig.for_model(**config).get_text_config()
+        is_an_encoder = "bert" in read.model_type
+        maker = (
+            transformers.AutoModelForMaskedLM
+            if is_an_encoder
+            else transformers.AutoModelForCausalLM
+        )
+        return sum(weight.numel() for weight in maker.from_config(read).parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", sorted(KNOWN))
+def test_transformers_builds_each_familys_design_at_its_budget(family):
+    name = family + "_text" * (family in ("gemma3", "llama4"))
+    own = au.advise(gpu="h100", config={"model_type": name}).summary["parameters"]
+    found = au.design(
+        {"model_type": name}, gpu="h100", parameters=0.8 * own, shards=1024, micro_batch=1
+    )
+    assert built(found.config()) == pytest.approx(found.designs.parameters[0], rel=0.012)
+
+
+def test_a_design_keeps_what_depends_on_its_sizes():
+    factors = {"type": "longrope", "long_factor": [1.5] * 48, "short_factor": [1.0] * 48}
+    found = au.design({"model_type": "phi3", "rope_scaling": factors}, gpu="h100", parameters=1e9)
+    assert set(found.designs.hidden_size / found.designs.num_attention_heads) == {96}
+    nested = {
+        "model_type": "llava",
+        "text_config": DEEP,
+        "vision_config": {"out_hidden_size": 1024},
+    }
+    found = au.design(nested, gpu="h100")
+    whole, width = found.config(), found.designs.hidden_size[0]
+    assert whole["model_type"] == "llava" and "text_config" in repr(found.change)
+    assert whole["text_config"]["hidden_size"] == whole["vision_config"]["out_hidden_size"] == width

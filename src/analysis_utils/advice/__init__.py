@@ -257,7 +257,7 @@ def design(
     """
     from analysis_utils.advice.budget import Designs, budget_of
     from analysis_utils.advice.compiled import prices_for
-    from analysis_utils.advice.configs.read import read_config
+    from analysis_utils.advice.configs.read import as_written, read_config
     from analysis_utils.advice.configs.workload import best_covered
     from analysis_utils.advice.unknown_family import understood
 
@@ -269,12 +269,15 @@ def design(
     prices = prices_for(prices_from(None, gpu, {})[0], compiled)
     if not prices.bandwidth:
         raise InputError("design needs a bundled GPU, since it times whole steps: give --gpu h100.")
-    content = {"model_type": "llama"} if config is None else read_config(config)
+    written = None if config is None else as_written(config)
+    if written:  # a new model is trained before it is quantized
+        written.pop("quantization_config", None)
+    content = {"model_type": "llama"} if written is None else read_config(written)
     read, content = understood(content, {}, tensor_parallel)
     how = {"training": bool(training), "recompute": bool(recompute), "decode": None}
     workload = best_covered(read, prices, sequence_length, micro_batch, **how, software=software)
     budget = read.model.parameters if parameters is None else budget_of(parameters)
-    found = Designs(workload, content, budget, is_given=config is not None)
+    found = Designs(workload, content, budget, written)
     found.options = {"parameters": budget} | workload.settings | asked
     return found
 

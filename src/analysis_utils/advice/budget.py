@@ -41,9 +41,13 @@ class Designs(Analysis):
     """Transformers of one size, with the predicted speed and memory of each."""
 
     def __init__(
-        self, workload: Workload, content: dict[str, Any], parameters: float, is_given: bool
+        self,
+        workload: Workload,
+        content: dict[str, Any],
+        parameters: float,
+        written: dict[str, Any] | None,
     ) -> None:
-        """`is_given` is false if the config is only a default, and so nobody's own design."""
+        """`written` is the config as the user gave it; None if `content` is only a default."""
         config = workload.config
         found = proportions.within(content, config, parameters)
         if not found:
@@ -52,13 +56,14 @@ class Designs(Analysis):
                 "parameters with this vocabulary and tensor parallelism. Try a larger budget."
             )
         self.workload, self.parameters, self._content = workload, parameters, content
+        self._written = written or content
         changes, models = zip(*found, strict=True)
         self._priced = workload.priced(config.model, *models)
         every = _timed(workload, [config.model, *models], self._priced)
         self.yours: pd.Series | None = every.iloc[0]
         """The given config itself, if it is about as large as the budget."""
         is_comparable = abs(config.model.parameters / parameters - 1) <= _COMPARABLE
-        if not (is_given and is_comparable) or config.model.flaw:
+        if not (written and is_comparable) or config.model.flaw:
             self.yours = None
         self._keys = list(changes[0])
         every = pd.DataFrame(list(changes)).join(every[1:].reset_index(drop=True))
@@ -78,7 +83,20 @@ class Designs(Analysis):
 
     def config(self, place: int = 0) -> dict[str, Any]:
         """The whole config of one of `designs`: by default, of the fastest."""
-        return self._content | self._changes(self._fitting.iloc[place])
+        if not 0 <= place < len(self._fitting):
+            raise InputError(f"There is no design {place}: {len(self._fitting):,} fit.")
+        whole, design = dict(self._written), self._fitting.iloc[place]
+        old, changes = self.workload.config.model.hidden, self._changes(design)
+        for key, part in whole.items():  # a vision tower hands its result over at the text's width
+            if isinstance(part, dict) and part.get("out_hidden_size") == old:
+                whole[key] = part | {"out_hidden_size": int(design.width)}
+        if self._is_nested:
+            return whole | {"text_config": whole["text_config"] | changes}
+        return whole | changes
+
+    @property
+    def _is_nested(self) -> bool:
+        return isinstance(self._written.get("text_config"), dict)
 
     def _changes(self, design: pd.Series) -> dict[str, Any]:
         return {
@@ -145,7 +163,9 @@ class Designs(Analysis):
             f"{number(best.bytes / 2**30)} GiB{'' if best.fits else ', which may not fit'}.",
         )
         pasted = json.dumps(self._changes(best))[1:-1]
-        change = WithCode.of("Put this into the config", pasted)
+        change = WithCode.of(
+            f"Put this into {'text_config' if self._is_nested else 'the config'}", pasted
+        )
         return Finding("fastest", title, detail, best[_MEASURES].to_dict(), change=change)
 
     def _none_fits(self) -> Finding:
@@ -208,8 +228,10 @@ class Designs(Analysis):
         return [Finding("no_communication", "Communication is not in these times", detail)]
 
     def _unjudged(self) -> list[Unjudged]:
-        quantized = unread.quantized(self._content, self.workload.prices.dtype)
-        return unread.parts(self._content, self.workload.config) + quantized
+        parts = unread.parts(self._content, self.workload.config)
+        return [
+            replace(part, remedy="The numbers of parameters leave that out too.") for part in parts
+        ]
 
     def _change(self) -> Change | None:
         return Change(self.conclusions[0].change, "What to do:")

@@ -355,6 +355,9 @@ def _about(
         f"Its MLP {'has a' if model.gated else 'has no'} gate.",
         _ATTENTION[workload.attention],
         *workload.config.notes,
+        f"It has learned only {model.positions:,} positions, so it cannot run such a sequence."
+        if 0 < model.positions < workload.sequence_length
+        else "",
         f"Give your own {listing(assumed)}." if assumed else "",
         "Times were scaled to another batch or m." if is_scaled else "",
     )

@@ -6,6 +6,7 @@ model cannot. So it is kept wherever it has the weights of the model that transf
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,6 +51,9 @@ def understood(
     name = family_name(content)
     built = _build(content) if name and name not in FAMILIES else None
     if built is None:
+        if name and name not in FAMILIES:
+            with suppress(ImportError, InputError, ValueError):
+                content = with_pytorch("defaults", "That").activation_of(name) | content
         return understand(content, sizes, tensor_parallel), content
     if ignored := [key for key in _WIDTHS if key in sizes and not built.has(sizes[key])]:
         raise InputError(

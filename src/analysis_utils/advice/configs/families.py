@@ -97,3 +97,10 @@ FAMILIES |= {
     name: replace(FAMILIES[name], modules=paths)
     for name, paths in (_MODULES | {"bert": _BERT}).items()
 }
+
+OWN_KEYS = {
+    **{name: {"mlp": "n_inner"} for name in ("gpt2", "gpt_bigcode", "gptj")},
+    "falcon": {"mlp": "ffn_hidden_size", "kv_heads": "num_kv_heads"},
+    "opt": {"mlp": "ffn_dim"},
+}
+"""The keys under which a family reads a size, where it would ignore the usual one in silence."""

@@ -1,6 +1,6 @@
 """The transformers of a given number of parameters that are proportioned like published ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, cycle, islice, repeat
 from typing import Any
 
@@ -16,6 +16,8 @@ MLP_RATIOS = {True: (2.5, 4.0), False: (3.5, 4.5)}
 HEAD_SIZES = (64, 128)
 TOLERANCE = 0.02
 """By how much a design's parameters may differ from the budget."""
+FOLLOWS_THE_WIDTH = ("word_embed_proj_dim", "out_hidden_size", "embedding_size", "d_model")
+"""Keys that repeat the hidden size, and must go on doing so."""
 _MOST_WIDTHS, _MOST_DEPTHS = 24, 5
 _LARGEST_HIDDEN = 32768
 _ORDER = (
@@ -42,38 +44,47 @@ def within(
     All else follows the given config: the vocabulary, the gate, the query heads that share a
     key-value head, the number of experts, and the pattern of sliding windows.
     """
+    head_sizes = (config.model.head_size,) if _has_tables_by_head(content) else HEAD_SIZES
     by_width = {
         hidden: depths
-        for hidden in _widths(config.model)
-        if (depths := _depths(content, config, hidden, parameters))
+        for hidden in _widths(config.model, head_sizes)
+        if (depths := _depths(content, config, hidden, head_sizes, parameters))
     }
     found = []
     for hidden in _spread(list(by_width), _MOST_WIDTHS):
         for layers in by_width[hidden]:
-            for attention in _attentions(config.model, hidden):
+            for attention in _attentions(config.model, hidden, head_sizes):
                 sizes = {"hidden": hidden, "layers": layers} | attention
                 if design := _at_the_budget(content, config, sizes, parameters):
                     found.append(design)
     return found
 
 
-def _widths(model: Transformer) -> list[int]:
+def _has_tables_by_head(content: dict[str, Any]) -> bool:
+    """Some rotary embeddings list a factor for each pair of a head's numbers, as LongRoPE does."""
+    parts = (part for key, part in content.items() if "rope" in key and isinstance(part, dict))
+    return any(isinstance(value, list) for part in parts for value in part.values())
+
+
+def _widths(model: Transformer, head_sizes: Sequence[int]) -> list[int]:
     """Multiples of 64 up to 1,024, of 128 up to 4,096, and of 256 beyond."""
     widths = [
         *range(128, 1024, 64),
         *range(1024, 4096, 128),
         *range(4096, _LARGEST_HIDDEN + 1, 256),
     ]
-    return [hidden for hidden in widths if any(_attentions(model, hidden))]
+    return [hidden for hidden in widths if any(_attentions(model, hidden, head_sizes))]
 
 
-def _attentions(model: Transformer, hidden: int) -> Iterator[dict[str, int]]:
+def _attentions(
+    model: Transformer, hidden: int, head_sizes: Sequence[int]
+) -> Iterator[dict[str, int]]:
     split = model.tensor_parallel
     if model.latent:  # whose ranks and head size stay
         heads = max(round(model.heads * hidden / model.hidden / 8 / split), 1) * 8 * split
         yield {"heads": heads, "kv_heads": heads}
         return
-    for size in HEAD_SIZES:
+    for size in head_sizes:
         heads, rest = divmod(hidden, size)
         if rest or heads % split:
             continue
@@ -96,13 +107,19 @@ def _ratios(model: Transformer) -> tuple[float, float]:
     return 0.75 * given, given / 0.75
 
 
-def _depths(content: dict[str, Any], config: Config, hidden: int, parameters: float) -> list[int]:
+def _depths(
+    content: dict[str, Any],
+    config: Config,
+    hidden: int,
+    head_sizes: Sequence[int],
+    parameters: float,
+) -> list[int]:
     """A few of those at which some MLP of the usual proportions meets the budget."""
     model = config.model
     # Pythia has 6 layers at 70M parameters. From 100M on, hardly any model has under 12.
     fewest = max(-(-hidden // ASPECTS[1]), 12 if parameters >= 1e8 else 4)
     fewest = max(fewest, model.dense_layers + 1 if model.experts else 0)
-    most, attention = hidden // ASPECTS[0], next(_attentions(model, hidden))
+    most, attention = hidden // ASPECTS[0], next(_attentions(model, hidden, head_sizes))
     if most <= fewest:
         return []
     ends = []
@@ -167,6 +184,8 @@ def _built(
         *content,
         *(names[size] for size in (family.others if family else {}) if size in names),
     }
+    if given.gated:  # all such families read it, and some do not derive it
+        stated.add(names["kv_heads"])
     left_out = [size for size in ("kv_heads", "head_size") if names[size] not in stated]
     changes: Changes = {
         names[size]: sizes[size] for size in _ORDER if size in sizes and size not in left_out
@@ -174,6 +193,8 @@ def _built(
     for key, each in content.items():  # such as layer_types
         if isinstance(each, list) and len(each) == given.layers and "layer" in key:
             changes[key] = _continued(each, sizes["layers"])
+        elif key in FOLLOWS_THE_WIDTH and each == given.hidden:
+            changes[key] = sizes["hidden"]
     return changes, from_config(content | changes, split, family).model
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from analysis_utils.advice.configs.families import FAMILIES, Family
+from analysis_utils.advice.configs.families import FAMILIES, OWN_KEYS, Family
 from analysis_utils.advice.configs.transformer import Experts, Latent, Sparse, Transformer
 from analysis_utils.errors import InputError
 from analysis_utils.files import json_text
@@ -86,14 +86,19 @@ class Config:
     family: Family | None
 
 
-def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> dict[str, Any]:
-    """With the text model's keys on top."""
+def as_written(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> dict[str, Any]:
     content: Any = config or {}
     if not isinstance(content, Mapping):
         path = Path(content)
         source = read_source(path / "config.json" if os.path.isdir(path) else path)  # noqa: PTH112
         if not isinstance(content := json_text.load(source), dict):
             raise source.error("is not a model's config.json.")
+    return dict(content)
+
+
+def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> dict[str, Any]:
+    """With the text model's keys on top."""
+    content = as_written(config)
     nested = content.get("text_config")
     if not isinstance(nested, Mapping):
         return dict(content)
@@ -132,6 +137,8 @@ def from_config(
     }
     if names["hidden"] == "n_embd" and names["mlp"] not in config:
         names["mlp"] = "n_inner"
+    own_keys = OWN_KEYS.get(kind, {})
+    names |= {size: key for size, key in own_keys.items() if names[size] not in config}
     omitted = {size: n for size, n in _defaults(family).items() if names[size] not in config}
     stated = {size: config[key] for size, key in names.items() if config.get(key) is not None}
     sizes = omitted | stated

@@ -18,7 +18,8 @@ _HARMLESS = {
     "read elsewhere": r"_?sliding_window(_pattern|_size)?|max_window_layers|attention_chunk_size"
     r"|local_attention|global_attn_every_n_layers|mlp_only_layers|moe_layers|moe_layer_end_index"
     r"|intermediate_size_mlp",
-    "tokens": r".*(_ids?|_token_index|_tokens|ignore_index)|id2label|label2id|_?num_labels"
+    "tokens": r".*(_ids?|_token_index|_tokens|_tokens_per_image|ignore_index)|"
+    r"id2label|label2id|_?num_labels"
     r"|(task_)?type_vocab_size|(unpadded|original|org)_vocab_size",
     "positions": r".*(rope|rotary|alibi|position|_ctx|context_len|seq_len|sequence_len).*",
     "factors": r".*(scal(e|ar|ing)|softcap|multiplier|limit|clip|clamp|drop|_eps|epsilon|_coef"
@@ -69,7 +70,12 @@ def quantized(content: Mapping[str, Any], dtype: str) -> list[Unjudged]:
     why = (
         f"The advice is for weights in {dtype or 'the measured type'}. Others may need other sizes."
     )
-    remedy = "Add --dtype fp8." if _FLOAT8.search(method) else "Profile a step with those weights."
+    is_in_blocks = "weight_block_size" in str([content.get(key) for key in _QUANTIZES])
+    remedy = (
+        f"Add --dtype fp8{'_block' * is_in_blocks}."
+        if _FLOAT8.search(method)
+        else "Profile a step with those weights."
+    )
     if method in _PLAIN_FLOATS:
         remedy += " If you unpack the weights, add --dtype bfloat16."
     return [Unjudged(what, why, remedy)]

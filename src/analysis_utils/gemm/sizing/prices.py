@@ -195,6 +195,13 @@ class ProfilePrices(Prices):
                 "Misalignment is priced as in large matrices. A matmul of a few tokens waits for "
                 "memory, and may lose far less."
             )
+        if self.wide_dtype != self.dtype:
+            wide = self.price(priced.assign(dtype=self.wide_dtype)).predicted.sum()
+            if (factor := priced.predicted.sum() / wide if wide else 0) > 1.1:
+                found.append(
+                    f"At these sizes, the {self.dtype} kernels that were measured take "
+                    f"{factor:.1f} times as long as {self.wide_dtype}. Others may be far faster."
+                )
         if self.wide_dtype != self.dtype and (priced.dtype == self.wide_dtype).any():
             found.append("Attention and routers stay in 16 bits.")
         attention = priced[priced.kind == "attention"]
