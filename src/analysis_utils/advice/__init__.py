@@ -278,7 +278,7 @@ def design(
     workload = best_covered(read, prices, sequence_length, micro_batch, **how, software=software)
     budget = read.model.parameters if parameters is None else budget_of(parameters)
     found = Designs(workload, content, budget, written)
-    found.options = {"parameters": budget} | workload.settings | asked
+    found.options = _given(parameters=round(budget), **workload.settings) | asked
     return found
 
 

@@ -24,7 +24,7 @@ from analysis_utils.gemm import settings
 from analysis_utils.gemm.sizing import step
 from analysis_utils.markup import WithCode
 from analysis_utils.report.analysis import Analysis
-from analysis_utils.report.blocks import Change, Findings, Heading, show
+from analysis_utils.report.blocks import Bullets, Change, Findings, Heading, bullets, show
 from analysis_utils.report.tables import Table, table
 from analysis_utils.runs import Finding, Run
 from analysis_utils.wording import duration, number, percent, printable, sentences
@@ -33,6 +33,16 @@ if TYPE_CHECKING:
     from analysis_utils.report.style import ReportFigure
 
 _MEASURES = ["parameters", "seconds", "low", "high", "tokens_per_second", "mfu", "fits"]
+_SHORT_NAMES = {
+    "layers": "layers",
+    "hidden": "width",
+    "heads": "heads",
+    "kv_heads": "key-value heads",
+    "head_size": "head size",
+    "mlp": "MLP",
+    "expert_mlp": "expert",
+    "shared_mlp": "shared expert",
+}
 _COMPARABLE = 0.1
 """By how much the given model's parameters may differ from the budget, to be held against it."""
 
@@ -107,12 +117,15 @@ class Designs(Analysis):
     def table(self, most_rows: int = 12) -> Table | None:
         """The fastest of `designs`, to display."""
         rows = self.designs[self._keys].select_dtypes("number")
-        found = self._fitting
+        if (found := self._fitting).empty:
+            return None
         rows = rows.loc[:, rows.nunique() > 1] if len(rows) > 1 else rows
+        names = self.workload.config.names
+        rows = rows.rename(columns={names[size]: short for size, short in _SHORT_NAMES.items()})
         shown = rows.map("{:,}".format).assign(
             **{
                 "parameters": found.parameters.map(size_text),
-                "step": found.seconds.map(duration),
+                "step": found.seconds.map(duration).str.replace(" ", "\N{NO-BREAK SPACE}"),
                 "tokens a second": found.tokens_per_second.map("{:,.0f}".format),
                 "MFU": found.mfu.map(percent),
                 "memory (GiB)": (found.bytes / 2**30).map(number),
@@ -120,6 +133,14 @@ class Designs(Analysis):
             }
         )
         return table(shown, most_rows)
+
+    def to_paste(self, most: int = 5) -> Bullets | None:
+        """The fastest of `designs`, each as the lines of a config."""
+        designs = (design for _, design in self._fitting.head(most).iterrows())
+        return bullets([WithCode.of(duration(own.seconds), self._as_json(own)) for own in designs])
+
+    def _as_json(self, design: pd.Series) -> str:
+        return json.dumps(self._changes(design))[1:-1]
 
     def details(self) -> dict[str, Any]:
         yours = None if self.yours is None else self.yours[_MEASURES].to_dict()
@@ -162,7 +183,7 @@ class Designs(Analysis):
             f"It has {size_text(best.parameters)} parameters, and needs about",
             f"{number(best.bytes / 2**30)} GiB{'' if best.fits else ', which may not fit'}.",
         )
-        pasted = json.dumps(self._changes(best))[1:-1]
+        pasted = self._as_json(best)
         change = WithCode.of(
             f"Put this into {'text_config' if self._is_nested else 'the config'}", pasted
         )
@@ -217,7 +238,7 @@ class Designs(Analysis):
             f"{deepest.depth:,} layers of width {deepest.width:,} take only "
             f"{percent(deepest.seconds / found.seconds[0] - 1)} longer"
         )
-        change = WithCode.of("For that depth, use", json.dumps(self._changes(deepest))[1:-1])
+        change = WithCode.of("For that depth, use", self._as_json(deepest))
         detail = "Differences under 10% are within the error of these predictions."
         return [Finding("deepest_as_fast", title, detail, {"depth": deepest.depth}, change=change)]
 
