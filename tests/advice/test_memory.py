@@ -102,3 +102,44 @@ def test_a_larger_batch_stops_paying_where_the_priced_steps_say():
 
     paying = advised(LLAMA, decode=2048).summary["memory"]["paying_micro_batch"]
     assert 0.95 * per_token(paying) <= per_token(1024) < 0.95 * per_token(paying // 2)
+
+
+LLAMA_405B = LLAMA | {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126}
+LLAMA_405B |= {"num_attention_heads": 128, "num_key_value_heads": 8, "vocab_size": 128256}
+SHARDED = {"shards": 1024, "recompute": True, "micro_batch": 1, "weights": "bfloat16"}
+
+
+@pytest.mark.parametrize(
+    ("content", "how"),
+    [(LLAMA_405B, {"sequence_length": 8192}), ({"model_type": "deepseek_v3"}, SHARDED)],
+)
+def test_tensor_parallelism_is_tried_where_no_number_of_shards_is_enough(content, how):
+    changes = advised(content, training=True, **how).summary["memory"]["changes"]
+    assert changes[0]["tensor_parallel"] > 1
+    for change in changes:
+        assert advised(content, training=True, **how | change).summary["memory"]["fits"] is True
+
+
+def test_narrower_weights_are_offered_last_where_they_save_gpus():
+    *others, last = advised(LLAMA, training=True).summary["memory"]["changes"]
+    assert last["weights"] == "bfloat16"
+    assert not last.keys() & {"shards", "tensor_parallel"}
+    assert others
+    assert not any("weights" in change for change in others)
+
+
+@pytest.mark.parametrize(("layers", "length", "helps"), [(2, 2**22, True), (2**15, 2048, False)])
+def test_a_shorter_sequence_is_proposed_only_if_the_weights_leave_room(layers, length, helps):
+    how = {"training": True, "sequence_length": length, "attention": "fused"}
+    advice = advised(LLAMA_405B | {"num_hidden_layers": layers}, **how)
+    finding = assert_finding(advice, "does_not_fit", 0, changes=[])
+    assert ("shorter sequence" in finding.detail) is helps
+
+
+def test_a_gelu_that_is_written_out_keeps_more_unless_it_is_compiled():
+    def kept(content, **how):
+        return advised(content, training=True, **how).summary["memory"]["parts"]["activations"]
+
+    plain = GPT2 | {"activation_function": "gelu"}
+    assert kept(GPT2) == kept(GPT2 | {"activation_function": "gelu_new"}) > 2 * kept(plain)
+    assert kept(GPT2, compiled=True) == kept(plain, compiled=True)

@@ -86,3 +86,108 @@ def test_a_model_under_fsdp_shows_its_shards():
     finally:
         torch.distributed.destroy_process_group()
     assert found["parts"]["optimizer"] == 8 * 64 * 64 / 4
+
+
+class Attending(nn.Module):
+    def __init__(self, attend=None, width=64):
+        super().__init__()
+        self.attend = attend or (lambda *x: nn.functional.scaled_dot_product_attention(*x))
+        self.project = nn.Linear(width, 3 * width, dtype=torch.bfloat16)
+
+    def forward(self, tokens):
+        heads = [
+            x.unflatten(-1, (4, -1)).transpose(1, 2) for x in self.project(tokens).chunk(3, -1)
+        ]
+        return {"loss": self.attend(*heads).sum()}
+
+
+def empty(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+def only_math():
+    return nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH)
+
+
+def test_the_math_back_end_keeps_what_it_does_in_a_real_run():
+    model, inputs = Attending(), {"tokens": torch.ones(2, 512, 64, dtype=torch.bfloat16)}
+    with only_math():
+        counted, real = memory(model, inputs)["bytes"], tracked.tracked_peak(model, inputs)
+    assert counted == pytest.approx(real, rel=0.1)
+
+
+def test_attention_that_is_priced_unfused_keeps_its_scores():
+    def masked(*heads):
+        mask = heads[0].new_zeros(2**15, 2**15)
+        return nn.functional.scaled_dot_product_attention(*heads, attn_mask=mask)
+
+    assert memory(Attending(masked), (empty(8, 2**15, 64),))["fits"] is True
+    assert memory(Attending(masked, width=60), (empty(8, 2**15, 60),))["fits"] is False
+    with only_math():
+        assert memory(Attending(), (empty(8, 2**15, 64),))["fits"] is False
+
+
+class Mixing(nn.Linear):
+    """Attention in three dimensions, on an input whose sequence comes first."""
+
+    def forward(self, tokens):
+        rows = super().forward(tokens).transpose(0, 1)
+        return (rows @ rows.mT).softmax(-1) @ rows
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "batch"),
+    [
+        (lambda: nn.TransformerEncoderLayer(64, 4), (128, 6, 64), 6),
+        (lambda: nn.TransformerEncoderLayer(64, 4), (128, 1, 64), 1),
+        (lambda: nn.TransformerEncoderLayer(64, 4), (128, 64), None),
+        (lambda: nn.TransformerEncoderLayer(64, 4, batch_first=True), (6, 128, 64), 6),
+        (lambda: nn.GRU(64, 64), (8, 6, 64), 6),
+        (lambda: nn.Conv1d(64, 64, 3), (6, 64, 128), 6),
+        (lambda: nn.Linear(64, 64), (6, 64), 6),
+        (lambda: Mixing(64, 64), (128, 6, 64), None),
+    ],
+)
+def test_the_micro_batch_is_the_one_that_the_layers_see(build, shape, batch):
+    from analysis_utils.advice.pytorch.held import held_by
+
+    how = {"weights": None, "in_16_bits": False, "is_sharded": False, "is_real": False}
+    assert held_by(build(), (torch.ones(shape),), True, **how).batch == batch
+
+
+def test_an_input_that_is_broadcast_does_not_change_the_largest_micro_batch():
+    model, inputs = tracked.llama()
+    positions = {"position_ids": torch.arange(128)[None]}
+    plain, other = (memory(model, x)["largest_micro_batch"] for x in (inputs, positions | inputs))
+    assert other == pytest.approx(plain, rel=0.01)
+
+
+def test_an_operator_that_cannot_be_followed_is_named():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    inputs = (torch.ones(2, 128, 64, dtype=torch.bfloat16),)
+    advice = au.advise(Attending(flex_attention), inputs, gpu="h100")
+    detail = assert_finding(advice, "memory_unknown").detail
+    assert "flex_attention" in detail
+    assert "Error" not in detail
+
+
+def test_a_model_in_float32_is_offered_narrower_weights():
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(2**15, 2**15) for _ in range(6)))
+    inputs = (empty(64, 2**15).float(),)
+    assert memory(model, inputs)["changes"][-1] == {"weights": "bfloat16"}
+    assert memory(model, inputs, weights="bfloat16")["fits"] is True
+
+
+def test_gpt2_keeps_as_much_by_its_config_as_it_does_as_a_model():
+    config, ids = transformers.GPT2Config(n_layer=6), torch.zeros(8, 1024, dtype=torch.long)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    counted = memory(model, {"input_ids": ids, "use_cache": False}, weights="float32")
+    how = {"gpu": "h100", "training": True, "sequence_length": 1024, "micro_batch": 8}
+    summed = au.advise(config=config.to_dict(), **how).summary["memory"]
+    kept = summed["parts"]["activations"]
+    assert counted["parts"]["activations"] == pytest.approx(kept, rel=0.15)
+    assert summed["low"] < counted["bytes"] < summed["high"]
+    assert counted["low"] < summed["bytes"] < counted["high"]

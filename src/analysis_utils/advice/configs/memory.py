@@ -5,7 +5,8 @@ A config does not say how the model's code is written, so the sum is made three 
 usual code, for the leanest and for the most wasteful. The last two give the interval.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from analysis_utils.advice.capacity import LOSS_CHUNKS, Memory, capacity_of, judged
 from analysis_utils.advice.configs.packed import Packed, width_of
@@ -14,6 +15,9 @@ from analysis_utils.advice.configs.workload import Workload
 
 _HALF, _FULL = 2, 4
 """The bytes of a number in 16 bits, and in float32."""
+_GELU_BY_HAND = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_python", "gelu_python_tanh")
+"""The activations that transformers builds from single operations, which each keep a tensor."""
+_FAMILIES_WITH_IT = ("gpt2", "gptj", "phi")
 
 
 class _Code(NamedTuple):
@@ -32,8 +36,8 @@ class _Code(NamedTuple):
     accumulates: bool = True
     """Whether the gradients of an earlier micro-batch are held."""
     is_careless: bool = False
-    """It runs AdamW unfused, writes GELU by hand as GPT-2 does, returns logits in float32, and
-    has tensor parallelism without sequence parallelism.
+    """It runs AdamW unfused, returns logits in float32, and has tensor parallelism without
+    sequence parallelism.
     """
 
 
@@ -42,19 +46,38 @@ USUAL = _Code(1.0, 12, 8, 0, 6)
 _WASTEFUL = _Code(1.3, 14, 14, 4, 9, is_careless=True)
 
 
+def has_gelu_by_hand(content: Mapping[str, Any]) -> bool:
+    keys = "activation_function", "hidden_act", "hidden_activation"
+    named = next((content[key] for key in keys if content.get(key)), None)
+    return named in _GELU_BY_HAND if named else content.get("model_type") in _FAMILIES_WITH_IT
+
+
 def memory_of(
-    workload: Workload, model: Transformer | None = None, packed: Packed | None = None
+    workload: Workload,
+    model: Transformer | None = None,
+    packed: Packed | None = None,
+    by_hand: bool | None = None,
 ) -> Memory:
-    """Of the workload's own model, or of another one under the same workload."""
+    """Of the workload's own model, or of another one under the same workload.
+
+    `by_hand` is whether its GELU is written out. By default, that is as in its family.
+    """
     model = model or workload.config.model
-    lean, usual, wasteful = (_Sums(workload, model, width) for width in packed or (None,) * 3)
+    by_hand = workload.config.name in _FAMILIES_WITH_IT if by_hand is None else by_hand
+    widths = packed or (None,) * 3
+    lean = _Sums(workload, model, widths[0], by_hand=False)
+    usual = _Sums(workload, model, widths[1], by_hand)
+    wasteful = _Sums(workload, model, widths[2], by_hand or not model.gated)
     peaks = usual.peak(USUAL), lean.peak(_LEAN), wasteful.peak(_WASTEFUL)
     return judged(usual.parts(USUAL), *peaks, capacity_of(workload.prices))
 
 
 class _Sums:
-    def __init__(self, workload: Workload, model: Transformer, packed: float | None) -> None:
+    def __init__(
+        self, workload: Workload, model: Transformer, packed: float | None, by_hand: bool
+    ) -> None:
         self.work, self.model, self.software = workload, model, workload.software
+        self.has_gelu_by_hand = by_hand and not self.software.compiled
         self.parameters = model.parameters / model.tensor_parallel
         self.heads, self.kv_heads = self._per_gpu(model.heads), self._per_gpu(model.kv_heads)
         usual = "float32" if workload.training else workload.prices.dtype
@@ -112,7 +135,7 @@ class _Sums:
         stream = (_FULL if self.is_autocast else _HALF) * model.hidden / split
         norm = self._norm() / split
         but_mlp = code.layers * (2 * norm + self._attention()) + self._scores(code)
-        dense, sparse = (but_mlp + code.layers * mlp for mlp in self._mlps(code.is_careless))
+        dense, sparse = (but_mlp + code.layers * mlp for mlp in self._mlps())
         if self.work.recompute:  # each layer's input, and one whole layer with its gradients
             layers = model.layers * stream + 2 * max(dense, sparse)
         else:
@@ -140,13 +163,13 @@ class _Sums:
             return 0
         return code.score * self.heads * self.work.sequence_length
 
-    def _mlps(self, is_by_hand: bool = False) -> tuple[float, float]:
+    def _mlps(self) -> tuple[float, float]:
         """For each token, in a dense layer and in one with experts."""
         model, experts = self.model, self.model.experts
         # Both sides of the activation; with a gate, also the other branch and the product.
         tensors = 2 if not model.gated else 3 if self.software.compiled else 4
-        if is_by_hand and not (model.gated or self.software.compiled):
-            tensors = 7
+        if self.has_gelu_by_hand:  # three more, and after its power autocast is in float32
+            tensors += 6 if self.is_autocast else 3
         dense = _HALF * tensors * self._per_gpu(model.mlp) if model.dense_layers else 0
         if not experts:
             return dense, 0

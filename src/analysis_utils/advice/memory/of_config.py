@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 from analysis_utils.advice.capacity import Memory
-from analysis_utils.advice.configs.memory import memory_of
-from analysis_utils.advice.configs.packed import Packed, packed_in
+from analysis_utils.advice.configs.memory import has_gelu_by_hand, memory_of
+from analysis_utils.advice.configs.packed import Packed, packed_in, width_of
+from analysis_utils.advice.configs.transformer import Transformer
 from analysis_utils.advice.configs.workload import Workload
-from analysis_utils.advice.memory.search import Changes, Job, more_gpus
+from analysis_utils.advice.memory.search import Changes, Job, gpu_grids, more_gpus
 from analysis_utils.advice.memory.verdict import Fit, defaults
 from analysis_utils.advice.whole import PricedModel
 from analysis_utils.all_clear import Unjudged, important
@@ -28,7 +29,7 @@ def fit(
     """`sequence` and `batch` are those that the user gave."""
     model, software = workload.config.model, workload.software
     packed = None if workload.training or software.weights else packed_in(content)
-    job = job_of(workload, packed)
+    job = job_of(workload, packed, has_gelu_by_hand(content))
     kept_in = "bfloat16" if software.weights == "bfloat16" else "float32"
     trained = f"This is for AdamW on all weights, in {kept_in}, with gradients accumulated."
     assumptions = [
@@ -44,17 +45,33 @@ def fit(
     return Fit(job, priced, assumptions, is_split=is_split, is_whole=is_whole, has_flags=True)
 
 
-def job_of(workload: Workload, packed: Packed | None = None) -> Job:
-    memory = partial(_changed, workload, packed)
-    return Job(memory, workload.micro_batch, _switches(workload), _splits(workload))
+def job_of(workload: Workload, packed: Packed | None = None, by_hand: bool | None = None) -> Job:
+    """`packed` and `by_hand` are as for `memory_of`."""
+    usual = "float32" if workload.training else workload.prices.dtype
+    is_wide = not packed and width_of(workload.software.weights or usual) > 2
+    return Job(
+        partial(_changed, workload, packed, by_hand),
+        workload.micro_batch,
+        _switches(workload),
+        _splits(workload),
+        narrower={"weights": "bfloat16"} if is_wide else {},
+        has_experts=bool(workload.config.model.experts),
+    )
 
 
-def _changed(workload: Workload, packed: Packed | None, **changes: Any) -> Memory:
-    model = workload.config.model
-    model = replace(model, tensor_parallel=changes.pop("tensor_parallel", model.tensor_parallel))
-    of_software = {name: changes.pop(name) for name in ("shards", "fused_loss") if name in changes}
+def _changed(
+    workload: Workload, packed: Packed | None, by_hand: bool | None, **changes: Any
+) -> Memory:
+    model = _split(workload.config.model, changes)
+    changes.pop("tensor_parallel", None)
+    names = changes.keys() & {"shards", "fused_loss", "weights"}
+    of_software = {name: changes.pop(name) for name in names}
     software = replace(workload.software, **of_software)
-    return memory_of(replace(workload, software=software, **changes), model, packed)
+    return memory_of(replace(workload, software=software, **changes), model, packed, by_hand)
+
+
+def _split(model: Transformer, changes: Changes) -> Transformer:
+    return replace(model, tensor_parallel=changes.get("tensor_parallel", model.tensor_parallel))
 
 
 def _switches(workload: Workload) -> Changes:
@@ -70,6 +87,7 @@ def _splits(workload: Workload) -> list[Changes]:
     """Training is sharded. A model is served with tensor parallelism, which splits its cache."""
     model = workload.config.model
     if workload.training:
-        return more_gpus("shards", workload.software.shards)
-    splits = more_gpus("tensor_parallel", model.tensor_parallel)
-    return [split for split in splits if not replace(model, **split).flaw]
+        splits = gpu_grids(workload.software.shards, model.tensor_parallel)
+    else:
+        splits = more_gpus("tensor_parallel", model.tensor_parallel)
+    return [split for split in splits if not _split(model, split).flaw]

@@ -1,6 +1,7 @@
 """Whether a PyTorch model fits, from the tensors that one pass of it holds at each moment."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -52,20 +53,37 @@ def fit(
     elif built and not weights:
         width = width_of(model.prices.dtype)
         packed = packed_in(built.content) or (Packed(width, width, width) if width < 2 else None)
-    how = {"weights": weights, "is_sharded": software.shards > 1, "is_real": model.captured.is_real}
-    how["in_16_bits"] = weights == "float32" or (dtype is not None and width_of(dtype) <= 2)
+
+    def sums_with(weights: str | None) -> _Sums:
+        in_16_bits = weights == "float32" or (dtype is not None and width_of(dtype) <= 2)
+        how = {"weights": weights, "in_16_bits": in_16_bits, "is_sharded": software.shards > 1}
+        held = counter.held_by(module, inputs, training, **how, is_real=model.captured.is_real)
+        if built:  # whose inputs are ours
+            held = replace(held, batch=held.input_shape[0])
+        return _Sums(held, software, packed, capacity_of(model.prices), is_built=bool(built))
+
     try:
-        held = counter.held_by(module, inputs, training, **how)
+        sums = sums_with(weights)
     except InputError as error:
         return NotCounted(str(error))
+    held = sums.held
+    by_type: dict[str | None, _Sums] = {None: sums}
+    narrower: Changes = {}
+    if held.is_wide and sums.capacity and not sums.memory().fits:
+        with suppress(InputError):  # a model that fails in that type is not told to use it
+            by_type["bfloat16"], narrower = sums_with("bfloat16"), {"weights": "bfloat16"}
+
+    def memory(**changes: Any) -> Memory:
+        return by_type[changes.get("weights")].memory(**changes)
 
     switches: Changes = {}
     if training and held.largest("logits") and not software.fused_loss:
         switches["fused_loss"] = True
     if training and held.recomputed_share < 1 and not built:
         switches["recompute"] = True
-    sums = _Sums(held, software, packed, capacity_of(model.prices), is_built=bool(built))
-    job = Job(sums.memory, held.batch, switches, more_gpus("shards", software.shards))
+    splits = more_gpus("shards", software.shards)
+    has_experts = any("experts" in name for name, _ in module.named_parameters())
+    job = Job(memory, held.batch, switches, splits, narrower, has_experts)
     loop = "with gradients accumulated" if built else "with a step after each micro-batch"
     assumptions = [
         f"This is for AdamW on the weights that are not frozen, {loop}." if training else "",
@@ -80,7 +98,9 @@ def fit(
 
 def _about_the_batch(held: "Held", built: Built | None) -> str:
     if not built:
-        return f"The micro-batch is the input's first size, {held.batch:,}." if held.batch else ""
+        if held.batch:
+            return f"The micro-batch is taken to be {held.batch:,}."
+        return "We cannot tell which size of the inputs is the micro-batch, so none is proposed."
     return defaults(
         None if "sequence_length" in built.options else held.input_shape[-1],
         None if "micro_batch" in built.options else held.batch,

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
@@ -17,7 +17,7 @@ Changes = dict[str, Any]
 """Keywords of `advise`, such as {"micro_batch": 2, "recompute": True}."""
 NO_LONGER_PAYS = 0.05
 """A larger micro-batch pays if it saves more than this share of the time per token."""
-_MOST_GPUS, _LARGEST_BATCH = 1024, 2**24
+_MOST_GPUS, _GPUS_OF_A_NODE, _LARGEST_BATCH = 1024, 8, 2**24
 _BATCHES = [2**power for power in range(11)]
 
 
@@ -31,10 +31,30 @@ class Job:
     """What else could be changed on the same GPUs, the cheapest first."""
     splits: list[Changes]
     """The ways to use more GPUs, the fewest first."""
+    narrower: Changes = field(default_factory=dict)
+    """Weights in 16 bits, if they have 32. That changes the results, so it is offered last."""
+    has_experts: bool = False
 
 
 def more_gpus(option: str, now: int) -> list[Changes]:
     return [{option: now * times} for times in _BATCHES[1:] if now * times <= _MOST_GPUS]
+
+
+def gpu_grids(shards: int, tensor_parallel: int) -> list[Changes]:
+    """Shards with tensor parallelism, which also splits the layers that FSDP gathers whole.
+
+    They use at least the present GPUs. The fewest come first, and then the least parallelism.
+    """
+    found = []
+    for more in [{"shards": shards}, *more_gpus("shards", shards)]:
+        for times in (1, 2, 4, 8):
+            if more["shards"] % times or (times > 1 and tensor_parallel * times > _GPUS_OF_A_NODE):
+                continue
+            grid = {"tensor_parallel": tensor_parallel * times} if times > 1 else {}
+            if (left := more["shards"] // times) != shards:
+                grid["shards"] = left
+            found.append(grid)
+    return found[1:]  # the first changes nothing
 
 
 def largest_batch(job: Job, changes: Changes | None = None) -> int:
@@ -49,13 +69,38 @@ def largest_batch(job: Job, changes: Changes | None = None) -> int:
 
 
 def remedies(job: Job) -> list[Changes]:
-    """First the fewest changes on the fewest GPUs. Then any other that is enough by itself."""
-    least = next((found for split in [{}, *job.splits] for found in _enough(job, split)), None)
-    if least is None:
-        return []
-    alone = [found for found in _enough(job, {}) if len(found) == 1]
-    alone += [split for split in job.splits if job.memory(**split).fits][:1]
-    return [least, *(found for found in alone if found != least)]
+    """First the fewest changes on the fewest GPUs. Then any other that is enough by itself.
+
+    Narrower weights come last, if they are enough by themselves or on an earlier split.
+    """
+    splits = [{}, *job.splits]
+    place, found = _least(job, splits)
+    if found:
+        alone = [changes for changes in _enough(job, {}) if len(changes) == 1]
+        alone += [split for split in job.splits if job.memory(**split).fits][:1]
+        found += [changes for changes in alone if changes not in found]
+    if job.narrower and job.memory(**job.narrower).fits:
+        found.append(job.narrower)
+    elif job.narrower:
+        found += _least(job, [split | job.narrower for split in splits[:place]])[1]
+    return found
+
+
+def _least(job: Job, splits: list[Changes]) -> tuple[int, list[Changes]]:
+    """The place of the first split with which it can fit, and the fewest changes there, if any."""
+    for place, split in enumerate(splits):
+        for changes in _enough(job, split):
+            return place, [changes]
+    return len(splits), []
+
+
+def state_of(memory: Memory) -> int:
+    """The bytes that neither the micro-batch nor the sequence changes."""
+    return sum(memory.parts[name] for name in ("weights", "gradients", "optimizer"))
+
+
+def least_state(job: Job) -> int:
+    return min(state_of(job.memory(**split | job.narrower)) for split in [{}, *job.splits])
 
 
 def _enough(job: Job, split: Changes) -> Iterator[Changes]:

@@ -17,7 +17,11 @@ _IN_WORDS = {
     "fused_loss": "a fused loss (fused_loss=True)",
     "recompute": "gradient checkpointing",
     "shards": "FSDP over {0:,} GPUs (shards={0})",
+    "weights": 'weights in {0} (weights="{0}")',
 }
+_NARROWER = "Training wholly in bfloat16 rounds small updates away, which can cost accuracy."
+_EXPERTS = "Expert parallelism, which is not modelled, would split the experts over GPUs."
+_NOT_AT_ONCE = "Each part is at its largest, and they do not all peak at once."
 _NO_COMMUNICATION = "The step's time leaves out the communication between the GPUs."
 
 
@@ -80,11 +84,16 @@ class Fit:
 
     def table(self) -> pd.DataFrame:
         memory = self.memory
-        rows = {name: _size(size) for name, size in memory.parts.items() if size}
+        suffix = ", at its largest" if self._parts_exceed_the_peak() else ""
+        rows = {name + suffix: _size(size) for name, size in memory.parts.items() if size}
         rows["peak (interval)"] = f"{_size(memory.bytes)} ({self._interval()})"
         if memory.capacity:
             rows["free on an empty GPU"] = _size(memory.capacity)
         return pd.DataFrame({"part": list(rows), "on one GPU": list(rows.values())})
+
+    def _parts_exceed_the_peak(self) -> bool:
+        """By more than rounding would hide."""
+        return sum(self.memory.parts.values()) > 1.005 * self.memory.bytes
 
     def _interval(self) -> str:
         return f"{_size(self.memory.low)} to {_size(self.memory.high)}"
@@ -101,6 +110,7 @@ class Fit:
             self._remedy() if self._is_a_warning else "",
             f"Depending on the code, the peak is {self._interval()}.",
             f"It goes to {listing(parts)}." if parts else "",
+            _NOT_AT_ONCE if self._parts_exceed_the_peak() else "",
             "The size of this GPU's memory is not known." if memory.capacity is None else "",
             self._batches(),
             *self._assumptions,
@@ -122,15 +132,31 @@ class Fit:
         return "does_not_fit", f"It does not fit: it needs {needs}"
 
     def _remedy(self) -> str:
+        state, capacity = search.state_of(self.memory), self.memory.capacity or 0
+        if self.memory.fits is not False or state <= capacity:
+            return self._changes()
+        what = "weights and their training state" if self.memory.parts["gradients"] else "weights"
+        return sentences(
+            self._changes(),
+            f"The {what} alone take {_size(state)}, whatever the sequence and the micro-batch.",
+            _EXPERTS if self._job.has_experts else "",
+        )
+
+    def _changes(self) -> str:
         if not self._remedies:
-            return (
-                "No micro-batch or number of shards is sure to mend that. Try a shorter sequence, "
-                "or split the layers over GPUs."
+            has_room = search.least_state(self._job) < (self.memory.capacity or 0)
+            smaller = "a shorter sequence" if self._job.micro_batch else "a smaller input"
+            return sentences(
+                "None of the changes that we tried is sure to mend that.",
+                f"Try {smaller}, or a pipeline, which splits the layers over GPUs."
+                if has_room
+                else "Try a pipeline, which splits the layers over GPUs.",
             )
         least, *others = map(self._as_text, self._remedies)
         verb = "fits" if self.memory.fits is False else "is sure to fit"
         also = f"It also fits with {listing(others, 'or')}." if others else ""
-        return sentences(f"It {verb} with {least}.", also)
+        is_narrower = "weights" in self._remedies[-1] and self.memory.parts["gradients"]
+        return sentences(f"It {verb} with {least}.", also, _NARROWER if is_narrower else "")
 
     def _as_text(self, changes: Changes) -> str:
         if not self._has_flags:

@@ -5,6 +5,7 @@ autograd keeps is counted, whatever the reason: checkpointing, frozen weights or
 """
 
 import math
+import re
 import warnings
 import weakref
 from dataclasses import dataclass
@@ -13,11 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch._ops import HigherOrderOperator
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from analysis_utils.advice.pytorch.capture import checked, same_random_state, split_inputs
 from analysis_utils.advice.pytorch.like_a_gpu import LikeAGpu, is_autocast_on
+from analysis_utils.advice.pytorch.micro_batch import MicroBatch
 from analysis_utils.advice.pytorch.stand_in import MetaDevice, stand_in_for, tensors_in
 from analysis_utils.errors import InputError
 from analysis_utils.wording import shorten
@@ -26,6 +29,11 @@ _KINDS = ["activations", "logits", "cache", "copies", "gradients", "passing grad
 """Copies are made from weights alone. A passing gradient is later cast, or added to another."""
 _run_backward = torch.autograd.Variable._execution_engine.run_backward  # noqa: SLF001
 """`torch.autograd.backward` would switch `LikeAGpu` off, which checkpointed layers need."""
+_AN_ADDRESS = re.compile(r"<(?:[\w<>]+\.)*(\w+) object at 0x\w+>")
+
+
+class _NotFollowed(Exception):
+    """An operator runs functions of its own, whose tensors the pass does not see."""
 
 
 @dataclass
@@ -43,12 +51,12 @@ class Held:
     recomputed_share: float
     """Of the activations, what would be left if each layer were checkpointed."""
     input_shape: tuple[int, ...]
+    batch: int | None
+    """None if the pass does not show which size it is."""
     has_added_loss: bool
     computes_in: str
-
-    @property
-    def batch(self) -> int | None:
-        return self.input_shape[0] if self.input_shape else None
+    is_wide: bool
+    """Whether most of its weights are stored in more than 16 bits."""
 
     def largest(self, kind: str) -> float:
         return float(self.moments[:, _KINDS.index(kind)].max())
@@ -70,8 +78,14 @@ def held_by(model: Any, inputs: Any, training: bool, **how: Any) -> Held:
         ):
             torch.default_generator.manual_seed(0)
             return _follow(model, split_inputs(inputs), training, **how)
+    except _NotFollowed as operator:
+        raise InputError(
+            f"It calls {operator}. What that holds cannot be followed, and depends on whether it "
+            "is compiled."
+        ) from None
     except Exception as error:  # whatever the user's own code raises
-        cause = shorten(f"{type(error).__name__}: {error}".partition("\n")[0], 200).rstrip(".")
+        cause = _AN_ADDRESS.sub(r"\1", f"{type(error).__name__}: {error}".partition("\n")[0])
+        cause = shorten(cause, 200).rstrip(".")
         raise InputError(f"The pass that counts its memory failed ({cause}).") from error
 
 
@@ -103,16 +117,18 @@ def _follow(
     if weights:
         given = _retyped(stand_in, given, getattr(torch, weights))
     stored = {id(weight): _bytes(weight) for weight in stand_in.parameters()}
+    is_wide = sum(stored.values()) > 3 * sum(weight.numel() for weight in stand_in.parameters())
     casts = in_16_bits or is_autocast_on()
     if casts and is_sharded:  # FSDP gathers the weights in 16 bits, and needs no autocast
         given, casts = _retyped(stand_in, given, torch.bfloat16), False
-    shapes = [tensor.shape for tensor in tensors_in(given) if tensor.ndim > 1 and tensor.numel()]
+    shapes = [tuple(x.shape) for x in tensors_in(given) if x.ndim > 1 and x.numel()]
     layers, like_a_gpu = _layers_of(stand_in), LikeAGpu(casts)
     ledger = _Ledger(stand_in, tensors_in(given), None if is_real else MetaDevice())
     kept = _KeptByLayers(layers, ledger)
 
     with like_a_gpu, ledger:
-        outputs = tensors_in(stand_in(*given[0], **given[1]))
+        with MicroBatch() as micro_batch:
+            outputs = tensors_in(stand_in(*given[0], **given[1]))
         like_a_gpu.copies.clear()
         like_a_gpu.is_forward = kept.is_forward = False
         logits = _logits_among(outputs, stand_in)
@@ -140,9 +156,11 @@ def _follow(
         gathered=max(sum(map(_bytes, stand_in.parameters())) - sum(of_layers[:-2]), 0),
         outputs=output_bytes if training else 0,
         recomputed_share=kept.share_left(moments[:, _KINDS.index("activations")].max()),
-        input_shape=tuple(shapes[0]) if shapes else (),
+        input_shape=shapes[0] if shapes else (),
+        batch=micro_batch.among(shapes),
         has_added_loss=has_added_loss,
         computes_in="16 bits, under autocast" if like_a_gpu.has_cast else type_name,
+        is_wide=is_wide,
     )
 
 
@@ -204,6 +222,8 @@ class _Storage:
 class _Ledger(TorchDispatchMode):  # type: ignore[misc]
     """Notes at which operation each storage was made, and after which it was freed."""
 
+    supports_higher_order_operators = True  # so that they reach this mode, which names them
+
     def __init__(self, model: Any, inputs: list[Any], meta: MetaDevice | None) -> None:
         super().__init__()
         self._meta, self._now = meta, 0
@@ -222,6 +242,8 @@ class _Ledger(TorchDispatchMode):  # type: ignore[misc]
         return sum(found.size for found in self._live.values() if found.kind == "activations")
 
     def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
+        if isinstance(op, HigherOrderOperator):
+            raise _NotFollowed(op.name())
         inputs, named = tensors_in((arguments, named)), named or {}
         if self._meta:
             output = self._meta.call(op, arguments, named, inputs)

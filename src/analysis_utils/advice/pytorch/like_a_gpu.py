@@ -12,6 +12,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from analysis_utils.advice.pytorch import back_ends
+
 _ATTENTION = nn.functional.scaled_dot_product_attention
 _IN_16_BITS = {
     *("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "prelu"),
@@ -75,14 +77,35 @@ def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = 
     return nn.functional.dropout(input, p, training, inplace)
 
 
-def _attend(
-    query: Any, key: Any, value: Any, attn_mask: Any = None, *more: Any, **named: Any
-) -> Any:
-    if query.ndim != 4:  # which no fused kernel takes
-        return _ATTENTION(query, key, value, attn_mask, *more, **named)
-    if attn_mask is not None and attn_mask.dtype == torch.bool:  # each call makes a bias of it
-        attn_mask = query.new_zeros(attn_mask.shape)
-    return _FusedAttention.apply(query, key, value, attn_mask)
+def _attend(query: Any, key: Any, value: Any, *more: Any, **named: Any) -> Any:
+    options = dict(zip(["attn_mask", "dropout_p", "is_causal"], more, strict=False)) | named
+    is_fused = not back_ends.obstacle(query, key, value, options)
+    mask = options.get("attn_mask")
+    if type(mask).__name__ == "CausalBias":  # which has no values
+        mask, options = None, options | {"is_causal": True}
+    if mask is not None and mask.dtype == torch.bool:  # each call makes a bias of it
+        mask = query.new_zeros(mask.shape)
+    if is_fused:
+        return _FusedAttention.apply(query, key, value, mask)
+    if mask is None and options.get("is_causal"):
+        mask = query.new_zeros(query.shape[-2], key.shape[-2])
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        return _unfused(query, key, value, mask, options)
+
+
+def _unfused(query: Any, key: Any, value: Any, mask: Any, options: dict[str, Any]) -> Any:
+    """The tensors of PyTorch's math back end, which computes in float32 at the least.
+
+    It is written out because a CPU would pick a kernel of its own, and has another dropout.
+    """
+    dtype, wide = query.dtype, torch.promote_types(query.dtype, torch.float32)
+    query, key, value = (tensor.to(wide) for tensor in (query, key, value))
+    if options.get("enable_gqa"):
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scale = query.shape[-1] ** -0.25
+    scores = (query * scale) @ (key.mT * scale)
+    scores = (scores if mask is None else scores + mask).softmax(-1)
+    return (_dropout(scores, options.get("dropout_p", 0)) @ value).to(dtype)
 
 
 class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]
