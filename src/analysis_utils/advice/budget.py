@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.advice.configs import proportions, unread
-from analysis_utils.advice.configs.memory import memory_of
+from analysis_utils.advice.configs.memory import has_gelu_by_hand, memory_of
 from analysis_utils.advice.configs.transformer import Transformer
 from analysis_utils.advice.configs.workload import Workload
 from analysis_utils.advice.memory.of_config import job_of
@@ -69,7 +69,7 @@ class Designs(Analysis):
         self._written = written or content
         changes, models = zip(*found, strict=True)
         self._priced = workload.priced(config.model, *models)
-        every = _timed(workload, [config.model, *models], self._priced)
+        every = _timed(workload, [config.model, *models], self._priced, has_gelu_by_hand(content))
         self.yours: pd.Series | None = every.iloc[0]
         """The given config itself, if it is about as large as the budget."""
         is_comparable = abs(config.model.parameters / parameters - 1) <= _COMPARABLE
@@ -196,10 +196,12 @@ class Designs(Analysis):
             f"{number(smallest.capacity / 2**30)}."
         )
         work = self.workload
-        job = job_of(replace(work, config=replace(work.config, model=self.tried.model[0])))
+        fastest = replace(work, config=replace(work.config, model=self.tried.model[0]))
+        job = job_of(fastest, by_hand=has_gelu_by_hand(self._content))
         change = "No change of the batch or of the number of GPUs was found to be enough."
         if enough := remedies(job):
-            change = WithCode.of("The fastest fits with", as_flags(enough[0]))
+            cost = ", which can cost accuracy," if "weights" in enough[0] else ""
+            change = WithCode.of(f"With these options{cost} the fastest fits", as_flags(enough[0]))
         title = f"None of the {len(self.tried):,} designs fits"
         return Finding("none_fits", title, detail, {"bytes": smallest.bytes}, change=change)
 
@@ -291,10 +293,12 @@ def size_text(parameters: float) -> str:
     return number(parameters / scale) + unit
 
 
-def _timed(workload: Workload, models: list[Transformer], priced: pd.DataFrame) -> pd.DataFrame:
-    """A row for each model, from the priced calls of them all."""
+def _timed(
+    workload: Workload, models: list[Transformer], priced: pd.DataFrame, by_hand: bool
+) -> pd.DataFrame:
+    """A row for each model, from the priced calls of them all. `by_hand` is for `memory_of`."""
     found = step.steps_of(priced, workload.prices, priced.design)
-    memories = [memory_of(workload, model) for model in models]
+    memories = [memory_of(workload, model, by_hand=by_hand) for model in models]
     weighted = (priced.margin * priced.predicted).groupby(priced.design).sum()
     return found.assign(
         parameters=[model.parameters for model in models],
