@@ -217,7 +217,7 @@ def test_compiled_models_are_recognised_and_followed(how):
     elif how == "forward":
         model.forward = torch.compile(model.forward)
     found = capture(model, (torch.ones(8, 64),), training=True)
-    assert found.is_compiled == (how != "not")
+    assert ("0.0" in found.compiled_modules) == (how != "not")
     assert {row["module"] for row in found.rows} == found.layers.keys() == {"0.0", "1"}
     assert not found.notes
     assert all(weight.grad is None for weight in model.parameters())

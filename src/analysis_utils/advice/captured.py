@@ -15,7 +15,7 @@ from analysis_utils.advice.whole import PROFILE_IT, PricedModel
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.errors import InputError
 from analysis_utils.gemm.model.profiles import USUAL_TYPE
-from analysis_utils.gemm.shapes import DIMENSIONS, vector_length
+from analysis_utils.gemm.shapes import DIMENSIONS, misaligned_sizes, vector_length
 from analysis_utils.gemm.sizing import calls
 from analysis_utils.gemm.sizing.calls import Size
 from analysis_utils.gemm.sizing.prices import Prices
@@ -23,6 +23,8 @@ from analysis_utils.runs import Finding
 from analysis_utils.wording import folded, listing, modules_text, shorten
 
 _WIDE_TYPES = ("float32", "float64")
+_NEGLIGIBLE = 0.002
+"""Of the FLOPs. Even several times slower, so few would not show in a step."""
 
 
 class CapturedModel(PricedModel):
@@ -41,8 +43,9 @@ class CapturedModel(PricedModel):
         self.captured = capture(model, inputs, training, run_for_real)
         if not self.captured.rows:
             raise InputError("The model ran no matmul, attention or convolution on these inputs.")
+        self.is_padded_by_inductor = _is_padded_by_inductor(self.captured)
         self.is_compiled = (
-            (self.captured.is_compiled or None) if is_compiled is None else is_compiled
+            (self.is_padded_by_inductor or None) if is_compiled is None else is_compiled
         )
         eager, prices = prices, prices_for(prices, self.is_compiled)
         self._config_keys = ConfigKeys(with_pytorch("capture", "A model").checked(model))
@@ -54,13 +57,14 @@ class CapturedModel(PricedModel):
         self.float32_share = _float32_share(calls.table(pd.DataFrame(run)))
         self.calls = _table(run, prices, dtype)
         """Every call, with the full path of its `module`."""
+        flops = _own_flops(run)
         if "experts" in prices.kinds:
             run = grouped_experts.as_layers(run)
         self._if_aligned = prices.price(self._grouped(_table(run, prices, dtype)))
         """The priced calls, if each weight started on 16 bytes."""
         # The compiler pads sizes, but it moves no weight.
         super().__init__(addresses.slowed(self._if_aligned, eager), prices)
-        self.tokens = self.captured.tokens
+        self.tokens, self.flops = self.captured.tokens, flops
 
     @cached_property
     def sizes(self) -> pd.DataFrame:
@@ -75,6 +79,16 @@ class CapturedModel(PricedModel):
         named = {(size.value, size.name) for size in self._known_sizes.values()}
         uses = Counter(value for value, _ in named)
         return {value: name for value, name in named if name and uses[value] == 1}
+
+    @property
+    def about_autocast(self) -> str:
+        """For a model that runs in float32, though its user may well have asked for autocast."""
+        if self.captured.has_cuda:
+            return ""
+        return (
+            'This machine has no GPU, so PyTorch switches torch.autocast("cuda") off. To stand '
+            'for it here, make this call inside torch.autocast("cpu").'
+        )
 
     def shifted_weights(self) -> list[Finding]:
         """One finding for those that do not start on 16 bytes."""
@@ -194,6 +208,24 @@ class CapturedModel(PricedModel):
         last = [row["module"] for row in forward if row["n"] in self.captured.output_sizes]
         # With checkpointing the forward pass runs again, so the order of first calls counts.
         return str(["", *dict.fromkeys(last)][-1])
+
+
+def _is_padded_by_inductor(captured: Any) -> bool:
+    """Whether it compiles most of the FLOPs, and each matmul that would need its padding."""
+    rows = calls.table(pd.DataFrame(captured.rows))
+    is_inside, work = rows.module.isin(captured.compiled_modules), calls.work(rows)
+    if not work[is_inside].sum() > work.sum() / 2:
+        return False
+    outside = rows[~is_inside & (rows.kind == "matmul") & (rows[list(DIMENSIONS)] > 1).all(axis=1)]
+    is_odd = [bool(misaligned_sizes(call, USUAL_TYPE)) for call in outside.itertuples()]
+    return bool(work[outside.index[is_odd]].sum() < _NEGLIGIBLE * work.sum())
+
+
+def _own_flops(run: list[dict[str, Any]]) -> float:
+    """Without what checkpointing computes again, and the scores that a window hides."""
+    once = (row for row in run if not row["is_recomputed"])
+    rows = pd.DataFrame(row | {"window": row.get("masked_window", 0)} for row in once)
+    return float(calls.work(calls.table(rows)).sum())
 
 
 def _table(run: list[dict[str, Any]], prices: Prices, dtype: str | None) -> pd.DataFrame:

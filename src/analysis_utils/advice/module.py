@@ -224,5 +224,6 @@ def _float32(model: CapturedModel) -> tuple[list[Finding], float]:
     matters = saving >= settings.MATERIAL * ideal
     if not matters:
         detail = "All times here are for bfloat16. At these small sizes the type matters little."
+    detail = sentences(detail, model.about_autocast)
     title = "The model runs in float32" + (": use bfloat16" if matters else "")
     return [Finding("float32", title, detail, {"saving": saving})], saving if matters else 0

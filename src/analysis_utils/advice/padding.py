@@ -278,10 +278,10 @@ def _findings(
     source = _how_timed(model, plan) if is_timed else _how_predicted(model, plan)
     about = sentences(
         "" if training else "The backward pass was not counted: for that, pass training=True.",
-        "" if model.captured.is_compiled else "Under torch.compile, pad gains little.",
+        "" if model.is_padded_by_inductor else "Under torch.compile, pad gains little.",
         *model.captured.notes,
     )
-    if model.captured.is_compiled and len(plan.gains):
+    if model.is_padded_by_inductor and len(plan.gains):
         detail = "It pads such matmuls by itself, as a rule. The savings below are for eager mode."
         padded.insert(0, Finding("compiled", "Under torch.compile, pad gains little", detail))
     notes = [replace(found, detail=sentences(found.detail, about)) for found in source]
@@ -350,6 +350,7 @@ def _how_predicted(model: CapturedModel, plan: Plan) -> list[Finding]:
         "In plain float32 alignment gains nothing, and the copies make those layers slower. So "
         f"train under torch.autocast, or call undo(). The times are predicted by {source}"
     )
+    detail = sentences(detail, model.about_autocast)
     return [
         Finding(
             "assumes_bfloat16", "These gains assume bfloat16, but the model runs in float32", detail

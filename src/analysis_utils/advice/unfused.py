@@ -15,7 +15,7 @@ from analysis_utils.gemm.sizing.prices import Prices, ProfilePrices
 from analysis_utils.runs import Finding
 from analysis_utils.wording import sentences
 
-WRITTEN_OUT = "written_out"
+WRITTEN_OUT, WINDOW = "written_out", "window"
 OBSTACLES = {
     "dimensions": "The fused kernels take only 4-D inputs. Reshape the query, the key and the "
     "value to (batch, heads, tokens, head size).",
@@ -33,8 +33,22 @@ OBSTACLES = {
     WRITTEN_OUT: "The model's own code multiplies and takes the softmax. Call "
     "scaled_dot_product_attention. In transformers, choose an attn_implementation other than "
     '"eager"; in nn.MultiheadAttention, pass need_weights=False.',
+    WINDOW: "With a mask, scaled_dot_product_attention also computes the scores outside a window, "
+    "so the saving may be larger still. Use a kernel that skips them: FlashAttention with "
+    "window_size, or a compiled flex_attention with a block mask. In transformers, choose "
+    'attn_implementation="flash_attention_2". A config is priced with such a kernel.',
 }
 """Why attention is not fused, and the change that fuses it."""
+_BEYOND_SDPA = {
+    "soft_cap": "The model's own code multiplies, soft-caps the scores and takes the softmax. "
+    "scaled_dot_product_attention has no cap, and would change the results. Use FlashAttention "
+    "with softcap, or a compiled flex_attention with a score_mod. In transformers, choose "
+    'attn_implementation="flash_attention_2".',
+    "sinks": "The model's own code multiplies, adds attention sinks and takes the softmax. "
+    "scaled_dot_product_attention has no sinks. Use a kernel that has, or a compiled "
+    "flex_attention, whose log-sum-exp lets you add them.",
+}
+"""By what written-out attention does to its scores, the change that fuses it all the same."""
 _PREFERS_CUDNN = ("h100", "h200", "b200", "b300")
 _LARGEST_CUDNN_HEAD = 128
 _IN_FLOAT32 = (
@@ -45,10 +59,11 @@ _IN_FLOAT32 = (
 
 def as_run(rows: list[dict[str, Any]], prices: Prices) -> list[dict[str, Any]]:
     """The rows of a capture, with the calls of the math back end where PyTorch falls to that."""
-    found = []
+    found: list[dict[str, Any]] = []
     for row in rows:
         is_math = row["kind"] == "attention" and _obstacle(row, prices)
-        found += _math_calls(row) if is_math else [row]
+        own = row | {"unfused": WINDOW} if row.get("masked_window") else row
+        found += _math_calls(row) if is_math else [own]
     return [row for row in found if row["kind"] != "softmax" or "softmax" in prices.kinds]
 
 
@@ -69,6 +84,7 @@ def _math_calls(row: dict[str, Any]) -> list[dict[str, Any]]:
     if is_backward := row.get("is_backward", False):
         gemms = [gradient for gemm in gemms for gradient in gemm.gradients()]
     shared = {"module": row["module"], "dtype": row["dtype"], "unfused": row["obstacle"]}
+    shared["is_recomputed"] = row["is_recomputed"]
     own = ["kind", "batch", "m", "n", "k", "contiguous"]
     return [
         {name: getattr(gemm, name) for name in own}
@@ -92,11 +108,13 @@ def with_written_out(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def fused_twins(rows: list[dict[str, Any]], prices: Prices) -> pd.DataFrame:
-    """For each attention of a capture that is not fused: the one call that could replace it."""
+    """For each attention that is not fused, or is masked to a window: the call to replace it."""
     twins = []
     for row in rows:
         if row["kind"] == "attention" and (obstacle := _obstacle(row, prices)):
             twins.append(row | {"unfused": obstacle})
+        elif row.get("masked_window"):
+            twins.append(row | {"unfused": WINDOW, "window": row["masked_window"]})
         elif row["kind"] == "softmax":
             fused = {"kind": "attention", "batch": 1, "k": row["depth"]}
             heads = dict.fromkeys(["heads", "kv_heads"], row["batch"])
@@ -118,20 +136,24 @@ def finding(
         return None
     before, after = _as_one_call(priced), _as_one_call(after)
     compared = gains.compare(before, after)
-    if obstacle != WRITTEN_OUT:  # float32 moves twice the bytes
+    if is_math := obstacle not in (WRITTEN_OUT, WINDOW):  # float32 moves twice the bytes
         compared["old_best"] *= 2
         compared["floor"] -= compared.old  # so the saving may exceed the time in 16 bits
     gain = gains.add_up(compared, np.zeros(1)).iloc[0]
     if not gain.saving >= (settings.WORTHWHILE - 1) * whole.seconds:
         return None
     saves = "to save a predicted" if gain.low > 0 else "which may save"
-    title = f"Attention runs unfused in {place}: fuse it, {saves} {whole.share(gain.saving)}"
+    change = f"Attention runs unfused in {place}: fuse it"
+    if obstacle == WINDOW:
+        change = f"The sliding window in {place} is only a mask: use a kernel for windows"
+    title = f"{change}, {saves} {whole.share(gain.saving)}"
+    needs = [need for need in _BEYOND_SDPA if need in set(twins.get("need", ()))]
     detail = sentences(
-        OBSTACLES[obstacle],
+        *([_BEYOND_SDPA[need] for need in needs] or [OBSTACLES[obstacle]]),
         f"The saving's 90% interval is {size_words.interval(gain)}.",
-        "" if obstacle == WRITTEN_OUT else _IN_FLOAT32,
+        _IN_FLOAT32 if is_math else "",
     )
-    numbers = gain[["saving", "low", "high"]].to_dict() | {"obstacle": obstacle}
+    numbers = gain[["saving", "low", "high"]].to_dict() | {"obstacle": obstacle, "needs": needs}
     return Finding("unfused_attention", title, detail, numbers)
 
 

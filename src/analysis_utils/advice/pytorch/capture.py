@@ -1,19 +1,16 @@
 """The calls of any torch.nn.Module, from one pass of a stand-in that shares none of its state."""
 
 import math
-import random
 import re
 import sys
 import warnings
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch import nn
 from torch._ops import HigherOrderOperator
@@ -21,9 +18,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from analysis_utils.advice.pytorch import back_ends
-from analysis_utils.advice.pytorch.layers import Layer, is_compiled, linear_layers, uncompiled
+from analysis_utils.advice.pytorch.isolation import isolated
+from analysis_utils.advice.pytorch.layers import (
+    Layer,
+    linear_layers,
+    padded_by_inductor,
+    plain_path,
+    uncompiled,
+)
 from analysis_utils.advice.pytorch.offsets import Weights
 from analysis_utils.advice.pytorch.stand_in import MetaDevice, stand_in_for, tensors_in
+from analysis_utils.advice.pytorch.tokens import tokens_of
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.read.products import FIRST_MATRIX, product
@@ -41,6 +46,9 @@ _SOFTMAXES = ("aten::_softmax", "aten::_safe_softmax")
 _OWN_OPERATORS = re.compile(r"prims?|profiler|fsdp|inductor|_?c10d.*|_?dtensor")
 _next_node = torch.autograd._get_sequence_nr  # noqa: SLF001 (PyTorch has no public name for these)
 _running_node = torch._C._current_autograd_node  # noqa: SLF001
+_run_backward = torch.autograd.Variable._execution_engine.run_backward  # noqa: SLF001
+"""`torch.autograd.backward` would switch the modes off, which checkpointed layers need."""
+same_random_state = isolated
 
 
 @dataclass
@@ -48,8 +56,9 @@ class Capture:
     rows: list[dict[str, Any]]
     """One for each call, with its `module` and those of the `calls.CALL_COLUMNS` that apply.
 
-    Attention also has its `value_size`, and any `obstacle` to a fused kernel. A softmax has the
-    head size as its `depth`, and a matmul may have a `shifted_weight` and its `shift`.
+    Attention also has its `value_size`, any `obstacle` to a fused kernel, and the `masked_window`
+    that its mask holds. A softmax has the head size as its `depth`, and what its scores `need`. A
+    matmul may have a `shifted_weight` and its `shift`. Checkpointing's calls are `is_recomputed`.
     """
     layers: dict[str, Layer]
     """By path, the linear layers of the model itself."""
@@ -61,7 +70,7 @@ class Capture:
     """The last size of each output, such as the vocabulary."""
     parameters: int
     tokens: int | None
-    """The numbers in its first input of whole numbers. None if it has none, as for images."""
+    """Those of one pass, if the model works on tokens."""
     unknown_operators: list[str]
     """Those that may hold matrix products and have no row, such as an extension's."""
     unused_weights: dict[str, tuple[int, ...]]
@@ -69,8 +78,9 @@ class Capture:
     shifters: dict[str, int]
     """With their bytes, the tensors that have pushed a weight off its alignment."""
     notes: list[str]
-    is_compiled: bool = False
-    """Whether torch.compile runs the model, or any of its blocks."""
+    compiled_modules: set[str] = field(default_factory=set)
+    """The paths of those that Inductor compiles."""
+    has_cuda: bool = False
     is_real: bool = False
     """Whether the pass needed real tensors."""
 
@@ -82,7 +92,10 @@ class _TooLong(Exception):
 def capture(model: Any, inputs: Any, training: bool, run_for_real: bool = False) -> Capture:
     """On the meta device. If that fails, on the model's own tensors, as long as that is quick."""
     found = _captured(checked(model), split_inputs(inputs), training, run_for_real)
-    found.is_compiled = is_compiled(model)
+    compiled = padded_by_inductor(model)
+    found.compiled_modules = {
+        plain_path(path) for path, own in checked(model).named_modules() if id(own) in compiled
+    }
     return found
 
 
@@ -133,31 +146,12 @@ def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(inputs), {}
 
 
-@contextmanager
-def same_random_state(model: Any) -> Iterator[None]:
-    gpus = {weight.device.index for weight in model.parameters() if weight.is_cuda}
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002 (the model's own)
-    try:
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
-
-
-def _without_compiling() -> Any:
-    """For compiled functions that no module holds. PyTorch has this switch from 2.6 on."""
-    set_stance = getattr(torch.compiler, "set_stance", None)
-    return set_stance("force_eager") if set_stance else nullcontext()
-
-
 def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Capture:
     try:
         with (
-            same_random_state(model),
+            isolated(model),
             warnings.catch_warnings(action="ignore"),
             torch.inference_mode(False),
-            _without_compiling(),
             torch.set_grad_enabled(training),
         ):
             torch.default_generator.manual_seed(0)  # so that dropped layers are the same each time
@@ -187,20 +181,15 @@ def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Captu
         input_sizes={size for tensor in tensors_in(given) for size in tensor.shape},
         output_sizes={output.shape[-1] for output in tensors_in(outputs) if output.ndim},
         parameters=sum(weight.numel() for weight in weights),
-        tokens=_tokens(given),
+        tokens=tokens_of(recorder.rows, layers, recorder.lookups),
         unknown_operators=sorted(recorder.unknown_operators),
         unused_weights={
             n: tuple(w.shape) for n, w in matrices.items() if tuple(w.shape) not in used
         },
         shifters=Weights(model).shifters(shifted),
         notes=[],
+        has_cuda=torch.cuda.is_available(),
     )
-
-
-def _tokens(given: Any) -> int | None:
-    """A list of labels has only one axis."""
-    ids = (x for x in tensors_in(given) if x.dtype in (torch.int64, torch.int32) and x.ndim == 2)
-    return next((x.numel() for x in ids), None)
 
 
 def _backward(outputs: Any) -> None:
@@ -209,7 +198,8 @@ def _backward(outputs: Any) -> None:
     if not learned:
         raise ValueError("no output depends on a weight that requires a gradient")
     ends = [tensor for tensor in learned if tensor.ndim == 0] or learned
-    torch.autograd.backward(ends, [torch.ones_like(tensor) for tensor in ends])
+    seeds = tuple(torch.ones_like(end) for end in ends)
+    _run_backward(tuple(ends), seeds, False, False, (), True, accumulate_grad=True)
 
 
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -225,6 +215,10 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.unknown_operators: set[str] = set()
         self.read_weights: set[int] = set()
         """The `id` of each parameter that an operation took."""
+        self.lookups: set[int] = set()
+        """The number of ids in each call of an embedding."""
+        self._capped: dict[str, Any] | None = None
+        """The last product whose result went through a tanh."""
         self._failure: tuple[BaseException | None, str] = (None, "")
         self._open: list[tuple[str, Any]] = []
         self._tokens: dict[str, int] = {}
@@ -236,7 +230,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._fused: dict[str, Any] | None = None
         self._origins: list[tuple[int, str, dict[str, Any] | None]] = [(0, "", None)]
         """From each number on, autograd's nodes belong to this module and call of attention."""
-        self._differentiated: set[int] = set()
+        self._undifferentiated: set[int] = set()
+        """The `id` of each row of attention whose backward pass has no row yet."""
 
     def place_of(self, error: BaseException) -> str:
         """The innermost module that this error has left."""
@@ -283,10 +278,10 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def attend(self, query: Any, key: Any, value: Any, *more: Any, **named: Any) -> Any:
         """The meta device splits attention into matmuls, so it is recorded here, above that."""
         options = dict(zip(["attn_mask", "dropout_p", "is_causal"], more, strict=False)) | named
+        mask, module = options.get("attn_mask"), self._open[-1][1] if self._open else None
+        is_a_bias = back_ends.is_causal_bias(mask)
         # A mask's values are not known, but transformers' modules say whether it is causal.
-        says_so = options.get("attn_mask") is not None and getattr(
-            self._open[-1][1], "is_causal", False
-        )
+        says_so = is_a_bias or (mask is not None and getattr(module, "is_causal", False))
         sizes = attention_sizes([1, *query.shape], [1, *key.shape]) or {}
         names = {"queries": "m", "keys": "n", "head_size": "k"}
         row = {names.get(name, name): size for name, size in sizes.items()}
@@ -294,7 +289,13 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         row |= {"causal": bool(options.get("is_causal") or says_so is True), "dtype": "bfloat16"}
         row["obstacle"] = back_ends.obstacle(query, key, value, options)
         row["value_size"] = value.shape[-1]
-        self.rows += [row] if sizes else []
+        row["masked_window"] = back_ends.window_in(mask, module)
+        row["is_recomputed"] = _running_node() is not None
+        if is_flex := isinstance(options.get("scale"), back_ends.FlexScale):
+            self.unknown_operators.add("flex_attention")
+        if sizes and not is_flex:
+            self.rows.append(row)
+            self._undifferentiated.add(id(row))
         self._spend(row if sizes else None)
         self._fused = row
         self._mark()
@@ -302,6 +303,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             if query.is_meta:  # autocast does not reach the meta device
                 key, value = key.to(query.dtype), value.to(query.dtype)
                 options["is_causal"] = False  # or else each layer fills a mask in real memory
+                options["attn_mask"] = None if is_a_bias else mask
             return _ATTENTION(query, key, value, **options)
         finally:
             self._fused = None
@@ -330,21 +332,30 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             _, path, fused = self._origins[
                 bisect_right(self._origins, number, key=lambda o: o[0]) - 1
             ]
-            if fused and id(fused) not in self._differentiated:
-                self._differentiated.add(id(fused))
-                self.rows.append(fused | {"is_backward": True})
+            if fused and id(fused) in self._undifferentiated:
+                self._undifferentiated.remove(id(fused))
+                self.rows.append(fused | {"is_backward": True, "is_recomputed": False})
         if not (fused or row) and _may_multiply(op) and all(x.numel() for x in inputs):
             self.unknown_operators.add(op.name().partition(".")[0])
         if row and row["kind"] == "matmul":
             first = FIRST_MATRIX[op.name().partition(".")[0]]
             row |= self._weights.shift(arguments[first : first + 2], path in self._cast_modules)
             row["module_tokens"] = self._tokens.get(path, 0)
+        if op.name() == "aten::embedding":
+            self.lookups.add(inputs[1].numel())
+        if op.name() in ("aten::tanh", "aten::tanh_") and self.rows:
+            last = self.rows[-1]
+            self._capped = (
+                last if inputs[0].numel() == last["batch"] * last["m"] * last["n"] else None
+            )
         if not fused and op.name().startswith(_SOFTMAXES):
             row = self._softmax(inputs[0], path, is_backward)
         if row and not fused:
-            self.rows.append(
-                row | {"module": path, "is_backward": is_backward, "is_cast": self._is_cast}
-            )
+            when = {
+                "is_backward": is_backward,
+                "is_recomputed": node is not None and not is_backward,
+            }
+            self.rows.append(row | when | {"module": path, "is_cast": self._is_cast})
         return output
 
     def _softmax(self, scores: Any, path: str, is_backward: bool) -> dict[str, Any] | None:
@@ -361,6 +372,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         row |= {"kind": "softmax", "op": "softmax", "k": 1, "contiguous": "kkk"}
         is_causal = bool(self._open) and getattr(self._open[-1][1], "is_causal", False) is True
         row |= {"depth": last["k"], "causal": is_causal}
+        row["need"] = "soft_cap" if self._capped is last else "sinks" if sinks else ""
         self._softmaxes[path, scores.numel()] = row
         return row
 

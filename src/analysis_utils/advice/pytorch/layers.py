@@ -55,19 +55,32 @@ def uncompiled(value: Any) -> Any:
     marks = vars(value) if isinstance(value, FunctionType) else {}
     if "_torchdynamo_orig_callable" not in marks or marks.get("_torchdynamo_disable"):
         return None
+    if marks.get("_torchdynamo_wrapper_id", id(value)) != id(value):
+        return None  # a decorator around it, such as autocast, has copied its marks
     # PyTorch's own `forward` methods get a second wrapper.
     method = inspect.unwrap(value, stop=inspect.ismethod)
     return method if inspect.ismethod(method) else marks["_torchdynamo_orig_callable"]
 
 
-def is_compiled(model: Any) -> bool:
-    """Whether it or any block is, by torch.compile on it or on its `forward`, or by `compile()`."""
-    return any(
-        uncompiled(module) is not None
-        or vars(module).get("_compiled_call_impl") is not None
-        or uncompiled(vars(module).get("forward", type(module).forward)) is not None
+def padded_by_inductor(model: Any) -> set[int]:
+    """The `id` of each module that it compiles: by torch.compile on a module around it or on that
+    module's `forward`, or by `compile()`. No other back end pads.
+    """
+    return {
+        id(inner)
         for module in model.modules()
-    )
+        if any(map(_pads, (vars(module).get("_compiled_call_impl"), _forward_of(module))))
+        for inner in module.modules()
+    }
+
+
+def _forward_of(module: Any) -> Any:
+    return vars(module).get("forward") or _class_forward(module)
+
+
+def _pads(function: Any) -> bool:
+    settings: Any = getattr(function, "get_compiler_config", dict)()
+    return bool(settings and settings.get("shape_padding"))
 
 
 def is_transposed(module: Any) -> bool:

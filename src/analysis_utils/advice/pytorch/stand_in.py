@@ -12,6 +12,9 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from analysis_utils.advice.pytorch.back_ends import is_causal_bias
+from analysis_utils.advice.pytorch.closures import FunctionCopy, leads_to_a_model
+from analysis_utils.advice.pytorch.isolation import TWINS
 from analysis_utils.advice.pytorch.layers import PaddedForward, uncompiled
 from analysis_utils.advice.pytorch.offsets import offset_of
 from analysis_utils.gemm.read.products import FIRST_MATRIX
@@ -48,13 +51,17 @@ def stand_in_for(model: Any, inputs: Any, is_real: bool, training: bool) -> tupl
     The copy is not compiled, sharded or padded, so it makes the calls of the model's own sizes.
     """
     copier = _Copier(is_real)
+    twins = TWINS.get({})
+    twins.clear()  # or else the model's tensors would read as those of an earlier stand-in
     for weight in model.parameters():
         offset = offset_of(weight) % VECTOR_BYTES  # all that alignment depends on
         empty = torch.empty(offset + weight.numel(), dtype=weight.dtype, device="meta")
         empty = empty[offset:].view(weight.shape)
-        data = weight.detach() if is_real else empty
+        data = weight.data if is_real else empty
         copier.known[id(weight)] = nn.Parameter(data, weight.requires_grad)
     stand_in, inputs = copier.copied((model, inputs))
+    originals = [*model.modules(), *model.parameters(), *model.buffers()]
+    twins |= {id(own): copier.known.get(id(own), own) for own in originals}
     if model.training != training:
         for module in stand_in.modules():  # `train()` may do far more, such as fetch kernels
             module.training = training
@@ -72,18 +79,21 @@ class _Copier:
         """By `id`, what takes an object's place. It is the memo of `copy.deepcopy`."""
         self._states: list[tuple[Any, dict[str, Any]]] = []
         self._containers: set[int] = set()
+        self._functions: list[FunctionCopy] = []
 
     def copied(self, value: Any) -> Any:
         self._visit(value, _DEEPEST)
         for empty, state in self._states:
             vars(empty).update(copy.deepcopy(state, self.known))
+        for function in self._functions:
+            function.fill(partial(copy.deepcopy, memo=self.known))
         return copy.deepcopy(value, self.known)
 
     def _visit(self, value: Any, depth: int) -> None:
         if id(value) in self.known or id(value) in self._containers:
             return
         if isinstance(value, torch.Tensor):
-            self.known[id(value)] = moved(self._is_real, value)
+            self.known[id(value)] = value if is_causal_bias(value) else moved(self._is_real, value)
         elif isinstance(value, PaddedForward):
             self._visit(value.layer, depth)
             layer = self.known[id(value.layer)]
@@ -91,6 +101,17 @@ class _Copier:
         elif (plain := uncompiled(value)) is not None:  # the wrapper leads to the real module
             self._visit(plain, depth)
             self.known[id(value)] = copy.deepcopy(plain, self.known)
+        elif isinstance(value, types.FunctionType) and leads_to_a_model(value):
+            self._functions.append(function := FunctionCopy(value))
+            self.known[id(value)] = function.function
+            for part in function.held.values():
+                self._visit(part, _DEEPEST)
+        elif isinstance(value, types.MethodType):
+            self._visit(value.__func__, depth)
+            self._visit(value.__self__, depth)
+            own = self.known.get(id(value.__func__), value.__func__)
+            if own is not value.__func__ and id(value.__self__) in self.known:
+                self.known[id(value)] = types.MethodType(own, self.known[id(value.__self__)])
         elif (parts := _parts_of(value)) is not None:
             self._containers.add(id(value))
             for part in parts:
@@ -107,8 +128,6 @@ class _Copier:
 
 def _parts_of(value: Any) -> list[Any] | None:
     """Of a container that `copy.deepcopy` rebuilds. A very long one is data, and is shared."""
-    if isinstance(value, types.MethodType):
-        return [value.__self__]
     if isinstance(value, partial):
         return [value.func, *value.args, *value.keywords.values()]
     if not isinstance(value, dict | list | tuple | set | deque) or len(value) > _LONGEST:
@@ -121,6 +140,7 @@ def _is_plain(value: Any) -> bool:
     kind: Any = type(value)
     return (
         hasattr(value, "__dict__")
+        and not kind.__module__.startswith(_FSDP2)
         and kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
         and (kind is types.SimpleNamespace or kind.__reduce__ is object.__reduce__)
         and not hasattr(kind, "__del__")
