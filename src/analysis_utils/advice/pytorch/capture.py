@@ -48,7 +48,6 @@ _next_node = torch.autograd._get_sequence_nr  # noqa: SLF001 (PyTorch has no pub
 _running_node = torch._C._current_autograd_node  # noqa: SLF001
 _run_backward = torch.autograd.Variable._execution_engine.run_backward  # noqa: SLF001
 """`torch.autograd.backward` would switch the modes off, which checkpointed layers need."""
-same_random_state = isolated
 
 
 @dataclass

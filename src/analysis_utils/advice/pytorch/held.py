@@ -18,7 +18,8 @@ from torch._ops import HigherOrderOperator
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from analysis_utils.advice.pytorch.capture import checked, same_random_state, split_inputs
+from analysis_utils.advice.pytorch.capture import checked, split_inputs
+from analysis_utils.advice.pytorch.isolation import isolated
 from analysis_utils.advice.pytorch.like_a_gpu import LikeAGpu, is_autocast_on
 from analysis_utils.advice.pytorch.micro_batch import MicroBatch
 from analysis_utils.advice.pytorch.stand_in import MetaDevice, stand_in_for, tensors_in
@@ -71,7 +72,7 @@ def held_by(model: Any, inputs: Any, training: bool, **how: Any) -> Held:
     model = checked(model)
     try:
         with (
-            same_random_state(model),
+            isolated(model),
             warnings.catch_warnings(action="ignore"),
             torch.inference_mode(False),
             torch.set_grad_enabled(training),
