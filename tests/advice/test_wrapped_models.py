@@ -227,3 +227,21 @@ def test_without_a_gpu_the_float32_finding_names_the_autocast_that_works(monkeyp
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     advice = advise(mlp(), (empty(8192, 1024, dtype=torch.float32),))
     assert 'torch.autocast("cpu")' in finding(advice, "float32").detail
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_another_thread_keeps_the_real_flex_attention():
+    from concurrent.futures import ThreadPoolExecutor
+
+    from torch.nn.attention.flex_attention import flex_attention
+
+    from analysis_utils.advice.pytorch.back_ends import on_any_device
+
+    query = torch.randn(1, 1, 8, 16, generator=torch.Generator().manual_seed(0))
+
+    def attend():
+        return flex_attention(query, query, query, lambda score, *_: 0 * score)
+
+    with on_any_device(), ThreadPoolExecutor() as pool:
+        found = pool.submit(attend).result()
+    assert torch.allclose(found, query.mean(2, keepdim=True).expand_as(query), atol=1e-5)

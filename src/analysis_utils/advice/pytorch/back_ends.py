@@ -6,6 +6,8 @@ tensors that are on a GPU.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FunctionType
 from typing import Any
 from unittest.mock import patch
 
@@ -89,6 +91,15 @@ def _band(mask: Any) -> int:
         return before + after + 1 if min(before, after) >= 0 and bool((seen == band).all()) else 0
 
 
+def _copy_of(function: Any) -> Any:
+    return FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+
+
+_IS_FOLLOWING = ContextVar("is_following", default=False)
+_REAL_FLEX = _copy_of(flex_attention.flex_attention)
+_REAL_FLEX.__kwdefaults__ = flex_attention.flex_attention.__kwdefaults__
+
+
 class FlexScale(float):
     """Marks a call that stands for `flex_attention`, whose mask and scores are any code at all."""
 
@@ -99,10 +110,12 @@ def on_any_device() -> Iterator[None]:
     function = flex_attention.flex_attention
     # Callers have imported the function itself, so only its code can be replaced.
     code, function.__code__ = function.__code__, _to_like_flex.__code__
+    outer = _IS_FOLLOWING.set(True)
     try:
         with patch.object(bias.CausalBias, "__new__", _empty_bias):
             yield
     finally:
+        _IS_FOLLOWING.reset(outer)
         function.__code__ = code
 
 
@@ -115,7 +128,12 @@ def _to_like_flex(*arguments: Any, **named: Any) -> Any:
     """This runs among the globals of PyTorch's file."""
     from analysis_utils.advice.pytorch import back_ends
 
-    return back_ends.like_flex(*arguments, **named)
+    return back_ends.flex_for_this_thread()(*arguments, **named)
+
+
+def flex_for_this_thread() -> Any:
+    """Another thread may be training, and must get real results."""
+    return like_flex if _IS_FOLLOWING.get() else _REAL_FLEX
 
 
 def like_flex(query: Any, key: Any, value: Any, *_: Any, **named: Any) -> Any:
