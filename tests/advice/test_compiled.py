@@ -82,3 +82,21 @@ def test_a_model_shows_that_it_is_compiled():
     assert compiled["step"]["tokens_per_second"] == pytest.approx(
         8192 / compiled["step"]["seconds"]
     )
+
+
+def test_eager_decoding_waits_for_the_host():
+    question = {"gpu": "h100", "config": {"model_type": "gpt2"}, "decode": 512}
+    eager, compiled = (au.advise(**question, compiled=mode) for mode in (False, True))
+    assert eager.summary["step"]["seconds"] > 3 * compiled.summary["step"]["seconds"]
+    assert_finding(au.advise(**question), "host_bound")
+
+
+def test_float32_weights_take_longer_to_read():
+    question = {"gpu": "h100", "config": {"model_type": "llama"}, "decode": 512}
+    step = au.advise(**question, weights="float32").summary["step"]
+    assert step["low"] > 6.6e9 * 4 / 3.35e12
+
+
+def test_a_forward_pass_may_fill_a_cache():
+    advice = au.advise(gpu="h100", config={"model_type": "phi3"}, micro_batch=96)
+    assert advice.summary["memory"]["fits"] is None

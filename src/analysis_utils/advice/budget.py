@@ -94,7 +94,8 @@ class Designs(Analysis):
     def config(self, place: int = 0) -> dict[str, Any]:
         """The whole config of one of `designs`: by default, of the fastest."""
         if not 0 <= place < len(self._fitting):
-            raise InputError(f"There is no design {place}: {len(self._fitting):,} fit.")
+            why = str(self.conclusions[0]) if self.designs.empty else ""
+            raise InputError(sentences(f"There is no design {place}.", why))
         whole, design = dict(self._written), self._fitting.iloc[place]
         old, changes = self.workload.config.model.hidden, self._changes(design)
         for key, part in whole.items():  # a vision tower hands its result over at the text's width
@@ -211,6 +212,8 @@ class Designs(Analysis):
         best, yours = self._fitting.iloc[0], self.yours
         speedup, low, high = _speedup(yours, best)
         mine = f"your {yours.depth:,} layers of width {yours.width:,}"
+        if (yours.depth, yours.width) == (best.depth, best.width):
+            mine = "your own heads, MLP and vocabulary"
         title = (
             f"That is {speedup:.2f} times as fast as {mine}, which take {duration(yours.seconds)}"
         )

@@ -9,6 +9,7 @@ from analysis_utils.advice.whole import PricedModel
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.sizing import compiling, sizes
 from analysis_utils.gemm.sizing.prices import Prices
+from analysis_utils.gemm.sizing.step import Step
 from analysis_utils.runs import Finding
 from analysis_utils.wording import duration, percent, sentences
 
@@ -29,6 +30,7 @@ class Modes:
         self._compiled = PricedModel(prices.price(model.priced), prices) if prices else None
         if self._compiled:
             self._compiled.tokens, self._compiled.flops = model.tokens, model.flops
+        self._host = [] if is_compiled else _wait_for_the_host(model, is_eager=is_compiled is False)
 
     def _gain(self, size: Any) -> Any:
         """This size's row of `sizes.SIZE_COLUMNS` under the compiler; None with no gain."""
@@ -70,13 +72,13 @@ class Modes:
 
     def findings(self) -> list[Finding]:
         if not self._compiled or not (step := self._compiled.step):
-            return []
+            return self._host
         title = f"Under torch.compile, a step should take {duration(step.seconds)}"
         detail = (
             f"Its 90% interval is {duration(step.low)} to {duration(step.high)}. All other times "
             "are for eager mode. Give --compiled or --eager for one answer."
         )
-        return [Finding("compiled_step", title, detail, step._asdict())]
+        return [*self._host, Finding("compiled_step", title, detail, step._asdict())]
 
     def details(self) -> dict[str, Any]:
         """For the summary. If the mode is not known, `if_compiled` has the other answer."""
@@ -87,6 +89,28 @@ class Modes:
             columns = ["size", "name", "saving", "low", "high"]
             other = {"step": self._compiled.speed, "sizes": listed[columns]}
         return {"compiled": self._is_compiled, "if_compiled": other}
+
+
+def _wait_for_the_host(model: PricedModel, is_eager: bool) -> list[Finding]:
+    """In eager mode, a step of short kernels takes as long as the host needs to launch them.
+
+    That lengthens the model's `step`. If the mode is not known, it only widens the interval.
+    """
+    calls = int(model.priced.calls.sum())
+    least, usual, most = (calls * seconds for seconds in settings.EAGER_CALL)
+    if not (step := model.step) or usual <= step.seconds:
+        return []
+    model.step = step._replace(high=max(step.high, most))
+    if is_eager:
+        model.step, model.is_host_bound = Step(usual, max(step.low, least), model.step.high), True
+    detail = (
+        f"The kernels take {duration(step.seconds)}, but launching {calls:,} products and the "
+        f"kernels around them takes {duration(least)} to {duration(most)}. Faster kernels then "
+        "gain nothing. Use CUDA graphs, as vLLM and torch.compile's reduce-overhead do."
+    )
+    return [
+        Finding("host_bound", "In eager mode, the host is the limit", detail, {"seconds": usual})
+    ]
 
 
 def _with(finding: Finding, sentence: str) -> Finding:

@@ -345,7 +345,7 @@ def _about(
 ) -> Finding:
     """`sequence` and `batch` are those that the user gave."""
     model = workload.config.model
-    scale, unit = (1e9, "B") if model.parameters >= 1e9 else (1e6, "M")
+    scale, unit = (1e9, "B") if model.parameters >= 0.9995e9 else (1e6, "M")
     split = f", split over {model.tensor_parallel} GPUs" if model.tensor_parallel > 1 else ""
     given = {"--sequence-length": sequence or workload.decode, "--micro-batch": batch}
     assumed = [flag for flag, value in given.items() if value is None]

@@ -23,6 +23,8 @@ PROFILE_IT = "To see what the rest costs, profile a step and analyse the trace."
 class PricedModel:
     def __init__(self, priced: pd.DataFrame, prices: Prices) -> None:
         self.priced, self.prices = priced, prices
+        self.is_host_bound = False
+        """Whether the step's time is that of launching, and not that of the kernels."""
         self.tokens: int | None = None
         """Those of one micro-batch, where they are known."""
         self.flops = float(calls.work(priced).sum())
@@ -109,7 +111,7 @@ class PricedModel:
             f"{_KIND_NAMES.get(kind, kind)} ({percent(time / seconds)})"
             for kind, time in by_kind.items()
         ]
-        parts.append(f"other kernels such as norms ({percent(1 - by_kind.sum() / seconds)})")
+        parts.append(f"{self._rest} ({percent(1 - by_kind.sum() / seconds)})")
         detail = sentences(
             f"Its 90% interval is {duration(low)} to {duration(high)}.",
             f"That is {rate}an MFU of {percent(speed['mfu'])}.",
@@ -119,6 +121,12 @@ class PricedModel:
         title = f"A step should take {duration(seconds)} for one micro-batch"
         title += "" if is_whole else ", without what was not judged"
         return [Finding("step", title, detail, speed)]
+
+    @property
+    def _rest(self) -> str:
+        return (
+            "launching and small kernels" if self.is_host_bound else "other kernels such as norms"
+        )
 
     def _token_step(self) -> list[Finding]:
         """A number of tokens that just begins a tile. No size of the model mends that."""
@@ -190,18 +198,23 @@ class PricedModel:
         seconds = {"needed": timed.seconds * (1 - timed.loss), "lost": timed.seconds * timed.loss}
         by_layer = pd.DataFrame(seconds).groupby(timed.layer, sort=False).sum()
         if self.step:
-            by_layer.loc["other kernels"] = self.step.seconds - self.timed_seconds, 0
+            by_layer.loc["the rest" if self.is_host_bound else "other kernels"] = (
+                self.step.seconds - self.timed_seconds,
+                0,
+            )
         return (by_layer / self.whole.seconds).rename_axis(self.whole.name)
 
 
 def _sizes_text(call: Any) -> str:
     if call.kind == "attention":
         heads = f"{call.heads} heads of {call.k}"
+        heads += f", a window of {call.window:,}" if 0 < call.window < call.n else ""
         return (
             f"batch={call.batch:,}, {heads}, {count(call.m, 'query', 'queries')}, {call.n:,} keys"
         )
     if call.kind == "experts":
-        return f"{call.m:,} tokens, {call.top_k} of {call.experts} experts of {call.k:,}×{call.n:,}"
+        experts = f"{call.top_k} of {call.experts} experts of {call.k:,}×{call.n:,}"
+        return f"{count(call.m, 'token')}, {experts}"
     if call.kind == "softmax":
         return f"{call.batch:,} × {call.m:,} × {call.n:,} scores"
     return shape_text(call)

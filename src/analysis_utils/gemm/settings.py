@@ -189,14 +189,17 @@ WIDE_INTERVAL = 2.0
 
 # The rest of a step. bench_steps.py and bench_compiled.py fit the counts of passes.
 
-ACTIVATION_PASSES = 14.3
+ACTIVATION_PASSES = 15.3
 """How often norms, activations, residuals and copies move the result of each product."""
-COMPILED_PASSES = 9.1
+COMPILED_PASSES = 9.2
 """The same under torch.compile, which fuses many of those kernels."""
 SOFTMAX_PASSES = 8.2
 """How often scaling, the mask, the softmax and dropout move the scores of unfused attention."""
 SMALL_KERNEL = 3e-6
 """Seconds. Each product is taken to bring one such kernel with it. This is assumed."""
+EAGER_CALL = (1.5e-5, 5e-5, 1.5e-4)
+"""Seconds. What the host takes to launch one product and the small kernels around it in eager mode:
+at least, as a rule and at most. These are assumed."""
 OTHER_KERNELS = 0.5
 """The log error to allow for all those, since a compiler can fuse many of them."""
 

@@ -104,6 +104,8 @@ class _Sums:
     def peak(self, code: _Code) -> float:
         parts = self.parts(code)
         total, of_the_batch = sum(parts.values()), parts["activations"] + parts["logits"]
+        if code.is_careless and self.model.causal and not (self.work.training or self.work.decode):
+            return total + self._cache(has_windows=False)  # transformers fills one by default
         if code.is_careless:  # unfused, AdamW takes the root of all its variances at once
             return total + max(parts["optimizer"] / 2 - of_the_batch, 0)
         if code.accumulates:
@@ -187,18 +189,19 @@ class _Sums:
         model, work = self.model, self.work
         outputs = self._per_gpu(model.vocabulary) if model.labels is None else model.labels
         logits = outputs * (work.micro_batch if model.is_pooled else work.tokens)
+        if not work.training:
+            pieces = LOSS_CHUNKS if self.software.fused_loss else 1
+            return logits * (_HALF + _FULL * code.is_careless) / pieces
         if self.software.fused_loss:
             return logits * (code.logit / LOSS_CHUNKS + code.chunked_logit)
-        if not work.training:
-            return logits * (_HALF + _FULL * code.is_careless)
         return logits * (code.compiled_logit if self.software.compiled else code.logit)
 
-    def _cache(self) -> float:
+    def _cache(self, has_windows: bool = True) -> float:
         model, length = self.model, self.work.sequence_length
         if latent := model.latent:  # which every GPU holds whole
             numbers = latent.kv_rank + latent.rope_size
         else:
             numbers = 2 * self.kv_heads * model.head_size
-        in_a_window = min(model.window or length, length)
+        in_a_window = min(model.window, length) if has_windows and model.window else length
         keys = (model.layers - model.windowed_layers) * length + model.windowed_layers * in_a_window
         return max(self.weight_width, _HALF) * numbers * keys * self.work.micro_batch

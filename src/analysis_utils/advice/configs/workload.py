@@ -56,6 +56,8 @@ class Workload:
         table = pd.DataFrame(rows)
         table["feeds_fused_loss"] = self.software.fused_loss & (table.layer == "logits")
         dtype = np.where(table.pop("keeps_16_bits"), self.prices.wide_dtype, self.prices.dtype)
+        if self.software.weights == "float32" and not self.training and self.prices.bandwidth:
+            dtype = np.where(table.kind == "matmul", "tf32", dtype)  # only training has autocast
         return self.prices.price(calls.table(table.assign(dtype=dtype)))
 
     def flops(self, priced: pd.DataFrame) -> pd.Series:

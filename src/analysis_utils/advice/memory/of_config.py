@@ -15,6 +15,7 @@ from analysis_utils.advice.memory.verdict import Fit, defaults
 from analysis_utils.advice.whole import PricedModel
 from analysis_utils.all_clear import Unjudged, important
 
+_NO_CACHE = "Only the upper end holds a cache, which transformers fills unless use_cache=False."
 QUANTIZED = "The weights count as quantized; unpacked, they take more."
 
 
@@ -34,6 +35,7 @@ def fit(
     trained = f"This is for AdamW on all weights, in {kept_in}, with gradients accumulated."
     assumptions = [
         trained if workload.training else "",
+        "" if workload.training or workload.decode or not model.causal else _NO_CACHE,
         QUANTIZED if packed else "",
         defaults(
             None if sequence or workload.decode else workload.sequence_length,

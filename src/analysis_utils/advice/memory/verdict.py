@@ -128,7 +128,9 @@ class Fit:
             lead = "It fits in" if memory.fits else "It needs"
             return "memory", f"{lead} {needs}{rest}"
         if memory.fits is None:
-            return "may_not_fit", f"It may not fit: it needs {needs}"
+            is_likely = memory.bytes > (memory.capacity or memory.bytes)
+            verdict = "probably does not fit" if is_likely else "may not fit"
+            return "may_not_fit", f"It {verdict}: it needs {needs}"
         return "does_not_fit", f"It does not fit: it needs {needs}"
 
     def _remedy(self) -> str:

@@ -33,6 +33,8 @@ _UNPRICED = {"seconds": np.nan, "margin": np.nan, "machine": 0.0, "loss": np.nan
 _UNPRICED |= {"fastest": np.nan, "slowest": np.nan, "floor": 0.0, "misalignment": 0.0}
 _ESTIMATED = ["seconds", "margin", "machine", "fastest", "slowest", "floor", "misalignment", "loss"]
 _TILE = 128
+_BEST_OF_THE_PEAK = 0.6
+"""The share of the peak that fused attention reaches on long sequences."""
 _MUCH_ATTENTION = 0.1
 _CUDNN_GAIN = {"b200": 1.4, "b300": 1.4}
 """How much faster cuDNN's attention was than the tables, where their own interval misses it."""
@@ -271,7 +273,9 @@ class ProfilePrices(Prices):
         ideal = self.profile.estimate_attention(full).seconds * asked.head_size / full.head_size
         # The tables are vLLM's. Outside decoding, PyTorch runs FlashAttention 2 or cuDNN, by its
         # version. The estimate is for the first, and the interval reaches down to the second.
-        slower = self._library * (asked.queries > 1)
+        # The two kernels differ in their arithmetic, and not in what a short call waits for.
+        arithmetic = (found.floor / _BEST_OF_THE_PEAK / found.seconds).clip(upper=1)
+        slower = np.log1p(np.expm1(self._library) * arithmetic) * (asked.queries > 1)
         cudnn = np.log(_CUDNN_GAIN.get(self.profile.name, 1)) * (asked.queries > 1)
         return found.assign(
             loss=(1 - ideal / found.seconds).clip(lower=0),
