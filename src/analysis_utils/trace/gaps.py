@@ -19,8 +19,7 @@ _MUCH = 0.1
 _MANY_OTHER_KERNELS = 0.35
 """A model with fused norms and activations still spends up to a third of its time in them."""
 _ONE_KERNEL, _FAR_SLOWER = 0.15, 1.6
-_NEARLY_ALL = 0.9999
-"""A share of 1 would say that not even the shapes were judged."""
+_FLOAT64 = "the precision of the float64 matmuls"
 
 
 def unjudged(job: TraceResults, fixed: set[str]) -> list[Unjudged]:
@@ -32,36 +31,35 @@ def unjudged(job: TraceResults, fixed: set[str]) -> list[Unjudged]:
     return found + _single_rows(job) * (not fixed) + _without_a_gpu(job) * (not job.is_measured)
 
 
+def _a_part(what: str, why: str, share: float, remedy: str = "") -> Unjudged:
+    """Its share stays under 1, which would say that not even the shapes were judged."""
+    return Unjudged(what, why, remedy, None if isnan(share) else min(share, 0.9999))
+
+
 def _single_rows(job: TraceResults) -> list[Unjudged]:
     """Such shapes need no padding, and are still the slowest way to do the work."""
     shapes = job.shapes
     weights = shapes.seconds if job.is_measured else shapes.calls
     is_single = (shapes.m == 1) & (shapes.batch == 1)
-    if (calls := shapes.calls[is_single].sum()) < 100 or weights[
-        is_single
-    ].sum() < weights.sum() / 2:
+    calls = shapes.calls[is_single].sum()
+    if calls < 100 or weights[is_single].sum() < weights.sum() / 2:
         return []
     why, how = "Each reads a whole weight for one sample.", "Run several samples in one batch."
     return [Unjudged(f"what {calls:,} matmuls of a single row lose", why, how)]
 
 
 def _without_a_gpu(job: TraceResults) -> list[Unjudged]:
-    found, share, clock = [], job.convolution_share, job.clock
-    if not share < _MUCH / 2:
-        known = None if isnan(share) else min(share, _NEARLY_ALL)
-        found.append(Unjudged("the convolutions", "We have no timings of convolutions.", "", known))
-    if (job.shapes.dtype == "float64").any():
+    found, shapes, clock = [], job.shapes, job.clock
+    if not job.convolution_share < _MUCH / 2:
+        why = "We have no timings of convolutions."
+        found.append(_a_part("the convolutions", why, job.convolution_share))
+    if doubles := shapes.calls[shapes.dtype == "float64"].sum():
         why = "They are judged as bfloat16, which is far faster."
-        share = job.shapes.calls[job.shapes.dtype == "float64"].sum() / job.shapes.calls.sum()
-        found.append(
-            Unjudged("the precision of the float64 matmuls", why, "", min(share, _NEARLY_ALL))
-        )
+        found.append(_a_part(_FLOAT64, why, doubles / shapes.calls.sum()))
     if clock and not job.is_predicted and (others := clock.breakdown["other"]) > clock.seconds / 2:
         longest = places_text(clock.places("operations"), others)
         why = f"They take most of the host's time{f', above all {longest}' if longest else ''}."
-        found.append(
-            Unjudged("the operations that are no matmuls", why, "", others / clock.seconds)
-        )
+        found.append(_a_part("the operations that are no matmuls", why, others / clock.seconds))
     return found
 
 
@@ -112,7 +110,7 @@ def _of_the_kernels(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Un
     parts, totals, found = clock.breakdown, clock.totals, []
 
     def add(what: str, why: str, seconds: float, remedy: str = "") -> None:
-        found.append(Unjudged(what, why, remedy, min(seconds / clock.seconds, _NEARLY_ALL)))
+        found.append(_a_part(what, why, seconds / clock.seconds, remedy))
 
     convolutions = parts["convolution"] - totals["conversions"] * ("fusion" in fixed)
     if convolutions - totals["float32_convolution"] * ("precision" in fixed) >= 0.05 * clock.steady:
@@ -120,13 +118,11 @@ def _of_the_kernels(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Un
         add("the convolutions' speed", "We have no timings of convolutions.", convolutions, how)
     others = parts["other"] - totals["pageable"] - totals["copies"]
     others -= totals["run_seconds"] * ("fusion" in fixed)
+    unknown = _unknown_kernels(job)
     if others >= _MANY_OTHER_KERNELS * clock.seconds:
         why = "They are listed, but not held against what they could take."
         add("the kernels that are no matmuls", why, others)
-    elif (
-        len(unknown := _unknown_kernels(job))
-        and unknown.seconds.iloc[0] >= _ONE_KERNEL * clock.seconds
-    ):
+    elif unknown.seconds.max() >= _ONE_KERNEL * clock.seconds:
         why = "It is no matmul, and is not held against what it could take."
         add(f"the kernel {shorten(unknown.kernel.iloc[0])}", why, unknown.seconds.iloc[0])
     if totals["copies"] >= _MUCH / 2 * clock.steady:
@@ -137,7 +133,7 @@ def _of_the_kernels(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Un
     by_type = job.shapes.groupby("dtype").seconds.sum()
     if by_type.get("float64", 0) >= _MUCH / 2 * clock.steady:
         why = "No other type is priced for them, though any other is far faster."
-        add("the precision of the float64 matmuls", why, by_type["float64"])
+        add(_FLOAT64, why, by_type["float64"])
     return found
 
 
@@ -159,7 +155,7 @@ def _of_their_speed(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Un
         tflops = (shapes.calls * flops(shapes)).sum() / seconds / 1e12
         why = f"They reach {number(tflops)} TFLOP/s, and there is no profile of this GPU."
         how = "Hold that against its data sheet."
-        return [Unjudged("the matmuls' speed", why, how, min(seconds / clock.seconds, _NEARLY_ALL))]
+        return [_a_part("the matmuls' speed", why, seconds / clock.seconds, how)]
     found = []
     for name, calls in (("matmuls", shapes), ("fused attention", attention)):
         slow = calls[calls.seconds > _FAR_SLOWER * calls.predicted]
@@ -167,17 +163,11 @@ def _of_their_speed(job: TraceResults, clock: Clock, fixed: set[str]) -> list[Un
             factor = slow.seconds.sum() / slow.predicted.sum()
             why = f"That takes {factor:.1f} times as long as {job.prices.name} predicts."
             how = "Check the GPU's clock and power limit, and whether other work shares it."
-            found.append(
-                Unjudged(
-                    f"why the {name} ran slowly", why, how, min(lost / clock.seconds, _NEARLY_ALL)
-                )
-            )
+            found.append(_a_part(f"why the {name} ran slowly", why, lost / clock.seconds, how))
     unknown = job.other_kernels.query("purpose == 'attention'").seconds.sum()
     if (unknown := unknown - attention.seconds.sum()) >= _MANY_OTHER_KERNELS * clock.seconds:
         why = "No shapes could be read from its kernels."
-        found.append(
-            Unjudged("attention's speed", why, "", min(unknown / clock.seconds, _NEARLY_ALL))
-        )
+        found.append(_a_part("attention's speed", why, unknown / clock.seconds))
     return found
 
 

@@ -50,11 +50,8 @@ def _saves(fix: Fix, subject: str) -> str:
 
 def data_loading(job: TraceResults, clock: Clock, fix: Fix) -> Told:
     share, waits = whole_of(job).share(fix.seconds), clock.reasons["loading"]
-    places, copying = (
-        clock.places("data_loading"),
-        clock.reasons["copying"] + clock.totals["pageable"],
-    )
-    copies = clock.places("copying")
+    copying = clock.reasons["copying"] + clock.totals["pageable"]
+    places, copies = clock.places("data_loading"), clock.places("copying")
     title = f"The GPU waits {share} for data"
     if not job.is_measured:
         title = f"Data loading takes {share}"
