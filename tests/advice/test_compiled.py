@@ -100,3 +100,10 @@ def test_float32_weights_take_longer_to_read():
 def test_a_forward_pass_may_fill_a_cache():
     advice = au.advise(gpu="h100", config={"model_type": "phi3"}, micro_batch=96)
     assert advice.summary["memory"]["fits"] is None
+
+
+def test_a_model_that_sdpa_cannot_run_is_not_sure_to_fit():
+    question = {"gpu": "h100", "config": {"model_type": "gemma2"}, "training": True}
+    question |= {"weights": "bfloat16", "micro_batch": 1, "sequence_length": 6144}
+    assert au.advise(**question).summary["memory"]["fits"] is None
+    assert au.advise(**question, attention="fused").summary["memory"]["fits"] is True

@@ -76,7 +76,7 @@ class Modes:
         title = f"Under torch.compile, a step should take {duration(step.seconds)}"
         detail = (
             f"Its 90% interval is {duration(step.low)} to {duration(step.high)}. All other times "
-            "are for eager mode. Give --compiled or --eager for one answer."
+            "are for eager mode's kernels. Give --compiled or --eager for one answer."
         )
         return [*self._host, Finding("compiled_step", title, detail, step._asdict())]
 
@@ -98,18 +98,25 @@ def _wait_for_the_host(model: PricedModel, is_eager: bool) -> list[Finding]:
     """
     calls = int(model.priced.calls.sum())
     least, usual, most = (calls * seconds for seconds in settings.EAGER_CALL)
-    if not (step := model.step) or usual <= step.seconds:
+    if not (step := model.step):
         return []
-    model.step = step._replace(high=max(step.high, most))
+    if is_eager or usual > step.seconds:
+        model.step = step._replace(high=max(step.high, most))
+    if usual <= step.seconds:
+        return []
     if is_eager:
-        model.step, model.is_host_bound = Step(usual, max(step.low, least), model.step.high), True
+        model.step = Step(usual, max(step.low, least), max(step.high, most))
+    model.is_host_bound, model.needs_graphs = is_eager, not is_eager
+    verb = "is" if least > step.seconds else "may be"
     detail = (
         f"The kernels take {duration(step.seconds)}, but launching {calls:,} products and the "
-        f"kernels around them takes {duration(least)} to {duration(most)}. Faster kernels then "
-        "gain nothing. Use CUDA graphs, as vLLM and torch.compile's reduce-overhead do."
+        f"kernels around them takes {duration(least)} to {duration(most)}. While that is longer, "
+        "faster kernels gain nothing. Use CUDA graphs, as vLLM and reduce-overhead do."
     )
     return [
-        Finding("host_bound", "In eager mode, the host is the limit", detail, {"seconds": usual})
+        Finding(
+            "host_bound", f"In eager mode, the host {verb} the limit", detail, {"seconds": usual}
+        )
     ]
 
 

@@ -110,7 +110,7 @@ def advise_config(
     # A design mends the sizes that follow from others, such as the width of qkv.
     flags = [f for f in misaligned if f["size"] not in said and (f["name"] or not redesigns)]
     unpriced = unread.parts(content, config) + unread.quantized(content, prices.dtype)
-    fit = of_config.fit(workload, model, content, sequence_length, micro_batch, unpriced)
+    fit = of_config.fit(workload, model, content, sequence_length, micro_batch, attention, unpriced)
     findings = [
         *changes,
         *(_misalignment(flag, model, bool(redesigns)) for flag in flags),

@@ -25,6 +25,8 @@ class PricedModel:
         self.priced, self.prices = priced, prices
         self.is_host_bound = False
         """Whether the step's time is that of launching, and not that of the kernels."""
+        self.needs_graphs = False
+        """Whether it is that of the kernels, though launching them would take longer."""
         self.tokens: int | None = None
         """Those of one micro-batch, where they are known."""
         self.flops = float(calls.work(priced).sum())
@@ -119,6 +121,7 @@ class PricedModel:
             "Communication and the optimizer are not included.",
         )
         title = f"A step should take {duration(seconds)} for one micro-batch"
+        title += ", with CUDA graphs" if self.needs_graphs else ""
         title += "" if is_whole else ", without what was not judged"
         return [Finding("step", title, detail, speed)]
 

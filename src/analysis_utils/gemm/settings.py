@@ -193,7 +193,7 @@ ACTIVATION_PASSES = 15.3
 """How often norms, activations, residuals and copies move the result of each product."""
 COMPILED_PASSES = 9.2
 """The same under torch.compile, which fuses many of those kernels."""
-SOFTMAX_PASSES = 8.2
+SOFTMAX_PASSES = 9.0
 """How often scaling, the mask, the softmax and dropout move the scores of unfused attention."""
 SMALL_KERNEL = 3e-6
 """Seconds. Each product is taken to bring one such kernel with it. This is assumed."""

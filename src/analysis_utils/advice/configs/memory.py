@@ -191,7 +191,7 @@ class _Sums:
         logits = outputs * (work.micro_batch if model.is_pooled else work.tokens)
         if not work.training:
             pieces = LOSS_CHUNKS if self.software.fused_loss else 1
-            return logits * (_HALF + _FULL * code.is_careless) / pieces
+            return logits * (max(self.weight_width, _HALF) + _FULL * code.is_careless) / pieces
         if self.software.fused_loss:
             return logits * (code.logit / LOSS_CHUNKS + code.chunked_logit)
         return logits * (code.compiled_logit if self.software.compiled else code.logit)

@@ -195,6 +195,8 @@ def _built(
             changes[key] = _continued(each, sizes["layers"])
         elif key in FOLLOWS_THE_WIDTH and each == given.hidden:
             changes[key] = sizes["hidden"]
+        elif key == "query_pre_attn_scalar" and each == given.head_size:  # attention's scale
+            changes[key] = sizes["head_size"]
     return changes, from_config(content | changes, split, family).model
 
 

@@ -68,7 +68,8 @@ def quantized(content: Mapping[str, Any], dtype: str) -> list[Unjudged]:
         return []
     what = f"the kernels for the config's {shorten(method) or 'quantized'} weights"
     why = (
-        f"The advice is for weights in {dtype or 'the measured type'}. Others may need other sizes."
+        f"The times and sizes are for weights in {dtype or 'the measured type'}. Others may be "
+        "faster or slower, and may need other sizes."
     )
     is_in_blocks = "weight_block_size" in str([content.get(key) for key in _QUANTIZES])
     remedy = (

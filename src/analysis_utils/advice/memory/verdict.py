@@ -140,7 +140,7 @@ class Fit:
         what = "weights and their training state" if self.memory.parts["gradients"] else "weights"
         return sentences(
             self._changes(),
-            f"The {what} alone take {_size(state)}, whatever the sequence and the micro-batch.",
+            f"The {what} alone take about {_size(state)} with their copies, whatever the batch.",
             _EXPERTS if self._job.has_experts else "",
         )
 
