@@ -162,14 +162,13 @@ def test_an_input_that_is_broadcast_does_not_change_the_largest_micro_batch():
     assert other == pytest.approx(plain, rel=0.01)
 
 
-def test_an_operator_that_cannot_be_followed_is_named():
+def test_flex_attention_keeps_what_a_fused_kernel_does():
     from torch.nn.attention.flex_attention import flex_attention
 
     inputs = (torch.ones(2, 128, 64, dtype=torch.bfloat16),)
     advice = au.advise(Attending(flex_attention), inputs, gpu="h100")
-    detail = assert_finding(advice, "memory_unknown").detail
-    assert "flex_attention" in detail
-    assert "Error" not in detail
+    fused = memory(Attending(), inputs, training=False)
+    assert advice.summary["memory"]["bytes"] == pytest.approx(fused["bytes"], rel=0.05)
 
 
 def test_a_model_in_float32_is_offered_narrower_weights():
