@@ -84,3 +84,12 @@ class Intervals:
     def _running_total(self) -> tuple[np.ndarray, np.ndarray]:
         after = np.cumsum(self.lengths)
         return np.c_[self.starts, self.ends].ravel(), np.c_[after - self.lengths, after].ravel()
+
+
+def exclusive(times: dict[str, Intervals]) -> dict[str, Intervals]:
+    """Each moment only in the first of these that holds it."""
+    parts, taken = {}, Intervals()
+    for name, own in times.items():
+        parts[name] = own - taken
+        taken |= own
+    return parts

@@ -8,7 +8,7 @@ import numpy as np
 
 from analysis_utils.gemm import kernel_names
 from analysis_utils.profiler.events import Event
-from analysis_utils.profiler.intervals import Intervals
+from analysis_utils.profiler.intervals import Intervals, exclusive
 from analysis_utils.profiler.timeline import Launched, Spans, Timeline
 from analysis_utils.trace import idle, kernels, strip
 from analysis_utils.trace.host import FETCH, Host, Place
@@ -86,7 +86,7 @@ def of_the_gpus(timeline: Timeline, host: Host, purposes: Purposes) -> Account:
             groups[_part(purposes.get(id(kernel), "other"))].append(kernel)
         times = {name: Intervals.of(groups[name]) for name in PARTS}
         times["communication"] |= host.communicating & window.counted
-        parts, busy = _exclusive(times), Intervals.of(each.kernel for each in work)
+        parts, busy = exclusive(times), Intervals.of(each.kernel for each in work)
         gaps = window.counted - busy - parts["communication"]
         others = Intervals.of(each.kernel for own in gpus if own is not work for each in own)
         behind_others = gaps[others.within(gaps.starts, gaps.ends) >= idle.LONG_GAP] & others
@@ -111,7 +111,7 @@ def of_the_cpu(timeline: Timeline, host: Host, spans: dict[str, list[Event]]) ->
     times = {name: Intervals.of(spans.get(name, [])) - held_up for name in PARTS}
     times["other"] = running - Intervals.of(e for e in ordinary if e.name.startswith("c10d::"))
     times["communication"] = host.communicating | running
-    parts = _exclusive({name: own & window.counted for name, own in times.items()})
+    parts = exclusive({name: own & window.counted for name, own in times.items()})
     gaps = window.counted - running - parts["communication"]
     found = idle.of_the_cpu(gaps, host, {"warm_up": ~window.steady})
     _add(account, window, host, parts, found, Intervals())
@@ -139,14 +139,6 @@ def _by_gpu(every: list[Launched]) -> list[list[Launched]]:
             by_process[main] += by_process.pop(pid)
     used = (by_process[pid] for pid in [main, *others] if pid in by_process)
     return [sorted(work, key=lambda each: each.kernel.ts) for work in used]
-
-
-def _exclusive(times: dict[str, Intervals]) -> dict[str, Intervals]:
-    parts, taken = {}, Intervals()
-    for name, own in times.items():
-        parts[name] = own - taken
-        taken |= own
-    return parts
 
 
 def _begun(window: Window, host: Host) -> Account:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from analysis_utils.profiler.intervals import Intervals
+from analysis_utils.profiler.intervals import Intervals, exclusive
 from analysis_utils.trace.host import Host
 from analysis_utils.trace.window import Window
 
@@ -34,20 +34,17 @@ def of(
             name: own.round().astype(int).tolist() for name, own in percents.items() if own.any()
         }
 
-    doing, taken = {}, Intervals()
-    for name, times in {
+    doing = {
         "compiling": host.compiling,
         "data_loading": host.loading,
         "waiting": Intervals.of(host.syncs) | (waiting & Intervals.of(host.calls)),
         "operations": Intervals.of(host.operations + host.calls),
-    }.items():
-        doing[name] = times - taken
-        taken |= times
+    }
     return {
         "step": step,
         "is_typical": 2 * alike > len(window.steady_steps),
         "seconds": float(end - start) / 1e6,
-        "host": lane(doing),
+        "host": lane(exclusive(doing)),
         "work": lane(parts),
         "idle": lane(idle),
     }

@@ -147,13 +147,7 @@ def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def _run(model: Any, given: Any, training: bool, recorder: "_Recorder") -> Capture:
     try:
-        with (
-            isolated(model),
-            warnings.catch_warnings(action="ignore"),
-            torch.inference_mode(False),
-            torch.set_grad_enabled(training),
-        ):
-            torch.default_generator.manual_seed(0)  # so that dropped layers are the same each time
+        with isolated(model, training):
             stand_in, (arguments, keywords) = stand_in_for(model, given, recorder.is_real, training)
             recorder.watch(stand_in)
             with _FusedAttention(recorder), recorder:

@@ -6,7 +6,6 @@ autograd keeps is counted, whatever the reason: checkpointing, frozen weights or
 
 import math
 import re
-import warnings
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -71,13 +70,7 @@ def held_by(model: Any, inputs: Any, training: bool, **how: Any) -> Held:
     """`how` are the keywords of `_follow`."""
     model = checked(model)
     try:
-        with (
-            isolated(model),
-            warnings.catch_warnings(action="ignore"),
-            torch.inference_mode(False),
-            torch.set_grad_enabled(training),
-        ):
-            torch.default_generator.manual_seed(0)
+        with isolated(model, training):
             return _follow(model, split_inputs(inputs), training, **how)
     except _NotFollowed as operator:
         raise InputError(

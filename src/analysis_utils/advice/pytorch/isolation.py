@@ -4,6 +4,7 @@ A stand-in is a copy, but a global or an object that cannot be copied still lead
 """
 
 import random
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -23,7 +24,7 @@ TWINS: ContextVar[dict[int, Any]] = ContextVar("twins")
 
 
 @contextmanager
-def isolated(model: Any) -> Iterator[None]:
+def isolated(model: Any, training: bool) -> Iterator[None]:
     """For one pass of a stand-in that is made inside. Nothing is compiled, and nothing changed."""
     twins: dict[int, Any] = {}
     originals, call = _Originals(model), nn.Module._call_impl  # noqa: SLF001
@@ -41,6 +42,10 @@ def isolated(model: Any) -> Iterator[None]:
         stack.enter_context(originals.without_gradients())
         stack.enter_context(originals)
         stack.enter_context(_Redirection(twins))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(training))
+        torch.default_generator.manual_seed(0)  # so that dropped layers are the same each time
         yield
 
 
