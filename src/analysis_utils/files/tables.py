@@ -24,7 +24,7 @@ _WITH_UNIT = r"^([-+\d.,' eE]*\d) ?([A-Za-zµμ/]{1,12})$"
 _PLAIN_COUNT = r"[0-9]+"
 _PLAIN_NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _LONGEST_LABEL = 1000
-_BLANKS = {"", "-", "--", "\u2013", "\u2014", "none", "null", "nan", "na", "n/a", "<nil>"}
+BLANKS = {"", "-", "--", "\u2013", "\u2014", "none", "null", "nan", "na", "n/a", "<nil>"}
 
 
 @dataclass
@@ -38,6 +38,8 @@ class Table:
     titles: dict[int, list[str]] = field(default_factory=dict)
     """By the line of each header, the lines of text above it."""
     footer: list[str] = field(default_factory=list)
+    carried: pd.DataFrame | None = None
+    """Further columns of the same rows, which a reader keeps but does not interpret."""
 
     def __post_init__(self) -> None:
         # Readers make labels of a column's words. The mark goes first, since a unit comes last.
@@ -66,7 +68,7 @@ def labels(cells: pd.Series) -> pd.Series:
 
 
 def is_blank(cells: pd.Series) -> pd.Series:
-    return labels(cells).astype(str).str.lower().isin(_BLANKS)
+    return labels(cells).astype(str).str.lower().isin(BLANKS)
 
 
 def one_spelling(texts: pd.Series) -> pd.Series:

@@ -71,6 +71,10 @@ MEASURE_COLUMNS = {
 }
 """A table may have these, as that of `analysis-utils measure` does."""
 
+OUR_COLUMNS = {*TIDY_COLUMNS, *LABEL_COLUMNS, *MEASURE_COLUMNS}
+OUR_COLUMNS |= {"file", "setting", "implementation", "heads", "hidden_size"}
+"""Every name that a sweep's tidy table may use. A user's column of such a name is `given_NAME`."""
+
 SHAPE_COLUMNS = {
     **{name: text for name, text in TIDY_COLUMNS.items() if name != "line"},
     **LABEL_COLUMNS,
@@ -122,6 +126,13 @@ MEASURABLE = [
 """The types that `analysis-utils measure` can time."""
 _OTHER_NAMES = {"half": "float16", "float": "float32", "double": "float64"}
 _NAMED_WIDTHS = {"half": 2, "float": 4, "double": 8}
+
+
+def own_columns(table: pd.DataFrame) -> list[str]:
+    """The columns of a tidy table that are the user's own, such as a clock or a node."""
+    is_a_trace = TRACE_COLUMNS.keys() <= set(table)
+    ours = OUR_COLUMNS | (TRACE_COLUMNS.keys() if is_a_trace else set())
+    return [name for name in table if name not in ours]
 
 
 def flops(shapes: pd.DataFrame) -> pd.Series:

@@ -13,7 +13,7 @@ from analysis_utils.errors import Hint, InputError
 from analysis_utils.files import records
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import join_files
-from analysis_utils.gemm.read import kernel_types, log, plausibility, sizes, suggestions
+from analysis_utils.gemm.read import kept, kernel_types, log, plausibility, sizes, suggestions
 from analysis_utils.gemm.read import table as tables
 from analysis_utils.gemm.read.columns import by_role, parse_mapping
 from analysis_utils.gemm.read.layouts import TableOptions, find_tables, has_table
@@ -92,7 +92,7 @@ def read(
         table = table.fillna({name: "" for name in _LABELS if name in table})
         table, note = plausibility.files_apart(table)
         notes.insert(0, note)
-    return table, notes, context
+    return kept.after_ours(table), notes, context
 
 
 def assumed_order(run: Run) -> list[Unjudged]:

@@ -67,7 +67,9 @@ def translated(table: Table, source: Source) -> Table:
         if text[name].groupby(text.Operation).nunique().max() > 1:
             kernel = kernel + f" {name}=" + text[name]
     cells = cells.assign(provider=text.Provider, kernel=kernel, **_operands(text))
-    return replace(table, cells=cells, notes=table.notes + notes, open_end=None)
+    used = [*cells, *_ALWAYS, "A", "B"]
+    carried = named.loc[text.index].drop(columns=used, errors="ignore")
+    return replace(table, cells=cells, notes=table.notes + notes, open_end=None, carried=carried)
 
 
 def _operands(text: pd.DataFrame) -> dict[str, pd.Series]:

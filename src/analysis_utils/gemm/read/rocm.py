@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+import pandas as pd
+
 from analysis_utils import wording
 from analysis_utils.files import scanner
 from analysis_utils.files.sources import Source
@@ -29,7 +31,7 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Table:
     sections = scanner.marked_sections(source, _MARK, _is_header)
-    records = {}
+    records, further = {}, {}
     others, winners, devices = [], [], {}
     target = "0"
     for section in sections:
@@ -51,6 +53,7 @@ def read(source: Source) -> Table:
             row = {name.lower(): value for name, value in record.items()}
             if {"m", "n", "k"} <= row.keys() and row.get("grouped_gemm", "0") == "0":
                 records[line] = about | _translated(row)
+                further[line] = {name: record[name] for name in record if _is_further(name)}
             else:
                 others.append(line)
 
@@ -67,7 +70,13 @@ def read(source: Source) -> Table:
         notes.append(f"Skipped {wording.lines(winners)}: a winner repeats an earlier row.")
     if others:
         notes.append(f"Left out {wording.lines(others)}: no plain GEMM.")
-    return replace(table, notes=notes + table.notes if records else table.notes, open_end=None)
+    notes = notes + table.notes if records else table.notes
+    carried = pd.DataFrame(list(further.values()), list(further))
+    return replace(table, notes=notes, open_end=None, carried=carried)
+
+
+def _is_further(name: str) -> bool:
+    return bool(name) and name.lower() not in {*_KEPT, "d_type"} and not _MARK.fullmatch(name)
 
 
 def _translated(row: dict[str, str]) -> dict[str, str]:

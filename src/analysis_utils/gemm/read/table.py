@@ -7,9 +7,18 @@ import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.errors import Hint, InputError
+from analysis_utils.files import cell_types
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table, is_blank, key, labels, numbers, one_spelling
-from analysis_utils.gemm.read import captions, columns, cutlass, sizes, timings, unstated_units
+from analysis_utils.gemm.read import (
+    captions,
+    columns,
+    cutlass,
+    kept,
+    sizes,
+    timings,
+    unstated_units,
+)
 from analysis_utils.gemm.read.layouts import TableOptions, find_tables
 from analysis_utils.gemm.read.plausibility import speed_offsets
 from analysis_utils.gemm.read.timings import Timing
@@ -26,6 +35,9 @@ from analysis_utils.runs import dropped
 
 _COUNTS_REPEATS = re.compile("rep|run|trial|iter|seed|sample|problem|round|pass")
 _OTHER_SPEED = 0.1
+_LISTS_SIZES = re.compile("shape|size|dim|mnk|mkn|grid|tile|block|stride|cluster")
+_ROW = "row"
+"""While a table is read: the place of each row among the file's, since lines may repeat."""
 _LABELS = ["op", "library", "dtype", "layout", "contiguous", "device", "sms", "kernel", "grid"]
 
 
@@ -48,8 +60,10 @@ def _read_one(
 ) -> tuple[pd.DataFrame, list[str]]:
     mapping, unit = options.mapping, options.unit
     found = _a_row_per_sample(found)
+    was_tidy = kept.is_tidy(found.cells)
+    found = kept.set_aside(found, list(mapping.values()))
     chosen, taken = columns.mapped(found, mapping, source)
-    found = unstated_units.of_aiconfigurator(cutlass.translated(found, source))
+    found = given = unstated_units.of_aiconfigurator(cutlass.translated(found, source))
     chosen = chosen[chosen.index.isin(found.cells.index)]
     found, captioned = captions.added(found, _lacking(found, options))
     if "unit" in captioned:
@@ -72,7 +86,10 @@ def _read_one(
         )
         found = replace(found, notes=timed.notes)
     table, used, notes = _shapes(found, roles, source)
-    used += [name for role in ("mnk", "mkn", *MEASURE_COLUMNS) for name in roles.get(role, [])]
+    used += [name for role in ("mnk", "mkn") for name in roles.get(role, [])]
+    shown = _shown(table, found, roles, used)
+    table[_ROW] = range(len(table))
+    used += [name for role in MEASURE_COLUMNS for name in roles.get(role, [])]
     used += captioned + counts
 
     spare = [name for name in others if name not in used]
@@ -100,16 +117,40 @@ def _read_one(
                 continue
             parts[0]["op"] += setting
             notes.append(f"The speed of a shape depends on {name}, so kept its values apart.")
-            spare.remove(name)
     if found.open_end in [timing.column for timing in measured] and _is_cut(found):
         notes += dropped([table.line.iloc[-1]], "the file seems truncated inside it")
         parts = [part.iloc[:-1] for part in parts]
     table = pd.concat(parts).sort_values("line", kind="stable")
+    rows = table.pop(_ROW).to_numpy()
     for role in filter(roles.get, MEASURE_COLUMNS):
-        values = numbers(found.cells[roles[role][0]], source)
+        values = _measures(found.cells[roles[role][0]], source)
         if values.notna().any():
-            table[role] = values[~values.index.duplicated()].loc[table.index].to_numpy()
-    return table, [_reading(measured, mapping, spare, source), *found.notes, *notes]
+            table[role] = values.to_numpy()[rows]
+            shown.add(roles[role][0])
+
+    # From here on, names are the file's own, and not those of a mapping.
+    shown = (shown | {timing.column for timing in measured}) - set(chosen) | set(taken)
+    own = kept.typed(given, shown, was_tidy, source)
+    table = pd.concat([table, own.iloc[rows].set_axis(table.index)], axis=1)
+    return table, [_reading(measured, mapping, list(own), source), *found.notes, *notes]
+
+
+def _shown(table: pd.DataFrame, found: Table, roles: sizes.Roles, used: list[str]) -> set[str]:
+    """Of the columns that `_shapes` looked at, those whose values can be read off its table."""
+    lost = [name for name in roles.get("library", []) if name not in table]
+    for name in roles.get("op", [])[:1]:
+        if one_spelling(labels(found.cells[name])).nunique() > table.op.nunique():
+            lost.append(name)  # it names single shapes
+    if (table.batch == 1).all():
+        batches = roles.get("batch", [])
+        lost += [name for name in batches if set(labels(found.cells[name])) - {"1", "1.0", ""}]
+    return set(used) - set(lost)
+
+
+def _measures(cells: pd.Series, source: Source) -> pd.Series:
+    """As floats. A stray word costs only its own cell."""
+    values = cell_types.typed(cells, source)
+    return values.astype(float) if values.dtype.kind in "iuf" else numbers(cells, source)
 
 
 def _lacking(found: Table, options: TableOptions) -> set[str]:
@@ -201,8 +242,19 @@ def _a_row_per_sample(found: Table) -> Table:
             and (timing := timings.parse(name))
             and not timing.subject
         ):
-            return replace(found, cells=found.cells.explode(name))
+            return replace(found, cells=found.cells.explode([name, *_beside(found.cells, name)]))
     return found
+
+
+def _beside(cells: pd.DataFrame, samples: str) -> list[str]:
+    """The other lists with a value for each sample, such as its clock."""
+
+    def lengths(name: str) -> list[int]:
+        return [len(cell) if isinstance(cell, list) else -1 for cell in cells[name]]
+
+    lists = [name for name in cells if name != samples and isinstance(cells[name].iloc[0], list)]
+    lists = [name for name in lists if not _LISTS_SIZES.search(key(name))]
+    return [name for name in lists if lengths(name) == lengths(samples)]
 
 
 def _counts_the_work(found: Table, name: str, roles: sizes.Roles, source: Source) -> bool:
@@ -256,7 +308,7 @@ def _timed(
 
 
 def _reading(
-    measured: list[Timing], mapping: dict[str, str], unused: list[str], source: Source
+    measured: list[Timing], mapping: dict[str, str], own: list[str], source: Source
 ) -> str:
     names = wording.listing(mapping.get(timing.column, timing.column) for timing in measured)
     text = f"Took the timings from the column {names}, and k as the reduction dimension."
@@ -264,7 +316,7 @@ def _reading(
         text = f"Took {names} for separate operations, and k as the reduction dimension."
     if source.frame is not None:
         text += " A line is a row, counted from 1."
-    return text + (f" Not used: {wording.listing(unused)}." if unused else "")
+    return text + (f" Also kept {wording.listing(own)}." if own else "")
 
 
 def _contradictions(
@@ -288,7 +340,7 @@ def _contradictions(
 
 def _further_setups(table: pd.DataFrame, found: Table, spare: list[str]) -> dict[str, bool]:
     """The unknown columns in which a shape's rows differ, and whether each sets their speed."""
-    keys = [table[name] for name in table.columns.drop(["line", "tflops"])]
+    keys = [table[name] for name in table.columns.drop(["line", "tflops", _ROW])]
     tflops = table.tflops.where(table.tflops.between(*TFLOPS_RANGE))
     setups = {}
     for name in spare:
