@@ -274,11 +274,13 @@ def design_command(as_json: bool, output: Path | None, **question: Any) -> None:
 @click.argument("run")
 @click.option("-o", "--output", type=Path, required=True, help="The profile to write, as JSON.")
 @_flags(*_READING_GEMM, *of_kind("gemm", ANALYSING))
-def fit_command(run: str, output: Path, tile: str | None, sms: int | None, **reading: Any) -> None:
+def fit_command(
+    run: str, output: Path, tile: str | None, sms: int | None, controls: str | None, **reading: Any
+) -> None:
     """Make a profile of your own from the GEMM timings in RUN, for advise --gpu."""
     loaded = load(run, kind="gemm", **reading)
     check_output(output, loaded.files)
-    gemm.fit(loaded.table, tile=tile, sms=sms).save(output)
+    gemm.fit(loaded.table, tile=tile, sms=sms, controls=controls).save(output)
     click.echo(f"Wrote {output}", err=True)
 
 

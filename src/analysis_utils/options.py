@@ -82,6 +82,12 @@ ANALYSING = [
     Option("tile", ("gemm",), "GEMM: pin the tile along m and n, as in 256x128.", "MxN"),
     Option("sms", ("gemm",), "GEMM: pin the number of SMs.", is_a_count=True),
     Option(
+        "controls",
+        ("gemm",),
+        "GEMM: columns of your own to hold fixed, such as a clock or a node.",
+        "A[,B]",
+    ),
+    Option(
         "gpu",
         ("trace",),
         "Traces: the profile to use, such as h100. By default, that of the trace's own GPU.",

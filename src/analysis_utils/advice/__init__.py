@@ -174,7 +174,7 @@ def advise(
         prices, provenance = prices_from(run, gpu, setup)
         options = workload | _given(tensor_parallel=tensor_parallel, dtype=dtype)
         advice = _for_a_config(prices, config, sizes, bool(training), software, options)
-    if isinstance(run, Run) and run.kind == "gemm":
+    if run is not None and getattr(run, "kind", "gemm") == "gemm":  # a sweep, or its model
         from analysis_utils.advice.run_prices import doubts_about
 
         advice.add(gaps=doubts_about(run, prices))
@@ -358,12 +358,12 @@ def prices_from(run: Any, gpu: Any, setup: dict[str, str]) -> tuple[Prices, str]
     from analysis_utils.gemm.model.fitted_model import Model, fit
 
     if isinstance(run, Model):
-        return RunPrices(run.internals, setup), ""
+        return RunPrices(run.internals, run.conditions, setup), ""
     if not isinstance(run, Run):
         raise InputError("advise() takes a Run or a Model: call load() on the name or path first.")
     if run.kind != "gemm":
         raise InputError(f"{run.name}: is a {run.kind} run, but advice needs GEMM timings.")
-    return RunPrices(fit(run.table).internals, setup), f"The timings are those of {run.name}."
+    return prices_from(fit(run.table), None, setup)[0], f"The timings are those of {run.name}."
 
 
 def _given(**keywords: Any) -> dict[str, Any]:

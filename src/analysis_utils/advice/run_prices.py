@@ -9,9 +9,11 @@ from scipy.stats import norm
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model import blind_spots, proofs
+from analysis_utils.gemm.model.conditions import Conditions
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.model.prediction import locate, predict
 from analysis_utils.gemm.read import assumed_order
+from analysis_utils.gemm.report.conditions import doubts
 from analysis_utils.gemm.shapes import DIMENSIONS, SETUP, SIZES
 from analysis_utils.gemm.sizing import remedies
 from analysis_utils.gemm.sizing.prices import Prices
@@ -22,6 +24,7 @@ from analysis_utils.wording import percent
 @dataclass(frozen=True)
 class RunPrices(Prices):
     fit: Fit
+    conditions: Conditions
     setup: dict[str, str]
     """Picks one of its data types, layouts and devices."""
 
@@ -156,7 +159,11 @@ class RunPrices(Prices):
         return predicted.assign(seconds=predicted.seconds * slower)
 
 
-def doubts_about(run: Run, prices: Prices) -> list[Unjudged]:
-    """What the reading of a log left open, and the fit behind these prices has not settled."""
-    is_settled = isinstance(prices, RunPrices) and blind_spots.steps_show_n(prices.fit)
-    return [] if is_settled else assumed_order(run)
+def doubts_about(run: object, prices: Prices) -> list[Unjudged]:
+    """What a run leaves open, and the fit behind these prices has not settled."""
+    if not isinstance(prices, RunPrices):
+        return []
+    found = doubts(prices.fit, prices.conditions)
+    if isinstance(run, Run) and not blind_spots.steps_show_n(prices.fit):
+        return assumed_order(run) + found
+    return found

@@ -235,7 +235,8 @@ class CurveView(View):
         if found.outside:
             advice = "It lies far from what was, so that is only a guess."
         else:
-            prices = RunPrices(self._analysis.model.internals, setup.iloc[0].to_dict())
+            model = self._analysis.model
+            prices = RunPrices(model.internals, model.conditions, setup.iloc[0].to_dict())
             advice = advise_shape(prices, shape[SIZES].iloc[0].tolist()).findings[0]
         return Finding("predicted", title, sentences(detail, advice)), pd.DataFrame(
             {"size": [size], "tflops": found.tflops}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.gemm.read.plausibility import exchanged_operations
-from analysis_utils.gemm.report import findings, gaps
+from analysis_utils.gemm.report import conditions, findings, gaps
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import copies
 from analysis_utils.report.analysis import Analysis
@@ -42,6 +42,7 @@ class GemmAnalysis(GemmResults, Analysis):
                 "Where several kernels ran a shape, only the fastest counts: that leaves out "
                 f"{count(outrun, 'timing')}."
             )
+        parts.append(conditions.description(self.model.conditions))
         if exchanged_operations(rows):
             parts.append("Some operations ran each other's shapes: see the notes.")
         return sentences(*parts)
@@ -59,6 +60,13 @@ class GemmAnalysis(GemmResults, Analysis):
         """That of the operation which loses most to alignment."""
         return self.regressions.get(self.shapes_of().series.iloc[0])
 
+    def details(self) -> dict[str, Any]:
+        found = self.model.conditions
+        return super().details() | {
+            "columns": conditions.uses(found, self.rows),
+            "held_alignment": found.compared,
+        }
+
     def _next_steps(self) -> list[str]:
         from analysis_utils.gemm.report import changes
 
@@ -71,7 +79,7 @@ class GemmAnalysis(GemmResults, Analysis):
 
     def _conclude(self) -> list[Finding]:
         rows = self.rows.assign(period_loss=self.period_loss)
-        first, *rest = findings.in_order(self._fit, rows, self.regimes)
+        first, *rest = findings.in_order(self._fit, rows, self.regimes, self.model.conditions)
         if gaps.order_matters(self):
             first = replace(first, title=f"{first.title}, if n and k are not exchanged")
         return [first, *rest]

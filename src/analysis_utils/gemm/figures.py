@@ -13,12 +13,20 @@ from matplotlib.figure import Figure as Canvas
 
 from analysis_utils.gemm import plots
 from analysis_utils.gemm.model.fitting import Device, Fit
-from analysis_utils.gemm.report import alignment, findings, gaps, hardware, slowdowns, tiles
+from analysis_utils.gemm.report import (
+    alignment,
+    conditions,
+    findings,
+    gaps,
+    hardware,
+    slowdowns,
+    tiles,
+)
 from analysis_utils.gemm.report.phrases import rival_names, rivals_among, within
 from analysis_utils.gemm.results import GemmResults, of_a_sweep
 from analysis_utils.report import style
 from analysis_utils.report.style import ReportFigure
-from analysis_utils.wording import count, listing, percent
+from analysis_utils.wording import count, listing, percent, shorten
 
 MOST_PANELS = 8
 _MOST_STEP_PANELS = 3
@@ -105,7 +113,8 @@ def headline(analysis: GemmResults) -> ReportFigure:
         worst = alignment.worst_of(alignment.costly(fit)[0])
         of_series = [frame for frame in frames if (frame.series == worst.series).any()]
         frame = max(of_series, key=lambda f: (f.along.iloc[0] in [*worst.dimensions], len(f)))
-        return by_alignment(alignment.headline_title(fit, worst), [frame])
+        title = alignment.headline_title(fit, worst)
+        return by_alignment(title + conditions.qualifier(analysis.model.conditions, worst), [frame])
     if name == "tile steps":
         return _tile_steps(fit)
     if cause is None:
@@ -116,6 +125,9 @@ def headline(analysis: GemmResults) -> ReportFigure:
     title = findings.ALL[cause].dips_title.format(lost=lost)
     if plots.is_of_a_regime(frame)[frame.cause == cause].mean() > 0.5:
         title = f"A slow regime holds dips of up to {percent(frame.loss[frame.in_regime].max())}"
+    if len(told := frame[frame.goes_with != ""]) > (frame.cause == cause).sum() / 2:
+        name = shorten(told.goes_with.mode()[0])
+        title = f"Dips of up to {percent(told.loss.max())} go with {name}"
     return by_cause(title + within(fit, frame.series), [frame])
 
 

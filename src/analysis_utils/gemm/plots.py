@@ -24,6 +24,7 @@ NO_DIP = "no dip"
 CAUSE_NAMES = {cause: cause.replace("_", " ") for cause in CAUSES}
 _CAUSE_COLOURS = [style.ORANGE, style.BLUE, style.GREEN, style.PINK, style.RED, style.INK]
 REGIME = "slow regime"
+CONDITION = "a condition of the run"
 ERRATIC = ["not_reproducible", "unexplained"]
 """Inside a slow regime, these two causes go by its name."""
 # Colour and marker both carry the class, so that neither has to be told apart alone.
@@ -31,6 +32,7 @@ CAUSE_LOOKS = {NO_DIP: (style.GREY, "o")} | dict(
     zip(CAUSE_NAMES.values(), zip(_CAUSE_COLOURS, "osD^XP", strict=True), strict=True)
 )
 CAUSE_LOOKS[REGIME] = ("#7F2704", "v")
+CAUSE_LOOKS[CONDITION] = (style.SKY, "<")
 _RAMP = ["#7F2704", style.RED, style.ORANGE, style.SKY, "#2B8CBE", "#08589E", "#081D58"]
 ALIGNMENT_LOOKS = dict(zip(ALIGNMENTS, zip(_RAMP, "Xv^oDPs", strict=True), strict=True))
 _REFERENCE_LOOK: dict[str, Any] = {"color": style.INK, "markerfacecolor": "white"}
@@ -49,7 +51,12 @@ def alignment_of(rows: pd.DataFrame) -> pd.Series:
 
 def cause_of(rows: pd.DataFrame) -> pd.Series:
     """What every figure, table and sentence calls each row's cause."""
-    return rows.cause.map(CAUSE_NAMES).fillna(NO_DIP).mask(is_of_a_regime(rows), REGIME)
+    names = rows.cause.map(CAUSE_NAMES).fillna(NO_DIP)
+    return names.mask(is_of_a_regime(rows), REGIME).mask(_is_of_a_condition(rows), CONDITION)
+
+
+def _is_of_a_condition(rows: pd.DataFrame) -> pd.Series:
+    return rows.cause.notna() & (rows.get("goes_with", "") != "")
 
 
 def is_of_a_regime(rows: pd.DataFrame) -> pd.Series:
@@ -58,9 +65,10 @@ def is_of_a_regime(rows: pd.DataFrame) -> pd.Series:
 
 def mean_losses(rows: pd.DataFrame) -> pd.DataFrame:
     """By series, with a column for each name that `cause_of` gives."""
-    lost, in_regime = rows[CAUSES].copy(), is_of_a_regime(rows)
-    lost[REGIME] = lost[ERRATIC].sum(axis=1) * in_regime
-    lost.loc[in_regime, ERRATIC] = 0
+    lost = rows[CAUSES].copy()
+    for name, is_its in ((REGIME, is_of_a_regime(rows)), (CONDITION, _is_of_a_condition(rows))):
+        lost[name] = lost[ERRATIC].sum(axis=1) * is_its
+        lost.loc[is_its, ERRATIC] = 0
     return lost.groupby(rows.series).mean().rename(columns=CAUSE_NAMES)
 
 

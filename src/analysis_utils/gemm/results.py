@@ -10,16 +10,18 @@ import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
-from analysis_utils.gemm.model import blind_spots, causes, cost
+from analysis_utils.gemm.model import blind_spots, causes, conditions, cost
 from analysis_utils.gemm.model.fitted_model import fit
 from analysis_utils.gemm.model.hardware import Hardware
 from analysis_utils.gemm.shapes import (
     CAUSES,
     DIMENSIONS,
+    LABEL_COLUMNS,
     RIVALS,
     SETUP,
     SHAPE,
     SIZES,
+    TIDY_COLUMNS,
     element_bytes,
     flops,
 )
@@ -47,17 +49,20 @@ class GemmResults(Results):
         extras = (
             counted_rows(self.run.table).reset_index(drop=True).filter(["line", "file", "tflops"])
         )
-        if "tflops" not in extras:
+        if "tflops" not in extras or self.model.conditions.held:
             extras["tflops"] = flops(rows) / rows.seconds / 1e12
         split = causes.split(self._fit, rows.assign(nearest=rows["shape"], distance=0.0))
-        return rows.join([extras, split])
+        rows = rows.join([extras, split])
+        rows["goes_with"] = conditions.goes_with(self.model.conditions, self._fit, rows)
+        return causes.without_their_shape(rows, rows.goes_with != "")
 
     @cached_property
     def _regimes(self) -> causes.Regimes:
         # Sizes that are all misaligned may be slow for that reason, and not for being large.
         is_open = blind_spots.lacks_an_aligned_match(self._fit)[self._explained["shape"]]
         is_mixed = ~pd.Series(is_open).groupby(self._explained.series).transform("all")
-        return causes.find_regimes(self._explained[~(is_open & is_mixed)])
+        is_told = self._explained.goes_with != ""
+        return causes.find_regimes(self._explained[~(is_open & is_mixed) & ~is_told])
 
     @property
     def regimes(self) -> pd.DataFrame:
@@ -74,7 +79,12 @@ class GemmResults(Results):
         """Each measurement, with its place in a sweep, the split of its loss, and its rivals."""
         rows = self._explained
         in_regime = rows.series.isin(self.regimes.series) & rows.cause.isin(causes.SLOW)
+        in_regime &= rows.goes_with == ""
         found = causes.rivals_of(self._fit, rows.cause, in_regime.to_numpy())
+        columns = self.model.conditions.columns
+        of_the_gpu = [column.name for column in columns if column.sort in ("clock", "heat")]
+        found.loc[rows.goes_with != "", RIVALS] = False
+        found["throttling"] |= rows.goes_with.isin(of_the_gpu)
         return rows.join(found).assign(in_regime=in_regime)
 
     @cached_property
@@ -82,13 +92,19 @@ class GemmResults(Results):
         """By position among the shapes: why a loss would not have shown there; else empty."""
         is_dip, shape = self.rows.cause.notna(), self.rows["shape"]
         is_known = is_dip & (self.rows.cause != "unexplained")
-        has_dip, has_a_cause = (rows.groupby(shape).any().to_numpy() for rows in (is_dip, is_known))
+        is_told = conditions.is_slowed(self.model.conditions, shape.index) | (
+            self.rows.goes_with != ""
+        )
+        has_dip, has_a_cause = (
+            (rows | is_told).groupby(shape).any().to_numpy() for rows in (is_dip, is_known)
+        )
         return blind_spots.find(self._fit, has_dip, has_a_cause)
 
     @cached_property
     def instead(self) -> pd.DataFrame:
         """By position among the shapes: for a dip, the faster sizes and their `speedup`."""
-        return remedies.instead(self._fit, np.unique(self.rows["shape"][self._worst_first]))
+        of_the_shape = self.dips[self.dips.goes_with == ""]
+        return remedies.instead(self._fit, np.unique(of_the_shape["shape"]))
 
     @cached_property
     def by_shape(self) -> pd.DataFrame:
@@ -143,7 +159,9 @@ class GemmResults(Results):
         if not is_hidden.any():
             return None
         hidden = self.rows[is_hidden]
-        predicted = fit(self.rows[~is_hidden], **self.options).predict(hidden)
+        # These times are already adjusted for any controls.
+        seen = self.rows[~is_hidden].filter([*TIDY_COLUMNS, *LABEL_COLUMNS, "file"])
+        predicted = fit(seen, **self.options | {"controls": None}).predict(hidden)
         return hidden.assign(
             predicted=predicted.tflops,
             error=predicted.tflops / hidden.tflops - 1,
@@ -157,7 +175,7 @@ class GemmResults(Results):
     def shapes_of(self, op: str | None = None) -> pd.DataFrame:
         """The distinct shapes of an operation; by default, the one that alignment costs most.
 
-        `gemm.shapes.FITTED_COLUMNS` describes each column.
+        `gemm.shapes.FITTED_COLUMNS` describes each column. The user's own come after those.
         """
         shapes, effects = self._fit.shapes, self._fit.alignment.effects
         if op is None:
@@ -169,7 +187,7 @@ class GemmResults(Results):
         if not (shapes.series == op).any():
             known = wording.listing(shapes.series.unique(), "or", limit=20)
             raise InputError(f"{self.run.name}: has no operation {op}. Choose {known}.")
-        return shapes[shapes.series == op]
+        return shapes[shapes.series == op].join(self._fit.given)
 
     def details(self) -> dict[str, Any]:
         effects = self._fit.alignment.effects
@@ -223,6 +241,7 @@ class GemmResults(Results):
                 listed.astype(shared)
                 .assign(
                     rivals=[list(compress(RIVALS, flags)) for flags in dips[RIVALS].to_numpy()],
+                    goes_with=[name or None for name in dips.goes_with],
                     instead=[by_shape.get(shape) for shape in dips["shape"].tolist()],
                 )
                 .to_dict("records")

@@ -69,6 +69,21 @@ OVERRULING = 0.1
 MOST_OF = 0.75
 """What "most" means: of a loss that is gone, or of pairs that agree."""
 
+# The user's own columns
+
+CHANGED = 0.03
+"""Two estimates of a loss that differ by less lead to the same decision."""
+SHOWN_CONTROL = 0.05
+"""A column that the user named adjusts the times at this level. A guessed slope would add noise."""
+LIKE_THE_TIME = 0.5
+"""A column that is named like a timing is one from this rank correlation on."""
+FEWEST_FOR_A_FORMULA = 8
+"""Fewer values can lie in the order of the times by chance."""
+OUT_OF_ORDER = 0.0005
+"""Rounding leaves less than this share of a computed column's ranks out of order."""
+EXACT = 0.001
+"""No timer is this quiet, so a column that follows the time this closely was computed from it."""
+
 # The cost model
 
 USUAL_LAUNCH = 1e-5

@@ -30,6 +30,9 @@ ROW_MAJOR = {"NN": "knn", "NT": "mnn", "TN": "kkn", "TT": "mkn"}
 """The same in PyTorch's terms. It has BLAS compute the transposed product, with B before A."""
 SHAPE = ["series", *SIZES]
 """The columns that tell one distinct shape from another."""
+HELD = "held"
+"""The log time that holding the user's columns fixed took out of a shape's. The names of their
+terms in the regression start with this word too."""
 
 TIDY_COLUMNS = {
     "op": "The operation's name.",

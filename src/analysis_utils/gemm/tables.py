@@ -5,7 +5,7 @@ import pandas as pd
 from scipy.stats import norm
 
 from analysis_utils.gemm.plots import cause_of
-from analysis_utils.gemm.report import findings, gaps, hardware, slowdowns, tiles
+from analysis_utils.gemm.report import conditions, findings, gaps, hardware, slowdowns, tiles
 from analysis_utils.gemm.report.changes import causes_in_words, padding, what_remains
 from analysis_utils.gemm.report.phrases import within
 from analysis_utils.gemm.results import GemmResults, of_a_sweep
@@ -20,6 +20,12 @@ _DIPS_PER_CAUSE = 3
 def timings(analysis: GemmResults) -> Table | None:
     """The tidy table, of which the first rows are displayed."""
     return table(analysis.run.table.filter(["file", *TIDY_COLUMNS, "dtype"]), most_rows=5)
+
+
+@of_a_sweep
+def own_columns(analysis: GemmResults) -> Table | None:
+    """What was done with each of the user's further columns, and what came of it."""
+    return table(conditions.uses_in_words(analysis.model.conditions, analysis.rows))
 
 
 @of_a_sweep

@@ -32,7 +32,7 @@ from analysis_utils.gemm.alignment.terms import (
     has_room,
     varying,
 )
-from analysis_utils.gemm.shapes import DIMENSIONS, Floats
+from analysis_utils.gemm.shapes import DIMENSIONS, HELD, Floats
 from analysis_utils.stats import checked_model
 
 __all__ = ["design", "effects", "formula", "is_misalignment", "robust_weights"]
@@ -119,7 +119,9 @@ def design(shapes: pd.DataFrame, dimension: str | None = None) -> pd.DataFrame:
     Returns
     -------
     DataFrame
-        Shapes, with ``log_tflops``, ``log_work``, ``block`` and the ``pad_`` columns.
+        Shapes, with ``log_tflops``, ``log_work``, ``block`` and the ``pad_`` columns. The user's
+        own columns are there too, and the terms of those that are held fixed start with
+        ``held_``.
     """
     if dimension not in (None, *DIMENSIONS):
         raise InputError(f"The dimension is m, n or k, not {dimension!r}.")
@@ -326,7 +328,8 @@ def _gap_on_both_sides(data: pd.DataFrame, effect: pd.Series) -> float:
 
     Without a sweep through the classes there is no side to look at, and the gap is infinite.
     """
-    level, speed = data[f"align_{effect.dimension}"].to_numpy(), data.log_tflops.to_numpy()
+    level = data[f"align_{effect.dimension}"].to_numpy()
+    speed = (data.log_tflops + data.get(HELD, 0)).to_numpy()
     work, is_swept = data.log_work.to_numpy(), data.along.to_numpy() != ""
     below: list[float] = []
     above: list[float] = []

@@ -9,6 +9,7 @@ from statsmodels.regression.linear_model import WLS
 from analysis_utils.gemm import settings, sweeps
 from analysis_utils.gemm.shapes import (
     DIMENSIONS,
+    HELD,
     SIZES,
     balanced_sample,
     flops,
@@ -55,12 +56,13 @@ def varying(data: pd.DataFrame) -> dict[str, list[str]]:
 
 
 def formula(data: pd.DataFrame) -> str:
-    """The model for a design: alignment classes, then controls for size and for padding.
+    """The model for a design: alignment classes, then controls for size, padding and conditions.
 
     No term repeats what the others say, so the coefficients have one best value. A class that the
     controls already stand for gets no term, and the other classes are then listed one by one.
     """
     controls = {} if _needs_no_controls(data) else _controls(data)
+    controls |= {term: data[term] for term in _held_terms(data)}
     classes = {
         name: {
             f"I(align_{name} == {level})": data[f"align_{name}"] == level
@@ -89,6 +91,11 @@ def _controls(data: pd.DataFrame) -> dict[str, pd.Series]:
         for power in (2, 3)[: max(_spare_rows(data), 0)]:
             controls[f"I(log_work ** {power})"] = data.log_work**power
     return controls | {term: data[term] for term in _padding_terms(data)}
+
+
+def _held_terms(data: pd.DataFrame) -> list[str]:
+    """Those of the user's columns that are held fixed in this series."""
+    return [name for name in data if name.startswith(f"{HELD}_") and data[name].nunique() > 1]
 
 
 def _independent(columns: pd.DataFrame, block: pd.Series) -> list[str]:
@@ -128,7 +135,7 @@ def _spare_rows(data: pd.DataFrame) -> int:
     classes = sum(data[f"align_{name}"].nunique() - 1 for name in varying(data))
     blocks = data.block.nunique()
     controls = blocks + (blocks > 1) + len(_size_terms(data)) + len(_padding_terms(data))
-    return len(data) - settings.SPARE_ROWS - classes - controls
+    return len(data) - settings.SPARE_ROWS - classes - controls - len(_held_terms(data))
 
 
 def _size_terms(data: pd.DataFrame) -> dict[str, pd.Series]:
@@ -166,6 +173,8 @@ def _along_sweeps(shapes: pd.DataFrame) -> pd.DataFrame:
     evidence on what sets those sizes apart than one sweep without noise.
     """
     if (grid := sweeps.large_sweeps(shapes)) is not None:
+        # A median over sweeps ran under no one condition. Its times are already adjusted.
+        grid = grid.drop(columns=[HELD, *_held_terms(grid)], errors="ignore")
         typical = with_controls(sweeps.typical_sweep(grid))
         if varying(typical) and has_room(typical):
             return typical
@@ -177,6 +186,9 @@ def with_controls(shapes: pd.DataFrame) -> pd.DataFrame:
     if len(shapes) > _MOST_ROWS:
         classes = shapes.groupby([f"align_{name}" for name in DIMENSIONS]).ngroup()
         shapes = shapes.iloc[balanced_sample(classes, _MOST_ROWS)]
+    if HELD in shapes:  # the times as measured, so that the errors allow for the columns' slopes
+        slower = np.exp(shapes[HELD])
+        shapes = shapes.assign(seconds=shapes.seconds * slower, tflops=shapes.tflops / slower)
     work = np.log(flops(shapes))
     columns = {"log_tflops": np.log(shapes.tflops), "log_work": work - work.mean()}
     for name, tile in product(DIMENSIONS, TILES):

@@ -120,6 +120,17 @@ def _disagreement(fit: Fit, query: pd.DataFrame) -> Floats:
     return spread.to_numpy() * (query.distance.to_numpy() == 0)
 
 
+def without_their_shape(rows: pd.DataFrame, is_told: pd.Series) -> pd.DataFrame:
+    """For explained rows, of which these dips go with a condition: no term of the model is why."""
+    is_moved = is_told & (rows.cause != "not_reproducible")
+    for cause in rows.cause[is_moved].unique():
+        if cause != "unexplained":
+            is_its = is_moved & (rows.cause == cause)
+            rows.loc[is_its, "unexplained"] += rows.loc[is_its, cause]
+            rows.loc[is_its, cause] = 0.0
+    return rows.assign(cause=rows.cause.mask(is_moved, "unexplained"))
+
+
 def rivals_of(fit: Fit, cause: pd.Series, in_regime: np.ndarray) -> pd.DataFrame:
     """A column for each of `shapes.RIVALS`, for the fit's rows with these causes."""
     shapes, shape = fit.shapes, fit.row_shape

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,15 @@ import pandas as pd
 
 from analysis_utils import markup, wording
 from analysis_utils.errors import InputError
+from analysis_utils.gemm import given
 from analysis_utils.gemm.alignment.contrasts import sizes_of
-from analysis_utils.gemm.model import causes, prediction, profile_fitting, profiles
+from analysis_utils.gemm.model import causes, conditions, prediction, profile_fitting, profiles
+from analysis_utils.gemm.model.conditions import Conditions
 from analysis_utils.gemm.model.cost import Kernel
-from analysis_utils.gemm.model.fitting import Fit, fit_table
+from analysis_utils.gemm.model.fitting import Fit, fit_rows
 from analysis_utils.gemm.model.hardware import Hardware
 from analysis_utils.gemm.model.prediction import locate
+from analysis_utils.gemm.sweeps import counted_rows, measurements
 from analysis_utils.wording import count, duration, percent, percent_interval, printable
 
 _UNKNOWN = "not identified"
@@ -91,9 +95,11 @@ def _effects(effects: pd.DataFrame) -> pd.DataFrame:
 class Model:
     """A fitted GEMM model. Display it, or print its `summary()`, to see what it found."""
 
-    def __init__(self, fit: Fit) -> None:
+    def __init__(self, fit: Fit, found: Conditions) -> None:
         self.internals = fit
         """What the report and the advice read. It may change from one release to the next."""
+        self.conditions = found
+        """What the user's own columns do to the times. This may change too."""
 
     @property
     def effects(self) -> pd.DataFrame:
@@ -208,7 +214,11 @@ class Model:
 
 
 def fit(
-    table: pd.DataFrame, *, tile: tuple[int, int] | str | None = None, sms: int | None = None
+    table: pd.DataFrame,
+    *,
+    tile: tuple[int, int] | str | None = None,
+    sms: int | None = None,
+    controls: Sequence[str] | str | None = None,
 ) -> Model:
     """Fit the model to any rows of a GEMM table.
 
@@ -220,6 +230,9 @@ def fit(
         Pin the tile along m and n, as in ``(256, 128)``. By default it is inferred.
     sms : int, optional
         Pin the number of SMs. By default it is the one that the table states, or is inferred.
+    controls : list of str, optional
+        Columns of the table to hold fixed, such as a clock. The model is then of the times at
+        their better values.
 
     Returns
     -------
@@ -231,7 +244,16 @@ def fit(
     >>> gemm.fit(au.load("cutlass-sweep").table).hardware.sms
     108
     """
-    return Model(fit_table(table, Kernel(_checked_tile(tile), _checked_sms(sms))))
+    pinned = Kernel(_checked_tile(tile), _checked_sms(sms))
+    counted = counted_rows(table)
+    rows, own = measurements(counted), given.for_formulas(counted)
+    columns = given.columns(counted, rows)
+    asked = given.named(controls, columns)
+    fitted = fit_rows(rows, own, pinned)
+    found = conditions.examine(fitted, columns, asked)
+    if found.held:
+        fitted = fit_rows(rows, own.join(conditions.by_row(found.held, rows.index)), pinned)
+    return Model(fitted, found)
 
 
 def _checked_tile(tile: object) -> tuple[int, int] | None:

@@ -26,6 +26,7 @@ from analysis_utils.gemm.model.hardware import Evidence, Hardware, neighbours
 from analysis_utils.gemm.model.proofs import Noise
 from analysis_utils.gemm.shapes import (
     FITTED_COLUMNS,
+    HELD,
     SETUP,
     SHAPE,
     SIZES,
@@ -34,7 +35,7 @@ from analysis_utils.gemm.shapes import (
     elements,
     flops,
 )
-from analysis_utils.gemm.sweeps import counted_rows, distinct_shapes, measurements
+from analysis_utils.gemm.sweeps import distinct_shapes, tick
 
 APART = 1000.0  # farther than any two log sizes, so that unlike shapes never meet
 
@@ -55,6 +56,8 @@ class Fit:
     """Each measurement, with its series."""
     shapes: pd.DataFrame
     """Each distinct shape, with the `shapes.FITTED_COLUMNS`."""
+    given: pd.DataFrame
+    """For each of them, the user's own columns, and the terms of any that are held fixed."""
     alignment: Alignment
     cost: CostModel
     devices: dict[str, Device]
@@ -113,11 +116,37 @@ class Fit:
         return np.column_stack([sizes, *(APART * code for code in codes)])
 
 
-def fit_table(table: pd.DataFrame, pinned: Kernel) -> Fit:
-    """Every stage of the fit. `pinned` has the tile and the SM count, if the user gave them."""
-    rows = measurements(counted_rows(table))
-    shapes = alignment.checked_layouts(distinct_shapes(rows))
-    regressed = alignment.estimate(shapes)
+def held_shapes(rows: pd.DataFrame, given: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The distinct shapes at their adjusted times, and for each a row of `given`.
+
+    Of several repeats, that row is the one whose time is nearest to the shape's.
+    """
+    adjusted = _adjusted(rows, given)
+    shapes = distinct_shapes(adjusted)
+    if given.columns.empty:
+        return shapes, pd.DataFrame(index=shapes.index)
+    if HELD in given:  # adjusted times no longer show the timer's step
+        shapes["rounding"] = tick(rows.seconds.to_numpy()) / shapes.seconds
+    timed = adjusted[[*SHAPE, "seconds"]].reset_index(names="row")
+    timed = timed.merge(shapes[[*SHAPE, "seconds"]].reset_index(names="shape"), on=SHAPE)
+    distance = np.log(timed.seconds_x / timed.seconds_y).abs().round(9)
+    nearest = timed.row[distance.groupby(timed["shape"]).idxmin()]
+    return shapes, given.loc[nearest].set_axis(shapes.index)
+
+
+def _adjusted(rows: pd.DataFrame, given: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(seconds=rows.seconds / np.exp(given[HELD])) if HELD in given else rows
+
+
+def fit_rows(rows: pd.DataFrame, given: pd.DataFrame, pinned: Kernel) -> Fit:
+    """Every stage of the fit, for a table's `measurements`.
+
+    `given` has the user's columns for each row. `pinned` has the tile and the SM count, if the
+    user gave them.
+    """
+    shapes, by_shape = held_shapes(rows, given)
+    rows, shapes = _adjusted(rows, given), alignment.checked_layouts(shapes)
+    regressed = alignment.estimate(shapes.join(by_shape))
     slower = from_effects(shapes, regressed.effects)
     shapes = slower.classify(shapes)
     named = kernel_names.tile_codes(shapes)
@@ -155,7 +184,9 @@ def fit_table(table: pd.DataFrame, pinned: Kernel) -> Fit:
     }
     jumps = baselines.locate_steps(shapes, cost, floor, switches)
     pairs = proofs.matched_pairs(shapes, regressed.effects, floor)
-    return Fit(rows, shapes, regressed, cost, devices, floor, jumps, edges, pairs, own_noise)
+    return Fit(
+        rows, shapes, by_shape, regressed, cost, devices, floor, jumps, edges, pairs, own_noise
+    )
 
 
 def _search(

@@ -34,6 +34,7 @@ from analysis_utils.runs import Finding
 from analysis_utils.wording import listing, percent, percent_interval, sentences
 
 _MOST_FINDINGS = 2
+MOST_RULES = 4
 _UNCONFIRMED = 0.1
 _QUESTION = "whether alignment matters for all of these shapes"
 
@@ -122,7 +123,8 @@ def _from_regression(fit: Fit, effects: pd.DataFrame) -> Finding:
 
 
 def _from_matched_pairs(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
-    if (pairs := fit.matches).empty:
+    pairs = fit.matches.drop(dips["shape"][dips.goes_with != ""], errors="ignore")
+    if pairs.empty:
         return []
     series = fit.shapes.series[pairs.index]
     pairs = pairs[series == series[pairs.gap.idxmax()]]
@@ -265,10 +267,10 @@ def effects_title(fit: Fit) -> str:
 
 
 def advice(fit: Fit, dips: pd.DataFrame) -> list[str]:
-    return [_advice(fit, effects) for effects in costly(fit)[:4]]
+    return [rule(fit, effects) for effects in costly(fit)[:MOST_RULES]]
 
 
-def _advice(fit: Fit, effects: pd.DataFrame) -> str:
+def rule(fit: Fit, effects: pd.DataFrame) -> str:
     first, left = effects.iloc[0], _remainder(effects)
     moving = fit.shapes.moving[fit.shapes.series == first.series].mode()[0].split()
     is_tied = len(moving) > 1 and first.dimensions[0] in moving
@@ -281,9 +283,9 @@ def _advice(fit: Fit, effects: pd.DataFrame) -> str:
     )
 
 
-def advice_without_a_regression(fit: Fit) -> list[str]:
+def advice_without_a_regression(fit: Fit, dips: pd.DataFrame) -> list[str]:
     texts = []
-    if len(fit.matches):
+    if not fit.matches.index.isin(dips["shape"][dips.goes_with != ""]).all():
         slow, fast = fit.shapes.loc[fit.matches.index], fit.shapes.loc[fit.matches.match]
         names = [d for d in DIMENSIONS if (slow[d].to_numpy() != fast[d].to_numpy()).any()]
         texts.append(

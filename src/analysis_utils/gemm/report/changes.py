@@ -7,7 +7,7 @@ import pandas as pd
 
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.plots import REGIME, cause_of, is_of_a_regime
-from analysis_utils.gemm.report import alignment, findings, gaps, hardware, slowdowns
+from analysis_utils.gemm.report import alignment, conditions, findings, gaps, hardware, slowdowns
 from analysis_utils.gemm.report.phrases import main_part, regime_cause, rival_names, within
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import DIMENSIONS, RIVALS, SIZES, flops
@@ -22,10 +22,14 @@ _ALIKE = 0.1
 
 def next_steps(results: GemmResults) -> list[str]:
     fit, dips = results.model.internals, results.dips
-    texts = [text for cause in findings.ACTIONABLE.values() for text in cause.advice(fit, dips)]
+    texts = list(filter(None, [conditions.before_padding(fit, results.model.conditions)]))
+    texts += conditions.padding_rules(fit, results.model.conditions)
+    others = [cause for cause in findings.ACTIONABLE.values() if cause is not alignment.ALIGNMENT]
+    texts += [text for cause in others for text in cause.advice(fit, dips)]
+    texts += conditions.advice(results.model.conditions, results.rows)
     texts += slowdowns.regime_advice(fit, results.regimes, dips)
     texts += [text for cause in findings.UNKNOWN.values() for text in cause.advice(fit, dips)]
-    texts += alignment.advice_without_a_regression(fit) + hardware.advice(fit)
+    texts += alignment.advice_without_a_regression(fit, dips) + hardware.advice(fit)
     if len(results.instead) or dips[RIVALS].any(axis=None) or results.model.hardware.to_measure:
         texts.append(
             "To time the proposed sizes and what is left open on your GPU: analysis-utils measure "
@@ -52,6 +56,8 @@ def going_down(shape: Any) -> str:
 def first_change(results: GemmResults, conclusions: list[Finding]) -> Change | None:
     """The rule for the costliest cause, with a dip whose gain is typical of it."""
     fit, shapes = results.model.internals, results.by_shape
+    if change := _under_other_conditions(results, conclusions[0]):
+        return change
     for cause in [*findings.by_cost(fit, results.rows), "unexplained"]:
         dips = shapes[shapes.cause == cause]
         rule = (
@@ -81,12 +87,28 @@ def first_change(results: GemmResults, conclusions: list[Finding]) -> Change | N
     return Change("No larger size is clearly faster. Measure the slow shapes again first.")
 
 
+def _under_other_conditions(results: GemmResults, first: Finding) -> Change | None:
+    """Where one of the user's columns leads the findings, no measured gain is the shape's own."""
+    fit, found = results.model.internals, results.model.conditions
+    if again := conditions.before_padding(fit, found):
+        return Change(again, "What to do:")
+    if gain := conditions.gain_of_padding(fit, found):
+        return Change(sentences(*conditions.padding_rules(fit, found)[:1], gain))
+    if first.key in ("low_clock", "condition") and (
+        texts := conditions.advice(found, results.rows)
+    ):
+        return Change(texts[0], "What to do:")
+    return None
+
+
 def _without_a_dip(results: GemmResults, conclusions: list[Finding]) -> Change | None:
     """A loss over a whole class of sizes may show where no single row stands out."""
     fit = results.model.internals
     causes = findings.ACTIONABLE.values()
     if rules := [rule for cause in causes for rule in cause.advice(fit, results.dips)]:
         return Change(rules[0])
+    if text := conditions.held_and_costly(results.model.conditions):
+        return Change(text)
     if conclusions[0].key == "no_dip":
         return Change("Nothing, as far as these timings show.")
     if conclusions[0].key == "impossible_speed":
@@ -139,7 +161,8 @@ def causes_in_words(results: GemmResults, shapes: pd.DataFrame) -> pd.Series:
         else:
             others = f"; perhaps {listing(rival_names(rivals), 'or')}" if rivals else ""
             texts.append(row.named + others)
-    return facts.merge(distinct.assign(text=texts), "left").text.set_axis(shapes.index)
+    named = facts.merge(distinct.assign(text=texts), "left").text.set_axis(shapes.index)
+    return named.mask(shapes.goes_with != "", "likely " + shapes.goes_with.astype(str))
 
 
 def what_remains(results: GemmResults, shapes: pd.DataFrame) -> pd.Series:

@@ -8,12 +8,13 @@ import pandas as pd
 from analysis_utils.all_clear import AllClear
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.blind_spots import possible_loss
+from analysis_utils.gemm.model.conditions import Conditions
 from analysis_utils.gemm.model.fitting import Fit
-from analysis_utils.gemm.report import alignment, hardware, slowdowns, tiles
+from analysis_utils.gemm.report import alignment, conditions, hardware, slowdowns, tiles
 from analysis_utils.gemm.report.phrases import not_ruled_out, within
 from analysis_utils.gemm.shapes import elements, flops, shape_text
 from analysis_utils.runs import Finding
-from analysis_utils.wording import count, duration, number, percent, sentences
+from analysis_utils.wording import count, duration, number, percent, sentences, shorten
 
 ACTIONABLE = {
     "alignment": alignment.ALIGNMENT,
@@ -28,6 +29,8 @@ _WAITS_FOR = {"launch": "the launch", "memory": "memory"}
 
 
 def why(fit: Fit, dip: Any) -> str:
+    if dip.goes_with:
+        return f"Rows with such a value of {shorten(dip.goes_with)} are slow."
     return sentences(ALL[dip.cause].reason(fit, dip), not_ruled_out(dip))
 
 
@@ -42,21 +45,30 @@ def by_cost(fit: Fit, rows: pd.DataFrame) -> list[str]:
     return causes
 
 
-def in_order(fit: Fit, rows: pd.DataFrame, slow_regimes: pd.DataFrame) -> list[Finding]:
+def in_order(
+    fit: Fit, rows: pd.DataFrame, slow_regimes: pd.DataFrame, found: Conditions
+) -> list[Finding]:
     """Causes that a user can act on come first, by how much they cost; then all the rest."""
     dips = rows.dropna(subset="cause")
     by_cause = {name: ALL[name].findings(fit, dips) for name in by_cost(fit, rows)}
     findings = [finding for item in by_cause.values() for finding in item]
     findings += (unconfirmed := alignment.unconfirmed(fit))
     findings += slowdowns.regime_findings(fit, slow_regimes, dips)
-    findings += slowdowns.clock_findings(rows)
+    findings += (periods := slowdowns.clock_findings(rows))
+    unheard = (
+        rows.assign(goes_with=rows.goes_with.mask(rows.period_loss > 0, "")) if periods else rows
+    )
+    of_columns = conditions.findings(fit, found, unheard)
+    findings += [each for each in of_columns if not each.numbers.get("is_held")]
     calm = dips[dips.period_loss == 0]
     findings += [item for cause in UNKNOWN.values() for item in cause.findings(fit, calm)]
-    findings = (findings or _impossible(fit) or [no_dip(fit)]) + bound_findings(fit, rows)
+    findings = findings or _impossible(fit) or [no_dip(fit)]
+    findings += [each for each in of_columns if each not in findings] + bound_findings(fit, rows)
     if not (by_cause["alignment"] or unconfirmed):
         findings += tiles.steps_inside(fit) or [alignment.no_loss(fit, dips)]
+    findings = conditions.with_both_estimates(fit, found, findings)
     return [
-        *(found for found in _impossible(fit) if found not in findings),
+        *(each for each in _impossible(fit) if each not in findings),
         *findings,
         *_rounded(fit),
         *hardware.findings(fit, tiles.multiples_named(fit, dips)),

@@ -12,6 +12,7 @@ from analysis_utils.runs import Finding
 from analysis_utils.wording import count, listing, number, percent
 
 _MOST_NAMED = 3
+_MOST_SIZES = 5
 _RIVAL_NAMES = {
     "throttling": "throttling",
     "cache": "a full cache",
@@ -51,6 +52,16 @@ def within(fit: Fit, series: Any) -> str:
 def dips_text(dips: pd.DataFrame) -> str:
     of = "of up to" if len(dips) > 1 else "of"
     return f"{count(len(dips), 'dip')} {of} {percent(dips.loss.max())}"
+
+
+def sizes_text(dips: pd.DataFrame) -> str:
+    """ " at n = 4,096 and 6,144", where they are on one sweep."""
+    along, sizes = dips.along.iloc[0], dips["size"].unique()
+    if not along or dips.sweep.nunique() > 1:
+        return ""
+    if len(sizes) > _MOST_SIZES:
+        return f" between {along} = {sizes.min():,.0f} and {sizes.max():,.0f}"
+    return f" at {along} = {listing(f'{size:,.0f}' for size in sorted(sizes))}"
 
 
 def dip_numbers(dips: pd.DataFrame) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """All that the report says about slowdowns that the cost model does not predict.
 
-These are a switch to a slower kernel, a slow regime, a low clock, and dips with no visible cause.
+These are a switch to a slower kernel, a slow regime, a slow period, and dips with no visible cause.
 """
 
 from typing import Any
@@ -24,6 +24,7 @@ from analysis_utils.gemm.report.phrases import (
     regime_cause,
     rival_names,
     rivals_among,
+    sizes_text,
     within,
 )
 from analysis_utils.gemm.shapes import SIZES, shape_text
@@ -32,7 +33,6 @@ from analysis_utils.wording import count, listing, number, percent, ranges, sent
 
 _MOST_RANGES = 3
 MOST_REGIMES = 3
-_MOST_SIZES = 5
 
 
 def _switch_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
@@ -188,16 +188,6 @@ def clock_findings(rows: pd.DataFrame) -> list[Finding]:
             lock,
         )
         return [Finding("slow_period", title, detail, {"loss": loss, "rows": len(slow)})]
-    if len(slow := rows[is_low & rows.cause.notna()]):
-        title = f"{count(len(slow), 'dip')} ran at a lower clock"
-        return [
-            Finding(
-                "low_clock",
-                title,
-                f"{_clocks(slow, rows[~is_low])} {lock}",
-                {"dips": len(slow), "clock_mhz": slow.clock_mhz.median()},
-            )
-        ]
     return []
 
 
@@ -207,7 +197,11 @@ def _clocks(slow: pd.DataFrame, others: pd.DataFrame) -> str:
 
 
 def _without_a_cause(dips: pd.DataFrame) -> pd.DataFrame:
-    return dips[dips.cause.isin(["not_reproducible", "unexplained"]) & ~dips.in_regime]
+    return dips[
+        dips.cause.isin(["not_reproducible", "unexplained"])
+        & ~dips.in_regime
+        & (dips.goes_with == "")
+    ]
 
 
 def _unexplained_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
@@ -221,7 +215,7 @@ def _unexplained_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
     if erratic == len(dips):
         verdict = f"{'does' if is_one else 'do'} not reproduce"
         detail = "The same shape ran faster another time, so the size alone does not explain it."
-    title = f"{dips_text(dips)}{_sizes(dips)}{within(fit, dips.series)} {verdict}"
+    title = f"{dips_text(dips)}{sizes_text(dips)}{within(fit, dips.series)} {verdict}"
     if open_rivals := rivals_among(dips):
         title += f", and may be {listing(rival_names(open_rivals), 'or')}"
     detail = sentences(_at_least(fit, dips), _proof(fit, dips), detail, elsewhere(every, dips))
@@ -229,16 +223,6 @@ def _unexplained_findings(fit: Fit, dips: pd.DataFrame) -> list[Finding]:
     return [
         Finding("unexplained_dips", title, sentences(detail, how_to_tell(open_rivals)), numbers)
     ]
-
-
-def _sizes(dips: pd.DataFrame) -> str:
-    """ " at n = 4,096 and 6,144", where they are on one sweep."""
-    along, sizes = dips.along.iloc[0], dips["size"].unique()
-    if not along or dips.sweep.nunique() > 1:
-        return ""
-    if len(sizes) > _MOST_SIZES:
-        return f" between {along} = {sizes.min():,.0f} and {sizes.max():,.0f}"
-    return f" at {along} = {listing(f'{size:,.0f}' for size in sorted(sizes))}"
 
 
 def _at_least(fit: Fit, dips: pd.DataFrame) -> str:

@@ -1,0 +1,199 @@
+"""The user's own columns as conditions of a sweep. All timings here are simulated."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import simulate_conditions as simulate
+import statsmodels.formula.api as smf
+from click.testing import CliRunner
+from samples import assert_finding, keys, report_parts
+
+import analysis_utils as au
+from analysis_utils import gemm
+from analysis_utils.cli import main
+from analysis_utils.errors import InputError
+from analysis_utils.gemm import alignment
+
+TRUTH = pytest.approx(-0.2, abs=0.025)
+
+
+def confounded(name="sm_clock", loss=0.2, shares=(0.8, 0.25), **sweep):
+    rng = np.random.default_rng(4)
+    return simulate.confounded(simulate.sweep(rng, loss=loss, **sweep), name, rng, shares)
+
+
+def analysed(table, **options):
+    return au.analyse(au.load(table), **options)
+
+
+def squares(**columns):
+    size = np.array([512, 1024, 2048, 3072, 4096])
+    return pd.DataFrame(
+        {"m": size, "n": size, "k": size, "tflops": [3, 5.4, 5.6, 5.6, 3.1]} | columns
+    )
+
+
+def uses(analysis):
+    return {use["column"]: use for use in analysis.summary["columns"]}
+
+
+@pytest.mark.parametrize("name", simulate.CONDITIONS)
+def test_the_first_finding_has_both_estimates_and_controls_picks_one(name):
+    table = confounded(name)
+    plain, held = analysed(table), analysed(table, controls=[name])
+    first = plain.conclusions[0].numbers
+    assert first["columns"] == [name] and not first["is_held"]
+    assert first["held"]["effect"] == TRUTH and first["measured"]["effect"] < -0.24
+    assert_finding(held, "misalignment", at=0, effect=TRUTH, is_held=True)
+    assert set(held.dips.cause) == {"alignment"}
+    assert held.instead.speedup.median() == pytest.approx(1.25, abs=0.06)
+    json.dumps(plain.summary, allow_nan=False)
+
+
+def test_a_loss_that_is_all_the_clocks_gets_no_advice_to_pad():
+    table = confounded(loss=0, shares=(0.9, 0.15))
+    plain, held = analysed(table), analysed(table, controls="SM clock")
+    assert plain.conclusions[0].numbers["held"]["effect"] == pytest.approx(0, abs=0.02)
+    assert plain.change.text.startswith("Before you pad")
+    assert held.dips.empty and not held.model.effects.material.any()
+
+
+def test_a_loss_that_the_clock_hides_is_found():
+    analysis = analysed(confounded(shares=(0.1, 0.9)))
+    assert analysis.conclusions[0].numbers["held"]["effect"] == TRUTH
+    assert not {"no_alignment_loss", "no_dip"} & set(keys(analysis))
+
+
+@pytest.mark.parametrize("controls", [None, "node"])
+def test_a_node_that_ran_just_the_misaligned_sizes_cannot_be_told_from_them(controls):
+    table = confounded("node", loss=0, shares=(1, 0))
+    analysis = analysed(table, controls=controls)
+    assert np.isnan(analysis.conclusions[0].numbers["held"]["effect"])
+    assert bool(controls) == any("node" in part.what for part in analysis.unjudged)
+
+
+def test_repeats_under_different_clocks_are_adjusted_one_by_one():
+    analysis = analysed(confounded(repeats=3), controls="sm_clock")
+    assert_finding(analysis, "misalignment", at=0, effect=TRUTH)
+    assert "not_reproducible" not in set(analysis.dips.cause)
+
+
+def test_an_empty_cell_loses_no_row():
+    table = confounded()
+    table.loc[[5, 40], "sm_clock"] = np.nan
+    analysis = analysed(table, controls="sm_clock")
+    assert len(analysis.rows) == len(table)
+    assert_finding(analysis, "misalignment", at=0, effect=TRUTH)
+
+
+COMPUTED = {
+    "speedup": lambda t, rng: 1e-3 / t.seconds,
+    "std_ms": lambda t, rng: t.seconds * rng.uniform(9, 11, len(t)),
+    "x1": lambda t, rng: (t.k / t.seconds / 1e5).round(1),
+    "x2": lambda t, rng: 1 - t.k / t.seconds / 1e7,
+    "x3": lambda t, rng: ((t.m * t.k + t.k * t.n + t.m * t.n) / t.seconds / 1e9).round(2),
+    "x4": lambda t, rng: np.where(t.seconds > t.seconds.median(), "b", "a"),
+}
+
+
+@pytest.mark.parametrize("name", COMPUTED)
+def test_a_column_that_is_computed_from_the_time_is_never_held_fixed(name):
+    rng = np.random.default_rng(0)
+    table = simulate.sweep(rng)
+    more = table.assign(**{name: COMPUTED[name](table, rng)})
+    assert analysed(more).findings == analysed(table).findings
+    with pytest.raises(InputError, match="computed from the time"):
+        analysed(more, controls=[name])
+
+
+def test_what_a_slow_kernel_brings_about_is_no_condition():
+    rng = np.random.default_rng(0)
+    table = simulate.sweep(rng)
+    speed = (table.k / table.seconds) / (table.k / table.seconds).max()
+    jitter = rng.normal(1, 0.01, (3, len(table)))
+    more = table.assign(
+        power_w=400 * speed * jitter[0],
+        sm_clock=1400 / speed**0.3 * jitter[1],
+        tensor_util=90 * speed * jitter[2],
+        k_mod_8=table.k % 8,
+        is_aligned=table.k % 8 == 0,
+    )
+    assert analysed(more).findings == analysed(table).findings
+
+
+def test_unrelated_columns_change_nothing():
+    rng = np.random.default_rng(0)
+    table = simulate.sweep(rng, outliers=0.03)
+    more = table.assign(**simulate.unrelated(len(table), rng))
+    assert analysed(more).findings == analysed(table).findings
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "key"),
+    [
+        ("sm_clock_avg_mhz", [1500, 1500, 1490, 1480, 800], "low_clock"),
+        ("c7", [1500, 1500, 1490, 1480, 800], "condition"),
+        ("state", ["ok", "ok", "ok", "ok", "power cap"], "condition"),
+    ],
+)
+def test_a_dip_gets_the_column_that_it_goes_with(name, values, key):
+    analysis = analysed(squares(**{name: values}))
+    assert_finding(analysis, key, at=0, column=name, value=values[-1])
+    assert [dip["goes_with"] for dip in analysis.summary["dips"]] == [name]
+    assert "unexplained_dips" not in keys(analysis)
+
+
+def test_two_rows_at_different_clocks_do_not_show_misalignment():
+    table = pd.DataFrame({"m": 8192, "n": [4095, 4096], "k": 4096, "time_ms": [1.5, 1.0]})
+    assert keys(analysed(table))[0] == "misaligned_pairs"
+    analysis = analysed(table.assign(sm_clock=[930, 1400]))
+    assert keys(analysis)[0] == "low_clock" and "misaligned_pairs" not in keys(analysis)
+
+
+def test_a_slow_node_is_named_though_it_makes_every_second_row_slow():
+    table = confounded("node", loss=0, shares=(0.5, 0.5))
+    assert_finding(analysed(table), "condition", column="node", value="node-17")
+
+
+@pytest.mark.parametrize("name", ["np", "C", "block", "weight", "a b", "1/0", "k') + open('x"])
+def test_a_name_is_never_code(name):
+    analysis = analysed(confounded().rename(columns={"sm_clock": name}), controls=[name])
+    assert_finding(analysis, "misalignment", at=0, effect=TRUTH)
+    assert report_parts(analysis)
+
+
+def test_a_formula_can_use_the_column():
+    data = alignment.design(analysed(confounded()).shapes_of())
+    fit = smf.ols(alignment.formula(data) + " + np.log(sm_clock)", data).fit()
+    assert fit.params["np.log(sm_clock)"] == pytest.approx(1, abs=0.05)
+    assert alignment.effects(fit).effect.min() == TRUTH
+
+
+def test_the_notebooks_steps_give_the_reports_regression():
+    analysis = analysed(confounded(), controls="sm_clock")
+    assert alignment.formula(alignment.design(analysis.shapes_of())) == (
+        analysis.main_regression.model.formula
+    )
+    assert analysis.main_regression.params["held_sm_clock_log"] == pytest.approx(1, abs=0.05)
+
+
+def test_a_missing_column_is_refused_with_those_that_there_are():
+    with pytest.raises(InputError, match="it has sm_clock"):
+        analysed(confounded(), controls="temperature")
+
+
+def test_the_flag(tmp_path):
+    confounded().to_csv(path := tmp_path / "sweep.csv", index=False)
+    result = CliRunner().invoke(main, ["summary", str(path), "--controls", "sm_clock", "--json"])
+    assert min(row["effect"] for row in json.loads(result.stdout)["alignment"]) == TRUTH
+
+
+def test_advice_says_that_the_gain_may_be_the_clocks():
+    table = confounded()
+    shape = (4096, 4096, int(table.k[table.k % 8 > 0].iloc[20]))
+    doubtful = au.advise(au.load(table), shape=shape)
+    held = au.advise(gemm.fit(au.load(table).table, controls=["sm_clock"]), shape=shape)
+    assert ["sm_clock" in part.what for part in doubtful.unjudged] == [True]
+    assert not held.unjudged
