@@ -95,14 +95,15 @@ def test_cutlass_as_a_dataframe(write):
     assert_true(au.load(pd.read_csv(write(tools.cutlass(TRUTH)))).table)
 
 
-def test_of_several_kernels_the_fastest_is_analysed(write):
+def test_each_of_a_few_kernels_is_analysed(write):
     slow = tools.cutlass(TRUTH.assign(seconds=3 * TRUTH.seconds), kernel="cutlass_simt_sgemm")
     path = write(tools.cutlass(TRUTH) + slow)
     analysis = au.analyse(run := au.load(path))
-    assert (len(run.table), len(analysis.rows)) == (80, 40)
-    assert "fastest" in analysis.description
+    assert (len(run.table), len(analysis.rows)) == (80, 80)
+    assert analysis.summary["implementations"][0]["ratio"] == pytest.approx(3, rel=0.01)
     assert set(analysis.dips.cause) == {"alignment"}
-    assert analysis.model.explain(run.table).kernel_switch[40:].min() > 0.2
+    predicted = analysis.model.predict(run.table).seconds
+    assert predicted.tolist() == pytest.approx(run.table.seconds.tolist(), rel=0.15)
     assert au.load(path, columns="op=Operation").table.op.nunique() == 2
 
 

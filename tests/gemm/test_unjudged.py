@@ -77,15 +77,16 @@ def test_types_in_the_kernels_names_are_series():
 
 
 def test_only_a_librarys_slower_kernels_of_a_known_type_are_harmless():
-    def with_kernels(fast, slow):
+    def with_kernels(name):
         table = smooth()
-        return pd.concat([table.assign(kernel=fast), table.assign(kernel=slow, tflops=90.0)])
+        slower = [table.assign(kernel=name.format(16 * i), tflops=90.0 - i) for i in range(1, 12)]
+        return analyse(pd.concat([table.assign(kernel=name.format(256)), *slower]))
 
-    assert keys(analyse(with_kernels("gemm_f16_256x128", "gemm_f16_64x64")))[0] == "no_dip"
-    for names in [("gemm_256x128", "gemm_64x64"), ("cublas_bf16", "mine_bf16")]:
-        analysis = analyse(with_kernels(*names))
-        assert_finding(analysis, "cannot_tell", at=0, withheld="no_dip")
-        assert [part.share for part in analysis.unjudged] == [0.5]
+    assert "no_dip" in keys(with_kernels("gemm_f16_{}x128"))
+    for name in ["gemm_{}x128", "mine_bf16_{}"]:
+        analysis = with_kernels(name)
+        assert_finding(analysis, "cannot_tell", withheld="no_dip")
+        assert [part.share for part in analysis.unjudged] == [11 / 12]
 
 
 @pytest.mark.parametrize(

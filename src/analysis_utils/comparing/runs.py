@@ -10,6 +10,7 @@ from statsmodels.stats.multitest import multipletests
 
 from analysis_utils.comparing.base import clear_loss, is_a_gain, is_a_loss, names_differ
 from analysis_utils.errors import InputError
+from analysis_utils.gemm.implementations import paired
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import SIZES
 from analysis_utils.runs import Results
@@ -24,6 +25,7 @@ _NO_STRAY = -0.5  # in real repeats of a sweep, single shapes lost up to 40%
 _BY_CHANCE = 0.01
 _SHORTEST_BAND = 3  # two strays often lie side by side
 _MOST = 0.75
+_TYPICAL = 3  # standard deviations from the median
 _TAILS = 4  # Student's degrees of freedom: timing noise has far heavier tails than a normal
 
 
@@ -78,9 +80,17 @@ def _spread(gain: pd.Series) -> float:
 
 
 def overall(rows: pd.DataFrame, alpha: float = 0.05) -> dict[str, float]:
-    """The typical change, with an interval where the rows bear one."""
+    """The typical change, with an interval where the rows bear one.
+
+    Sweeps get the paired regression that compares the implementations of one run.
+    """
     gain, margin = np.sort(rows.gain), np.array([-1, 1]) * stats.norm.isf(alpha / 2)
     centre, bounds = np.median(gain), median_interval(gain, alpha)
+    if set(SIZES) <= set(rows) and len(rows) >= _FEWEST:
+        # Strays and parts that changed on their own are judged apart, by `slower_parts`.
+        reach = _TYPICAL * max(stats.median_abs_deviation(gain, scale="normal"), _LEAST_NOISE)
+        typical = paired.regress(rows.gain[(rows.gain - centre).abs() <= reach], alpha)
+        centre, bounds = typical.mean, (typical.low, typical.high)
     # The mean is more precise, but it is typical of a group only if the rows agree with it.
     agree = ((rows.gain - gain.mean()).abs() < 4 * rows.error).all()
     if rows.error.notna().all() and (agree or rows.group.is_unique or np.isnan(bounds[0])):

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from analysis_utils.all_clear import Unjudged
+from analysis_utils.all_clear import AllClear, Unjudged, important
 from analysis_utils.gemm.read.plausibility import exchanged_operations
-from analysis_utils.gemm.report import conditions, findings, gaps
+from analysis_utils.gemm.report import conditions, findings, gaps, implementations
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import copies
 from analysis_utils.report.analysis import Analysis
@@ -39,8 +39,8 @@ class GemmAnalysis(GemmResults, Analysis):
             parts.append(f"Exact copies count once: that leaves out {count(pasted, 'timing')}.")
         if outrun := len(self.run.table) - pasted - len(rows):
             parts.append(
-                "Where several kernels ran a shape, only the fastest counts: that leaves out "
-                f"{count(outrun, 'timing')}."
+                f"Those are of each shape's fastest kernel. With {count(outrun, 'more timing')}, "
+                "they also rank the kernels."
             )
         parts.append(conditions.description(self.model.conditions))
         if exchanged_operations(rows):
@@ -67,29 +67,51 @@ class GemmAnalysis(GemmResults, Analysis):
             "held_alignment": found.compared,
         }
 
+    @property
+    def paired_regression(self) -> tuple[str, Any] | None:
+        """What the first comparison of implementations is of, and its statsmodels result."""
+        for contest in implementations.by_weight(self)[:1]:
+            if contest.estimate.regression:
+                return f"{contest.name} against {contest.against}", contest.estimate.regression
+        return None
+
     def _next_steps(self) -> list[str]:
         from analysis_utils.gemm.report import changes
 
-        return changes.next_steps(self)
+        return implementations.advice(self) + changes.next_steps(self)
 
     def _change(self) -> Change | None:
         from analysis_utils.gemm.report import changes
 
-        return changes.first_change(self, self.conclusions)
+        choices = implementations.advice(self)
+        if not choices or self.conclusions[0].key == "impossible_speed":
+            return changes.first_change(self, self.conclusions)
+        more = f"What to do, below, has {count(len(choices) - 2, 'more choice')}."
+        sizes = changes.first_change(self, self.conclusions) if gaps.has_a_loss(self) else None
+        return Change(
+            sentences(*choices[:2], more * bool(choices[2:]), sizes.text if sizes else "")
+        )
 
     def _conclude(self) -> list[Finding]:
         rows = self.rows.assign(period_loss=self.period_loss)
         first, *rest = findings.in_order(self._fit, rows, self.regimes, self.model.conditions)
         if gaps.order_matters(self):
             first = replace(first, title=f"{first.title}, if n and k are not exchanged")
-        return [first, *rest]
+        compared = implementations.findings(self)
+        rest = implementations.misalignment_findings(self) + rest
+        # A tie that the gaps withhold says nothing, so it must not stand before a loss.
+        is_withheld = compared and isinstance(compared[0], AllClear) and important(self.unjudged)
+        if first.key == "impossible_speed" or (is_withheld and gaps.has_a_loss(self)):
+            return [first, *compared, *rest]
+        return [*compared[:2], first, *compared[2:], *rest]
 
     def _unjudged(self) -> list[Unjudged]:
         return gaps.of(self)
 
     def _figures(self) -> Iterator[ReportFigure | None]:
-        from analysis_utils.gemm import figures
+        from analysis_utils.gemm import figures, implementation_views
 
+        yield implementation_views.ratios(self)
         yield figures.headline(self)
         yield figures.curves(self)
         yield figures.residuals(self.main_regression)

@@ -7,7 +7,7 @@ import pandas as pd
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.gemm.report.gaps import outrun_kernels
 from analysis_utils.gemm.shapes import element_bytes
-from analysis_utils.gemm.sweeps import labels
+from analysis_utils.gemm.sweeps import labels, rows_with_rivals
 from analysis_utils.runs import Run
 
 
@@ -18,7 +18,10 @@ def split_alike(old: Run, new: Run) -> list[Run]:
     ops = [_like(plain[i], labels(tables[i], "setting"), plain[1 - i]) for i in (0, 1)]
     # The fastest kernel does not stand for rivals among which no library chooses.
     kernels = [labels(table, "kernel") for table in tables]
-    if any(map(outrun_kernels, tables)) and (set(kernels[0]) & set(kernels[1])) - {""}:
+    # Nor may one run alone make a series of each kernel.
+    is_split = [set(labels(rows_with_rivals(t), "op")) != set(labels(t, "op")) for t in tables]
+    has_rivals = any(map(outrun_kernels, tables)) or is_split[0] != is_split[1]
+    if has_rivals and (set(kernels[0]) & set(kernels[1])) - {""}:
         ops = [(op + " " + kernel).str.strip() for op, kernel in zip(ops, kernels, strict=True)]
     if all(map(pd.Series.equals, ops, plain)):
         return []

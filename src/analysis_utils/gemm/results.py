@@ -10,6 +10,7 @@ import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
+from analysis_utils.gemm.implementations import field
 from analysis_utils.gemm.model import blind_spots, causes, conditions, cost
 from analysis_utils.gemm.model.fitted_model import fit
 from analysis_utils.gemm.model.hardware import Hardware
@@ -55,6 +56,20 @@ class GemmResults(Results):
         rows = rows.join([extras, split])
         rows["goes_with"] = conditions.goes_with(self.model.conditions, self._fit, rows)
         return causes.without_their_shape(rows, rows.goes_with != "")
+
+    @cached_property
+    def fields(self) -> list[field.Field]:
+        """For each job that several implementations ran, their `contests`."""
+        return field.fields(self._fit.rows, self._fit.shapes, self._kernel_times)
+
+    @cached_property
+    def _kernel_times(self) -> pd.DataFrame:
+        return field.kernel_times(self.run.table)
+
+    @cached_property
+    def kernel_ranking(self) -> pd.DataFrame:
+        """Where a profiler tried many kernels: each one's `ratio` to the fastest of each shape."""
+        return field.ranking(self._kernel_times)
 
     @cached_property
     def _regimes(self) -> causes.Regimes:
@@ -214,6 +229,8 @@ class GemmResults(Results):
             "losses": self.rows.groupby(["op", "series"], sort=False)[CAUSES].mean().reset_index(),
             "steps": self._fit.steps.drop(columns=["variant", "sweep"]),
             "boundaries": self._fit.boundaries.drop(columns="material"),
+            "implementations": [c.record() for each in self.fields for c in each.contests],
+            "kernels": self.kernel_ranking,
             "bounds": self.bounds,
             "regimes": self.regimes,
             "dips": self._listed_dips(),

@@ -52,6 +52,7 @@ LABEL_COLUMNS = {
     "contiguous": "The size that is contiguous in memory in A, in B and in C, such as kkn.",
     "device": "The GPU.",
     "sms": "Its number of SMs.",
+    "implementation": "The part of `op` that names a library, a version or a column of timings.",
     "kernel": "The kernel's name.",
     "grid": "The launch grid, such as 2x66x1.",
 }

@@ -32,6 +32,7 @@ from analysis_utils.gemm.shapes import (
 )
 
 _TICKS = (1e-2, 1e-3, 1e-4, 1e-5, 1.024e-6, 1e-6, 1e-7)  # CUDA events often count 1,024 ns
+_MOST_RIVAL_KERNELS = 10
 _DIRECTIONS = [list(c) for size in (1, 2, 3) for c in combinations("nkm", size)] + [["batch"]]
 
 
@@ -82,15 +83,39 @@ def checked_seconds(table: pd.DataFrame, sizes: pd.DataFrame) -> np.ndarray:
 
 
 def counted_rows(table: pd.DataFrame) -> pd.DataFrame:
-    """The rows that count: no pasted copies, and of rival kernels only the fastest."""
-    is_timed = "tflops" in table or "seconds" in table
-    return _fastest_kernels(table[~copies(table)] if is_timed else table)
+    """The rows that the model is fitted to: of a profiler's many kernels, only the fastest."""
+    return _fastest_kernels(rows_with_rivals(table))
+
+
+def rows_with_rivals(table: pd.DataFrame) -> pd.DataFrame:
+    """No pasted copies. A few kernels that ran the same shapes become an operation each."""
+    if "tflops" in table or "seconds" in table:
+        table = table[~copies(table)]
+    if "kernel" not in table or table.kernel.nunique() < 2:
+        return table
+    rows = measurements(table)
+    tried = rows[rows.kernel != ""].drop_duplicates([*SHAPE, "kernel"])
+    is_shared = tried.duplicated(SHAPE, keep=False)
+    shared = is_shared.groupby([tried.series, tried.kernel]).agg(["sum", "mean"])
+    # A library that picks one kernel for each shape may pick another in a repeat, but seldom.
+    enough = np.minimum(tried.drop_duplicates(SHAPE).groupby("series").size(), 3)
+    is_a_rival = (shared["mean"] >= 0.5) & shared["sum"].ge(enough, level="series")
+    by_series = is_a_rival.groupby("series")
+    has_rivals = by_series.any() & (by_series.size() <= _MOST_RIVAL_KERNELS)
+    is_split = rows.series.isin(has_rivals.index[has_rivals]) & (rows.kernel != "")
+    if not is_split.any():
+        return table
+    names = {
+        name: rows[name].mask(is_split, (rows[name] + " " + rows.kernel).str.strip()).to_numpy()
+        for name in ("op", "implementation")
+    }
+    return table.assign(**names)
 
 
 def _fastest_kernels(table: pd.DataFrame) -> pd.DataFrame:
-    """Where a profiler tried several kernels on a shape, only the rows of the fastest.
+    """Where a profiler tried many kernels on a shape, only the rows of the fastest.
 
-    The others are no repeats of it, and no library would run them.
+    The others are no repeats of it. `implementations.field` ranks them.
     """
     if "kernel" not in table or table.kernel.nunique() < 2:
         return table

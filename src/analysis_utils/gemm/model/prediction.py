@@ -31,6 +31,8 @@ def locate(fit: Fit, table: pd.DataFrame) -> pd.DataFrame:
     query = checked_sizes(table)
     asked = pd.DataFrame({name: labels(table, name) for name in ["op", *SETUP]})
     asked["contiguous"] = checked_contiguous(table)
+    of_kernel = asked.op.replace("", "gemm") + " " + labels(table, "kernel")
+    asked["op"] = of_kernel.where(of_kernel.isin(fit.series.op), asked.op)  # see rows_with_rivals
     nearest = np.zeros(len(query), dtype=int)
     for key, rows in asked.groupby(list(asked)).indices.items():
         options = _options(fit, dict(zip(asked, key, strict=True)))

@@ -13,9 +13,9 @@ _SPELLINGS = {
     "tf32": "tf32",
     "fp32": "fp?32|float32|sgemm",
     "fp64": "fp?64|float64|double|dgemm",
-    "fp8": "fp8|float8|e4m3|e5m2",
+    "fp8": "(?:mx)?fp8|float8|e4m3|e5m2",
     "fp4": "(?:nv|mx)?fp4",
-    "int8": "int8",
+    "int8": "u?int8",
     "int4": "int4",
 }
 _ANY = "|".join(f"(?P<{name}>{words})" for name, words in _SPELLINGS.items())

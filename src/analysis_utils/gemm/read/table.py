@@ -51,7 +51,7 @@ def read(source: Source, options: TableOptions) -> tuple[pd.DataFrame, list[str]
         strict=True,
     )
     table = pd.concat(tables).sort_values("line", kind="stable")
-    table = table.fillna({name: "" for name in _LABELS if name in table})
+    table = table.fillna({name: "" for name in [*_LABELS, "implementation"] if name in table})
     return table, list(dict.fromkeys(note for of_table in notes for note in of_table))
 
 
@@ -198,7 +198,11 @@ def _shapes(
     if "device" in table:
         table["device"] = table.device.mask(table.device.str.isdecimal(), "GPU " + table.device)
     if "library" in table and (library := table.pop("library")).nunique() > 1:
-        table["op"] = (table.op + " " + library).str.strip()
+        # A table that we saved has its implementation in `op` already.
+        is_named = [f" {name} " in f" {op} " for op, name in zip(table.op, library, strict=True)]
+        table["op"] = table.op.where(is_named, (table.op + " " + library).str.strip())
+        if key(roles["library"][0]) != "section":
+            table["implementation"] = library
     return table, used, notes
 
 
@@ -303,6 +307,9 @@ def _timed(
     op = (table.op + " " + timing.subject).str.strip() if is_named else table.op
     tflops = timings.tflops(found, timing, flops(table), source)
     timed = table.assign(op=op.replace("", "gemm"), tflops=tflops)
+    if is_named:
+        before = table.get("implementation", pd.Series("", table.index))
+        timed["implementation"] = (before + " " + timing.subject).str.strip()
     # Beside other columns, an empty cell only says that this one was not timed.
     return timed[~is_blank(found.cells[timing.column]).to_numpy()] if is_named else timed
 

@@ -100,7 +100,7 @@ def _skipped_files(results: GemmResults) -> list[Unjudged]:
 
 
 def outrun_kernels(table: pd.DataFrame) -> list[Unjudged]:
-    """The rows that lost to a faster kernel, unless a library would choose between the two.
+    """The rows that are only ranked, unless a library would choose among their kernels.
 
     That takes a known data type, and a name with a tile in it, as a library's kernels have.
     """
@@ -118,8 +118,7 @@ def outrun_kernels(table: pd.DataFrame) -> list[Unjudged]:
     return [
         Unjudged(
             f"{count(len(kernel), 'timing')} of {names}",
-            "Another kernel ran the same shapes faster, but perhaps in another data type or "
-            "library.",
+            "They are ranked, but only the fastest kernel of each shape was searched for dips.",
             "To analyse each kernel, use --columns op=kernel.",
             len(kernel) / len(table),
             is_decisive=True,
