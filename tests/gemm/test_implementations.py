@@ -72,6 +72,8 @@ def test_other_types_and_a_librarys_choices_are_no_rivals(name):
         ("a,b", False, []),
         ("b,a", True, ["b,a"]),
         ("fwd,bwd", True, []),
+        ("a_nn,b_tn", True, []),
+        ("a,b_tn", True, ["a,b_tn"]),
         ("gemm bias=0,gemm bias=1", False, []),
         ("gemm method=a,gemm method=b", False, ["a,b"]),
         ("2.10.0,2.9.1", True, ["2.9.1,2.10.0"]),
@@ -98,6 +100,10 @@ def test_a_dip_in_the_slower_one_still_follows(column):
 def test_a_lead_that_changes_twice():
     analysis = against_cublas("1.3 - 0.6 * (2000 < m < 3000)")
     assert brackets(analysis) == [("m", 1920, 2048), ("m", 2944, 3072)]
+
+
+def test_the_columns_of_torch_compare_are_rivals():
+    assert pairs(analysed(FIXTURES / "pasted" / "torch_compare.txt")) == [("second", "first")]
 
 
 def test_a_tie_must_be_earned():

@@ -31,7 +31,9 @@ def test_sizes_units_and_lines(write, writer):
     lines = text.split("\n")
     assert all(str(row.k) in lines[row.line - 1] for row in run.table.itertuples())
     assert not [note for note in run.notes if "Dropped" in note]
-    assert_finding(au.analyse(run), "misalignment", at=0, dimensions=["k"])
+    analysis = au.analyse(run)
+    place = len(analysis.summary["implementations"])  # their comparison comes first
+    assert_finding(analysis, "misalignment", at=place, dimensions=["k"])
 
 
 @pytest.mark.slow
@@ -96,7 +98,7 @@ def test_cutlass_as_a_dataframe(write):
 
 
 def test_each_of_a_few_kernels_is_analysed(write):
-    slow = tools.cutlass(TRUTH.assign(seconds=3 * TRUTH.seconds), kernel="cutlass_simt_sgemm")
+    slow = tools.cutlass(TRUTH.assign(seconds=3 * TRUTH.seconds), kernel="cutlass_simt_hgemm")
     path = write(tools.cutlass(TRUTH) + slow)
     analysis = au.analyse(run := au.load(path))
     assert (len(run.table), len(analysis.rows)) == (80, 80)

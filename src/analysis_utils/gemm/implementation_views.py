@@ -1,5 +1,7 @@
 """The figure and the tables that compare a sweep's implementations. None where there are none."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
@@ -67,7 +69,12 @@ def _draw_one(ax: Axes, contest: Contest, along: str, colour: str, marker: str) 
     plain, apart = pairs[~pairs.apart], pairs[pairs.apart]
     ax.scatter(plain[along], plain.ratio, s=16, color=colour, marker=marker, label=name)
     if len(apart):
-        looks = {"s": 16, "facecolors": "none", "edgecolors": colour, "marker": marker}
+        looks: dict[str, Any] = {
+            "s": 16,
+            "facecolors": "none",
+            "edgecolors": colour,
+            "marker": marker,
+        }
         ax.scatter(apart[along], apart.ratio, label=f"{name}, misaligned", **looks)
     swept = plain[(plain.along == along) & (plain.moving != "")]
     if swept.sweep.nunique() <= _MOST_LINES:

@@ -20,7 +20,7 @@ from analysis_utils.gemm.shapes import Floats
 USUAL_NOISE = settings.ASSUMED_NOISE * np.sqrt(2)
 """Of a ratio of two timings."""
 _LEAST_NOISE = 0.005
-_MOST_UNPROVEN_NOISE = 0.07  # where few shapes or wide windows suggest more, that is the curve
+_MOST_UNPROVEN_NOISE = 0.07  # where wide windows suggest more, that is the curve
 _FEW = 8
 _SHAPES_PER_WINDOW = 12
 _FALSE_LEADS = 0.01
@@ -46,8 +46,8 @@ class Noise:
         """How many standard errors chance does not reach anywhere in the sweeps."""
         bends = _bends(sweeps, 1)
         single = _scale(bends) if len(bends) else USUAL_NOISE
-        if len(bends) < _FEW:
-            single = float(np.clip(single, USUAL_NOISE, _MOST_UNPROVEN_NOISE))
+        if len(bends) < _FEW:  # so few bends may be the curve itself
+            single = float(np.clip(single, USUAL_NOISE, 1.5 * USUAL_NOISE))
         else:  # the estimate is itself uncertain
             self.sigmas *= 1 + 2 / len(bends)
         self._by_width = {1: max(single, rounding, _LEAST_NOISE)}

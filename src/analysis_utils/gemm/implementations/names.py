@@ -18,10 +18,11 @@ _OTHER_WORK = _any_word(
     r"fwd forward fprop bwd backward bprop [dw]?grad dx dw train(?:ing)? inference prefill decode "
     r"qkv mlp ffn attn attention proj gate up down fc\d head bias relu gelu silu softmax norm "
     r"(?:de)?quant\w* cast copy transpose h2d d2h comm allreduce allgather e2e wall launch "
-    r"overhead cold warm hot sparse w\da\d+ awq gptq nf4 nn(?!\.) nt tn tt "
+    r"overhead cold warm hot sparse w\da\d+ awq gptq nf4 "
     r"[ahbv][12]00 mi\d{3}x? l40s? rtx\d*"
 )
 """Names that differ in one of these did different work, or did it under other conditions."""
+_LAYOUT = _any_word(r"nn(?!\.) nt tn tt")
 _REFERENCES = [
     _any_word("base(?:line)? ref(?:erence)? old before orig(?:inal)? main master stock default"),
     _any_word(r"(?:cu|roc|hip|open)blas\w* cudnn mkl onednn vendor library"),
@@ -50,7 +51,10 @@ def rival_groups(series: pd.DataFrame) -> Iterator[pd.DataFrame]:
     parts = pd.DataFrame(map(_parts, series.op, series.implementation), series.index)
     series = series.join(parts)
     for _, same_work in series.groupby(["setup", "stem", "work"], sort=False):
-        for _, group in same_work.groupby(_types(same_work), sort=False):
+        layouts = same_work.name.str.lower().str.findall(_LAYOUT).str.join(" ")
+        if len(set(layouts) - {""}) < 2:  # a name that states none is taken to have the same
+            layouts[:] = ""
+        for _, group in same_work.groupby([_types(same_work), layouts], sort=False):
             if len(group) > 1 and (group.is_declared.all() or _name_makers(group.name)):
                 job = " ".join(filter(None, [group.stem.iloc[0], group.setup.iloc[0]]))
                 yield _reference_first(group).assign(job=job)

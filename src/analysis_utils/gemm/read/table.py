@@ -199,8 +199,9 @@ def _shapes(
         table["device"] = table.device.mask(table.device.str.isdecimal(), "GPU " + table.device)
     if "library" in table and (library := table.pop("library")).nunique() > 1:
         # A table that we saved has its implementation in `op` already.
-        is_named = [f" {name} " in f" {op} " for op, name in zip(table.op, library, strict=True)]
-        table["op"] = table.op.where(is_named, (table.op + " " + library).str.strip())
+        named = zip(table.op, library, strict=True)
+        if not all(f" {name} " in f" {op} " for op, name in named if name):
+            table["op"] = (table.op + " " + library).str.strip()
         if key(roles["library"][0]) != "section":
             table["implementation"] = library
     return table, used, notes

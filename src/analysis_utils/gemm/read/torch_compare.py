@@ -33,6 +33,7 @@ def read(source: Source) -> Table:
             "is a table of torch.utils.benchmark whose labels give no sizes of a matmul. Label the "
             "rows as in m=16, n=6144, k=4096."
         )
+    cells["implementation"] = cells.environment if cells.environment.nunique() > 1 else cells.op
     for name in ("title", "environment", "threads"):
         if (values := cells.pop(name)).nunique() > 1:
             cells["op"] = (cells.op + " " + values).str.strip()

@@ -18,6 +18,7 @@ from analysis_utils.wording import capital, count, listing, number, percent, sen
 _MOST_STATED = 3
 _MOST_STRETCHES = 4
 _EVERYWHERE = 0.8
+_USELESS_SPAN = 100
 _TIME_AGAIN = "time both again, in turns, on more shapes"
 
 
@@ -276,7 +277,7 @@ def _exceptions(contest: Contest) -> str:
     if contest.exceptions.empty:
         return ""
     worst, *others = contest.exceptions.itertuples()
-    more = f" The pattern fails at {count(len(others), 'more shape')}." if others else ""
+    more = f" The run has {count(len(others), 'more such shape')}." if others else ""
     return (
         f"But at {shape_text(worst)}, {contest.leader(worst.log_ratio)} is "
         f"{_ratio(np.exp(abs(worst.log_ratio)))} times as fast.{more}"
@@ -299,6 +300,8 @@ def _ratio(value: float) -> str:
 
 
 def _ends(estimate: Estimate, level: str = "95%") -> str:
+    if estimate.high - estimate.low > np.log(_USELESS_SPAN):
+        return "too few shapes for a useful interval"
     return f"{level} interval {_ratio(np.exp(estimate.low))} to {_ratio(np.exp(estimate.high))}"
 
 
