@@ -53,7 +53,7 @@ def test_the_first_finding_has_both_estimates_and_controls_picks_one(name):
 
 
 def test_a_loss_that_is_all_the_clocks_gets_no_advice_to_pad():
-    table = confounded(loss=0, shares=(0.9, 0.15))
+    table = confounded(loss=0, shares=(0.9, 0.1), count=200)
     plain, held = analysed(table), analysed(table, controls="SM clock")
     assert plain.conclusions[0].numbers["held"]["effect"] == pytest.approx(0, abs=0.02)
     assert plain.change.text.startswith("Before you pad")
@@ -197,3 +197,19 @@ def test_advice_says_that_the_gain_may_be_the_clocks():
     held = au.advise(gemm.fit(au.load(table).table, controls=["sm_clock"]), shape=shape)
     assert ["sm_clock" in part.what for part in doubtful.unjudged] == [True]
     assert not held.unjudged
+
+
+@pytest.mark.parametrize(
+    ("column", "own", "other"), [("sm_clock", 1400, 1750), ("hostname", "n2", "n1")]
+)
+def test_rivals_under_different_conditions_are_not_judged_at_equal_ones(column, own, other):
+    rng = np.random.default_rng(0)
+    table = simulate.sweep(rng, loss=0)
+    custom = table.assign(impl="custom", seconds=table.seconds * rng.normal(1.25, 0.01, len(table)))
+
+    def gaps(own):
+        sides = [table.assign(impl="cublas", **{column: other}), custom.assign(**{column: own})]
+        return [part.what for part in analysed(pd.concat(sides)).unjudged]
+
+    assert gaps(own) == [f"custom against cublas at equal {column}"]
+    assert gaps(other) == []

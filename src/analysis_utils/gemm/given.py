@@ -30,7 +30,9 @@ from analysis_utils.gemm.shapes import (
     own_columns,
 )
 
-Sort = Literal["clock", "heat", "place", ""]
+Sort = Literal["clock", "heat", "place", "date", ""]
+BEYOND_THE_SHAPE = ("place", "date")
+"""No shape can change these, as it can the clock."""
 
 COMPUTED = "is computed from the time"
 RESULT = "may be a result of the call"
@@ -59,9 +61,8 @@ _OF_THE_CALL = re.compile(
 _SORTS: dict[Sort, re.Pattern[str]] = {
     "clock": re.compile(r"(sm|mem|gpu)?(clocks?|[sm]?clk|freq|frequency)|[mg]hz"),
     "heat": re.compile(r"temp|temperature|celsius|power|watts?|throttl\w*|pstate|fan|voltage"),
-    "place": re.compile(
-        r"(node|host|machine|server|rack|job|gpu)(name|id)?|date|day|timestamp|driver|cuda|session"
-    ),
+    "place": re.compile(r"(node|host|machine|server|rack|job|gpu)(name|id)?|driver|cuda|session"),
+    "date": re.compile("date|day|timestamp"),
 }
 _A_LIMIT = re.compile("limit|cap")
 _MOST_LEVELS = 64
@@ -75,7 +76,7 @@ class Column:
     values: pd.Series
     """By row: numbers, with NaN for an empty cell, or text."""
     sort: Sort
-    """What its name says that it is. A place is whatever no shape can change, such as a date."""
+    """What its name says that it is. A place is a machine, or what is installed on it."""
     has_levels: bool
     """Whether each value is a group of its own, and no point on a scale."""
     why_not: str
@@ -144,12 +145,16 @@ def _column(name: str, cells: pd.Series, rows: pd.DataFrame) -> Column:
     if (dates := _dates(cells)) is not None:
         days = dates.dt.strftime("%Y-%m-%d").fillna("")
         if 1 < days.nunique() <= _most_levels(len(cells)):
-            return Column(name, days.astype(str), "place", True, "")
+            return Column(name, days.astype(str), "date", True, "")
         hours = (dates - dates.min()).dt.total_seconds() / 3600
-        return Column(name, hours, "place", False, "" if hours.nunique() > 1 else CONSTANT)
+        return Column(name, hours, "date", False, "" if hours.nunique() > 1 else CONSTANT)
     if pd.api.types.is_numeric_dtype(cells) and not pd.api.types.is_bool_dtype(cells):
         values = cells.astype(float).where(np.isfinite)
-        most = _most_levels(len(values)) if sort == "place" else min(_FEW_NUMBERS, len(values) // 6)
+        most = (
+            _most_levels(len(values))
+            if sort in BEYOND_THE_SHAPE
+            else min(_FEW_NUMBERS, len(values) // 6)
+        )
         has_levels = values.nunique() <= max(most, 2) and not _has(_SORTS["clock"], name)
     else:
         values, has_levels = cells.astype(str).where(cells.notna(), "").str.strip(), True

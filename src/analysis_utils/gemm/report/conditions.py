@@ -12,7 +12,7 @@ from analysis_utils.all_clear import Unjudged
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.alignment.contrasts import sizes_of
 from analysis_utils.gemm.alignment.terms import full_speed
-from analysis_utils.gemm.given import CONSTANT, Column
+from analysis_utils.gemm.given import BEYOND_THE_SHAPE, CONSTANT, Column
 from analysis_utils.gemm.model.conditions import Conditions
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.model.influences import Influence
@@ -189,10 +189,10 @@ def _between_the_classes(fit: Fit, row: Any, column: Column) -> str:
 
 
 def _is(column: Column, value: Any) -> str:
-    return f"{shorten(column.name)} = {_value(column, value)}"
+    return f"{shorten(column.name)} = {value_text(column, value)}"
 
 
-def _value(column: Column, value: Any) -> str:
+def value_text(column: Column, value: Any) -> str:
     if not column.is_numeric:
         return shorten(value, 40) or "(empty)"
     return f"{value:,.0f}" if value % 1 == 0 else number(value)
@@ -200,7 +200,7 @@ def _value(column: Column, value: Any) -> str:
 
 def _which_holds(columns: Sequence[Column]) -> str:
     names = _names([column.name for column in columns])
-    if all(column.sort == "place" for column in columns):
+    if all(column.sort in BEYOND_THE_SHAPE for column in columns):
         return f"To be sure, time all sizes with the same {names}, in shuffled order."
     return (
         f"If the shapes themselves change {names}, padding wins back the loss as measured. To "
@@ -299,8 +299,8 @@ def _of_dips(fit: Fit, column: Column, dips: pd.DataFrame, rows: pd.DataFrame) -
     )
     typically = "" if is_one else "typically "
     detail = sentences(
-        f"There, {name} was {typically}{_value(column, slow)}. In the rows without a dip it was "
-        f"typically {_value(column, usual)}.",
+        f"There, {name} was {typically}{value_text(column, slow)}. In the rows without a dip it was "
+        f"typically {value_text(column, usual)}.",
         _may_follow_the_shape(column, dips),
     )
     numbers = dip_numbers(dips) | {"column": column.name, "value": slow, "usual": usual}
@@ -317,7 +317,7 @@ def _typical(column: Column, values: pd.Series) -> Any:
 
 def _may_follow_the_shape(column: Column, dips: pd.DataFrame) -> str:
     those = "that shape" if dips["shape"].nunique() == 1 else "those shapes"
-    if column.sort == "place":
+    if column.sort in BEYOND_THE_SHAPE:
         return f"To be sure, time {those} again with the usual {shorten(column.name)}."
     return (
         f"A shape can also change {shorten(column.name)} itself. To tell, time {those} again, "
@@ -342,7 +342,7 @@ def _of_all_rows(fit: Fit, conditions: Conditions, each: Influence) -> Finding:
     slow, fast = (values[(known - lost).abs().idxmin()] for lost in (-np.log1p(-loss), 0))
     title = (
         f"With {_is(column, slow)}, shapes{within(fit, each.series)} have {percent(loss)} less "
-        f"throughput than with {_value(column, fast)}"
+        f"throughput than with {value_text(column, fast)}"
     )
     is_held = column.name in held_names(conditions)
     detail = sentences(

@@ -9,7 +9,7 @@ from analysis_utils.gemm.model import blind_spots
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.read import assumed_order
 from analysis_utils.gemm.read.kernel_types import named_type
-from analysis_utils.gemm.report import alignment, conditions
+from analysis_utils.gemm.report import alignment, conditions, unequal_rivals
 from analysis_utils.gemm.report.phrases import within
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import (
@@ -67,6 +67,7 @@ def of(results: GemmResults) -> list[Unjudged]:
         *_skipped_files(results),
         *outrun_kernels(results.run.table),
         *conditions.not_held(results.model.internals, results.model.conditions),
+        *unequal_rivals.gaps(results),
         *_blind_spots(results),
         *([] if has_a_loss(results) else _noise(results.model.internals)),
     ]
