@@ -280,7 +280,8 @@ def fit_command(
     """Make a profile of your own from the GEMM timings in RUN, for advise --gpu."""
     loaded = load(run, kind="gemm", **reading)
     check_output(output, loaded.files)
-    gemm.fit(loaded.table, tile=tile, sms=sms, controls=controls).save(output)
+    check = gemm.fit(loaded.table, tile=tile, sms=sms, controls=controls).save(output)
+    _say(repr(check))
     click.echo(f"Wrote {output}", err=True)
 
 

@@ -110,6 +110,39 @@ def test_a_saved_model_keeps_its_operations_tiles_and_waves(tmp_path):
         assert np.quantile(np.abs(found.seconds / gpu.seconds(unseen) - 1), 0.9) < 0.02
 
 
+@pytest.mark.parametrize("size", ["n", "k"])
+def test_a_profile_follows_a_kernel_that_is_slow_for_some_sizes_only(tmp_path, size):
+    """Simulated: odd sizes take six times as long up to 170, and no longer from there on."""
+    sizes = {"batch": 512, "m": 2048, "n": 2048, "k": 2048, size: np.arange(64, 256)}
+    table = simulate.sweep(simulate.Gpu(), simulate.shapes(**sizes), np.random.default_rng(0))
+    slowdown = np.where((table[size] % 2 == 1) & (table[size] < 170), 6, 1)
+    table = table.assign(seconds=table.seconds * slowdown, tflops=table.tflops / slowdown)
+    check = gemm.fit(table).save(tmp_path / "mine.json")
+    errors = (gemm.profile(tmp_path / "mine.json").predict(table).seconds / table.seconds - 1).abs()
+    assert errors.median() < 0.01 and errors.max() < 0.1 and not check.far_off
+    assert check.median_error == pytest.approx(errors.median(), abs=1e-6)
+
+
+def test_the_intervals_of_a_saved_profile_hold_its_errors(tmp_path):
+    """Each shape's repeats scatter by its own amount, so the usual noise is too small for some."""
+    rng, sizes = np.random.default_rng(0), np.repeat([1024, 2048, 4096, 8192], 40)
+    scatter = np.where(sizes == 8192, 0.04, 0.002) * rng.standard_normal(len(sizes))
+    table = shapes(n=sizes).assign(tflops=200 * np.exp(scatter))
+    check = gemm.fit(table).save(tmp_path / "mine.json")
+    found = gemm.profile(tmp_path / "mine.json").predict(table)
+    assert table.tflops.between(found.low, found.high).mean() == check.coverage >= 0.9
+
+
+def test_fit_tells_the_error_and_the_shapes_that_are_missed(tmp_path):
+    table = shapes(n=np.arange(1024, 8192, 128)).assign(tflops=200.0)
+    table.loc[20, "tflops"] = 100
+    check = gemm.fit(table).save(tmp_path / "mine.json")
+    assert check.far_off == {"gemm": 1} and check.median_error < 0.01
+    table.to_csv(path := tmp_path / "sweep.csv", index=False)
+    result = CliRunner().invoke(main, ["fit", str(path), "-o", str(tmp_path / "mine.json")])
+    assert repr(check) in result.stderr and not result.stdout
+
+
 @pytest.mark.parametrize("rows", [1, 3, 12])
 def test_a_few_rows_can_be_saved(tmp_path, rows):
     table = shapes(n=1024 * np.arange(1, rows + 1)).assign(tflops=200.0)
@@ -125,7 +158,7 @@ def test_a_few_rows_can_be_saved(tmp_path, rows):
         (lambda text: text[: len(text) // 2], "truncated"),
         (lambda text: text.replace('"launch":-', '"launch":', 1), "damaged"),
         (lambda text: text.replace('"checksum"', '"other"'), "damaged"),
-        (lambda text: text.replace('"format_version":1', '"format_version":2'), "newer release"),
+        (lambda text: text.replace('"format_version":2', '"format_version":3'), "newer release"),
         (lambda text: json.dumps({"hidden_size": 8}), "not a GEMM profile"),
     ],
 )

@@ -13,7 +13,14 @@ from analysis_utils import markup, wording
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import given
 from analysis_utils.gemm.alignment.contrasts import sizes_of
-from analysis_utils.gemm.model import causes, conditions, prediction, profile_fitting, profiles
+from analysis_utils.gemm.model import (
+    causes,
+    conditions,
+    prediction,
+    profile_check,
+    profile_fitting,
+    profiles,
+)
 from analysis_utils.gemm.model.conditions import Conditions
 from analysis_utils.gemm.model.cost import Kernel
 from analysis_utils.gemm.model.fitting import Fit, fit_rows
@@ -187,12 +194,22 @@ class Model:
         """
         return causes.explain(self.internals, table)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str]) -> profile_check.Check:
         """Write the model as a profile: versioned JSON, which `gemm.profile` opens.
 
         It holds coefficients and no rows, so its predictions differ a little from `predict`'s.
+        It is checked against the run, and its intervals are widened to hold the errors found.
+
+        Returns
+        -------
+        Check
+            With the ``median_error``, the ``high_error`` (the 90th percentile) and the intervals'
+            ``coverage``, on the run's own rows. It prints as a few sentences.
         """
-        profiles.save(profile_fitting.from_fit(self.internals, Path(path).stem), path)
+        fitted = profile_fitting.from_fit(self.internals, Path(path).stem)
+        profile, check = profile_check.checked(fitted, self.internals)
+        profiles.save(profile, path)
+        return check
 
     def summary(self) -> Summary:
         """The hardware, the noise and the alignment effects, to print or to display."""

@@ -1,6 +1,7 @@
 """From a fit to a profile: its cost model, with surfaces in place of the nearby shapes."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -9,11 +10,21 @@ from scipy.sparse.linalg import cg
 
 from analysis_utils import wording
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.model.cost import Costs
+from analysis_utils.gemm.model.cost import Costs, Kernel
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.model.profiles import Profile
-from analysis_utils.gemm.model.surfaces import LABELS, STEP, Errors, Features, Part, Surface, total
+from analysis_utils.gemm.model.surfaces import (
+    CLASSES,
+    LABELS,
+    STEP,
+    Errors,
+    Features,
+    Part,
+    Surface,
+    total,
+)
 from analysis_utils.gemm.shapes import ALIGNMENTS, DIMENSIONS, SIZES, Floats
+from analysis_utils.stats import running_median
 
 # Each is a surface, with the most knots along each feature. A library picks its kernel by m and n
 # above all; the cache goes by the products; and waves go by the number of tiles.
@@ -29,7 +40,8 @@ _FOR_A_GRID = [
     {"tiles_128x128": 80, "k": 5},
 ]
 _FOR_SCATTERED = [{"m": 6, "n": 6, "k": 6}, {"worst": 4, "mnk": 6}]
-_FOR_SWEEPS = [{"mnk": 400}, {"worst": 4, "mnk": 24}, {"m": 4, "n": 4, "k": 4}]
+_KNOTS_ALONG_WORK = 400
+_FOR_SWEEPS = [{"mnk": _KNOTS_ALONG_WORK}, {"worst": 4, "mnk": 24}, {"m": 4, "n": 4, "k": 4}]
 _MOST_SWEEPS = 8
 _BOXES_PER_SWEEP = 48
 _SHRINKAGE = 0.01
@@ -43,13 +55,15 @@ def from_fit(fit: Fit, name: str) -> Profile:
 
 
 def _part(fit: Fit, shapes: pd.DataFrame) -> Part:
-    first, aligned = shapes.iloc[0], shapes[shapes.variant == shapes.variant.min()]
+    first = shapes.iloc[0]
+    kernels, kernel_by_class = _kernels(fit, shapes)
     least = (int(shapes[f"align_{name}"].min()) for name in DIMENSIONS)
     bare = Part(
         labels={name: first[name] for name in LABELS},
         costs=Costs(*(float(cost[0]) for cost in fit.cost.costs_of(shapes[:1]))),
         work_range=tuple(fit.cost.work_ranges.loc[first.setup]),
-        kernel=fit.cost.kernels[aligned.family.mode()[0]],
+        kernels=kernels,
+        kernel_by_class=kernel_by_class,
         misalignment=_misalignment(fit, first.series),
         correction=[],
         errors=Errors(_level(0)),
@@ -62,6 +76,24 @@ def _part(fit: Fit, shapes: pd.DataFrame) -> Part:
         return _of_few_shapes(bare, features, residual, fit.noise.judged)
     errors = Errors(_shape_error(shapes, features, residual, fit.noise.judged))
     return replace(bare, correction=_correction(shapes, features, residual), errors=errors)
+
+
+def _kernels(fit: Fit, shapes: pd.DataFrame) -> tuple[list[Kernel], np.ndarray]:
+    """For one series: the usual kernel of each variant, and which of them each class runs.
+
+    A variant's level is part of its time: where odd sizes lose the tensor cores, it can be a factor
+    of two. A class that was not measured runs like the measured one that loses most nearly as much.
+    """
+    usual = shapes.groupby("variant").family.agg(lambda families: families.mode()[0])
+    aligns = [f"align_{name}" for name in DIMENSIONS]
+    classes = pd.DataFrame(product(ALIGNMENTS, repeat=len(aligns)), columns=aligns)
+    classes = fit.cost.penalties.classify(classes.assign(series=shapes.series.iloc[0]))
+    losses = np.append(fit.cost.factors, 0)[fit.cost.penalties.of(classes)].sum(axis=1)
+    which = usual.index.get_indexer(classes.variant)
+    known = np.flatnonzero(which >= 0)
+    nearest = known[np.abs(losses[:, None] - losses[known]).argmin(axis=1)]
+    which = np.where(which >= 0, which, which[nearest])
+    return [fit.cost.kernels[family] for family in usual], which.reshape(CLASSES)
 
 
 def _of_few_shapes(bare: Part, features: Features, residual: Floats, noise: float) -> Part:
@@ -91,9 +123,27 @@ def _correction(shapes: pd.DataFrame, features: Features, residual: Floats) -> l
     plans = _FOR_A_GRID if shapes.sweep.nunique() > _MOST_SWEEPS else _FOR_SWEEPS
     if (shapes.along == "").mean() > 0.5:
         plans = _FOR_SCATTERED
-    level = _level(float(np.median(residual)))
+    first = _level(float(np.median(residual)))
+    if plans is _FOR_SWEEPS:
+        first = _curve_of_each_kernel(features, residual)
     blanks = [blank_surface(features, **plan) for plan in plans]
-    return [level, *fit_surfaces(blanks, features, residual - level.values)]
+    return [first, *fit_surfaces(blanks, features, residual - first.at(features))]
+
+
+def _curve_of_each_kernel(features: Features, residual: Floats) -> Surface:
+    """The running median of each kernel's residuals, along the work.
+
+    A kernel's time can jump where that of the sizes in between does not: odd sizes may be six times
+    as slow up to some size, and fast from there on. A smooth, robust surface would take one side of
+    that jump for outliers.
+    """
+    blank, curves = blank_surface(features, kernel=len(residual), mnk=_KNOTS_ALONG_WORK), []
+    for kernel in blank.knots["kernel"]:
+        own = features["kernel"] == kernel
+        by_work = pd.Series(residual[own]).groupby(features["mnk"][own].round(6)).median()
+        smooth = running_median(by_work.to_numpy()) if len(by_work) > 2 else by_work
+        curves.append(np.interp(blank.knots["mnk"], by_work.index, smooth))
+    return replace(blank, values=np.array(curves))
 
 
 def _shape_error(

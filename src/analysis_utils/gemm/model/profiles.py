@@ -20,12 +20,21 @@ from analysis_utils.files.sources import read_source
 from analysis_utils.gemm.model import fused
 from analysis_utils.gemm.model.cost import Costs, Kernel
 from analysis_utils.gemm.model.fused import HeadSteps, Roofline
-from analysis_utils.gemm.model.surfaces import FEATURES, LABELS, STEP, Errors, Limits, Part, Surface
+from analysis_utils.gemm.model.surfaces import (
+    CLASSES,
+    FEATURES,
+    LABELS,
+    STEP,
+    Errors,
+    Limits,
+    Part,
+    Surface,
+)
 from analysis_utils.gemm.shapes import LINEAR, SETUP, as_measured, element_bytes, flops
 from analysis_utils.gemm.sweeps import checked_contiguous, checked_sizes, labels
 
 FOLDER = Path(__file__).with_name("gpus")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KIND = "gemm_profile"
 _ESTIMATED = [
     "seconds",
@@ -371,7 +380,12 @@ def _part_data(part: Part) -> dict[str, Any]:
         "labels": part.labels,
         "costs": dict(zip(Costs._fields, _rounded(part.costs), strict=True)),
         "work_range": _rounded(part.work_range),
-        "kernel": asdict(part.kernel) | {"exponents": _rounded(part.kernel.exponents), "level": 0},
+        "kernels": [
+            asdict(kernel)
+            | {"exponents": _rounded(kernel.exponents), "level": _rounded(kernel.level)}
+            for kernel in part.kernels
+        ],
+        "kernel_by_class": part.kernel_by_class.ravel().tolist(),
         "misalignment": list(map(_surface_data, part.misalignment)),
         "correction": list(map(_surface_data, part.correction)),
         "errors": allowances | {"shape": _surface_data(part.errors.shape)},
@@ -380,12 +394,20 @@ def _part_data(part: Part) -> dict[str, Any]:
     }
 
 
+def as_saved(part: Part) -> Part:
+    """As it is after saving and opening, which rounds its coefficients."""
+    return _part(_part_data(part))
+
+
 def _part(data: dict[str, Any]) -> Part:
+    if "kernel" in data:  # format 1 has one kernel for all shapes
+        data = data | {"kernels": [data["kernel"]], "kernel_by_class": np.zeros(CLASSES)}
     return Part(
         {name: str(data["labels"][name]) for name in LABELS},
         Costs(**data["costs"]),
         tuple(data["work_range"]),
-        Kernel(**data["kernel"]),
+        [Kernel(**kernel) for kernel in data["kernels"]],
+        np.array(data["kernel_by_class"], int).reshape(CLASSES),
         list(map(_surface, data["misalignment"])),
         list(map(_surface, data["correction"])),
         Errors(**data["errors"] | {"shape": _surface(data["errors"]["shape"])}),
@@ -401,7 +423,7 @@ def _roofline_data(fit: Roofline) -> dict[str, Any]:
 
 
 def save_fused(profile: Profile) -> None:
-    """What only a bundled profile has is kept in a file of its own, beside format 1."""
+    """What only a bundled profile has is kept in a file of its own."""
     assert profile.limits and profile.head_steps
     steps = asdict(profile.head_steps) | {"compiled": list(profile.head_steps.compiled.items())}
     content = {

@@ -38,8 +38,11 @@ FEATURES = [
     "store",
     "worst",
     "batched",
+    "kernel",
 ]
 Features = Mapping[str, Floats]
+CLASSES = (len(ALIGNMENTS),) * len(DIMENSIONS)
+"""The shape of an array with a place for each alignment of m, of n and of k."""
 _DOUBLINGS_IN_A_PASS = 3000
 
 
@@ -133,7 +136,10 @@ class Part:
     """By `LABELS`; empty where the run did not say."""
     costs: Costs
     work_range: tuple[float, float]
-    kernel: Kernel
+    kernels: list[Kernel]
+    """The first is that of the best-aligned shapes. Each has its own tile and level."""
+    kernel_by_class: np.ndarray
+    """Which of `kernels` runs, by the places in `ALIGNMENTS` of the alignments of m, n and k."""
     misalignment: list[Surface]
     """Their sum is the cost model's term of that name."""
     correction: list[Surface]
@@ -163,7 +169,9 @@ class Part:
 
     def features(self, shapes: pd.DataFrame) -> dict[str, Floats]:
         layouts = shapes.contiguous.replace("", self.labels["contiguous"] or LINEAR)
-        return features_of(shapes.assign(contiguous=layouts), self.width)
+        found = features_of(shapes.assign(contiguous=layouts), self.width)
+        classes = (np.searchsorted(ALIGNMENTS, shapes[f"align_{name}"]) for name in DIMENSIONS)
+        return found | {"kernel": self.kernel_by_class[tuple(classes)].astype(float)}
 
     def estimate(self, shapes: pd.DataFrame, limits: Limits | None = None) -> pd.DataFrame:
         """For checked sizes with `contiguous`: `seconds`, `floor`, `loss`, `outside`, `covered`.
@@ -244,9 +252,12 @@ class Part:
         return settings.PADDING_ALLOWED * least
 
     def _terms(self, shapes: pd.DataFrame, features: Features) -> Terms:
+        which = features["kernel"].astype(int)
+        paddings = np.array([kernel.paddings(shapes) for kernel in self.kernels])
         return bare_terms(shapes, *self.work_range)._replace(
-            paddings=self.kernel.paddings(shapes),
-            exponents=np.array(self.kernel.exponents),
+            paddings=paddings[which, np.arange(len(shapes))],
+            exponents=np.array([kernel.exponents for kernel in self.kernels])[which],
+            level=np.array([kernel.level for kernel in self.kernels])[which],
             misalignment=total(self.misalignment, features),
         )
 
