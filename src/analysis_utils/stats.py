@@ -1,5 +1,6 @@
 """Statistics that several methods need."""
 
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -42,12 +43,28 @@ def timer_resolution(seconds: ArrayLike) -> float:
     return max(10**power for power in range(10) if common % 10**power == 0) / 1e9
 
 
+def fitted_rows(model: Any) -> pd.DataFrame:
+    """The rows of a formula's data, without those that statsmodels left out for a missing value."""
+    frame, labels = model.data.frame, model.data.row_labels
+    return frame if len(frame) == len(labels) else frame.loc[labels]
+
+
+def used_by(formula: str, data: pd.DataFrame) -> pd.DataFrame:
+    """The columns that a formula names. statsmodels is slow with others, above all with text."""
+    words = set(re.findall(r"\w+", formula))
+    # A name such as "clock (MHz)" is no single word, and can only be quoted.
+    names = map(str, data.columns.tolist())
+    is_used = [name in (words if name.isidentifier() else formula) for name in names]
+    return data if all(is_used) else data.take(np.flatnonzero(is_used), axis=1)
+
+
 def design_matrix(result: Any, rows: pd.DataFrame) -> pd.DataFrame:
     """A fitted formula's terms for new rows: times its coefficients, they give its predictions."""
     from statsmodels.base.model import Results
 
     model, every = result.model, 1 + len(result.model.exog) // _MOST_CHECKED
-    known, fitted = model.data.frame.loc[model.data.row_labels][::every], model.exog[::every]
+    known = used_by(model.formula, fitted_rows(model)).iloc[::every]
+    fitted = model.exog[::every]
     with np.errstate(all="ignore"):
         both = pd.concat([known, rows], ignore_index=True)
         terms = Results(model, np.eye(len(result.params))).predict(both).to_numpy()
@@ -84,7 +101,7 @@ def checked_model(formula: str, data: pd.DataFrame) -> Any:
         raise InputError(f"The formula {formula!r} has no response. Put one before a ~.")
     try:
         with np.errstate(all="ignore"):
-            model = WLS.from_formula(formula, data[[name for name in data if name in formula]])
+            model = WLS.from_formula(formula, used_by(formula, data))
         is_finite = np.isfinite(model.endog).all() and np.isfinite(model.exog).all()
     except Exception as error:  # a formula is code, and can fail in any way
         if "inf or nans" not in str(error):

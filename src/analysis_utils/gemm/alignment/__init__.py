@@ -156,10 +156,15 @@ def _of_its_own_size(cut: _Regression) -> _Regression:
 
 
 def _fitted(data: pd.DataFrame) -> _Regression:
-    model = formula(data)
-    weighted = data.assign(weight=robust_weights(model, data))
+    model = checked_model(formula(data), data)
+    weighted = data.assign(weight=_weights(model, data))
     kept = weighted[weighted.weight > 0]
-    result = WLS.from_formula(model, kept, weights=kept.weight).fit()
+    # Evaluating a formula takes longer than fitting it, so that is repeated only for other rows.
+    if len(kept) < len(model.exog):
+        model = checked_model(model.formula, kept)
+    model.data.frame, model.weights = kept, kept.weight.to_numpy()
+    model.initialize()
+    result = model.fit()
     return _Regression(data, result, effects(result))
 
 
@@ -200,6 +205,8 @@ def _design_caveats(data: pd.DataFrame) -> list[str]:
 
 
 def _impossible(table: pd.DataFrame) -> list[str]:
+    if table.empty:  # as it mostly is, and grouping even no rows is slow
+        return []
     return [
         f"Sizes at alignment {wording.listing(rows.alignment)} of {name} are slower on average, "
         f"{NOT_MISALIGNMENT}, so no effect is given."
@@ -208,6 +215,8 @@ def _impossible(table: pd.DataFrame) -> list[str]:
 
 
 def _inseparable(table: pd.DataFrame) -> list[str]:
+    if not table.effect.hasnans:
+        return []
     return [
         f"Alignment {wording.listing(rows.alignment)} of {name} cannot be separated from size "
         "and tile padding at these sizes."
@@ -225,12 +234,17 @@ def robust_weights(model: str, data: pd.DataFrame) -> pd.Series:
     Misaligned sizes run other kernels, which scatter differently, so odd sizes, sizes below
     16 bytes and all others each get their own variance where there are enough of them.
     """
-    plain = checked_model(model, data)
+    return _weights(checked_model(model, data), data)
+
+
+def _weights(plain: WLS, data: pd.DataFrame) -> pd.Series:
     if len(data) < 2 * settings.SPARE_ROWS:
         return pd.Series(1.0, data.index)
-    data = data.loc[plain.data.row_labels]
+    if len(plain.exog) < len(data):  # some rows lack a value
+        data = data.loc[plain.data.row_labels]
     columns = [f"align_{name}" for name in varying(data)]
-    kind = np.digitize(data[columns].min(axis=1).fillna(64), [2, full_speed(data)])
+    worst = np.min([np.full(len(data), 64), *(data[column] for column in columns)], axis=0)
+    kind = np.digitize(worst, [2, full_speed(data)])
     spread = 3.0**-kind  # where the kinds disagree, trust the aligned one
     for loss in ("linear", "soft_l1"):  # first the common scale, which outliers inflate at first
         residual = _residuals(plain, spread, loss)
@@ -240,15 +254,17 @@ def robust_weights(model: str, data: pd.DataFrame) -> pd.Series:
         spread = _spread(residual, kind, _median_deviation)
     freedom = max(plain.df_resid / 3, 1)  # the median uses about a third of the information
     limit = spread * stats.t.isf(stats.norm.sf(settings.DIP_SIGMAS), freedom)
-    far = pd.Series(np.abs(residual) > limit, data.index)
+    far = np.abs(residual) > limit
     # Half of a class or a block is no outlier: that is how it behaves.
     keep = ~far
     for column in ["block", *columns]:
-        keep |= far.groupby(data[column]).transform("mean") >= 0.5
+        _, group, sizes = np.unique(data[column], return_inverse=True, return_counts=True)
+        keep |= (np.bincount(group, far) >= sizes / 2)[group]
     # Nor is a shape without which some coefficient would be left open.
     left_open = linalg.null_space(np.linalg.qr(plain.exog[keep], "r"), RANK_TOLERANCE)
     keep |= (np.abs(plain.exog @ left_open) > np.sqrt(RANK_TOLERANCE)).any(axis=1)
-    return keep / _spread(np.where(keep, residual, np.nan), kind, _root_mean_square) ** 2
+    spread = _spread(np.where(keep, residual, np.nan), kind, _root_mean_square)
+    return pd.Series(keep / spread**2, data.index)
 
 
 def _residuals(model: WLS, spread: Floats, loss: str) -> Floats:
@@ -259,6 +275,10 @@ def _residuals(model: WLS, spread: Floats, loss: str) -> Floats:
     response = model.endog / spread
     basis = linalg.orth(model.exog / spread[:, None], RANK_TOLERANCE)
     least_squares = response - basis @ (response @ basis)
+    free = 1 - (basis**2).sum(axis=1)
+    scale = spread / np.sqrt(np.where(free > _LEAST_FREEDOM, free, np.nan))
+    if loss == "linear":
+        return least_squares * scale
     found = optimize.least_squares(
         lambda shift: least_squares + basis @ shift,
         np.zeros(basis.shape[1]),
@@ -267,9 +287,8 @@ def _residuals(model: WLS, spread: Floats, loss: str) -> Floats:
         ftol=1e-12,
     )
     if not found.success:
-        warnings.warn("The search for outliers did not converge.", ConvergenceWarning, stacklevel=3)
-    free = 1 - (basis**2).sum(axis=1)
-    return found.fun * spread / np.sqrt(np.where(free > _LEAST_FREEDOM, free, np.nan))
+        warnings.warn("The search for outliers did not converge.", ConvergenceWarning, stacklevel=4)
+    return found.fun * scale
 
 
 def _spread(residual: Floats, kind: np.ndarray, scale: Callable[[Floats], float]) -> Floats:
@@ -285,11 +304,13 @@ def _spread(residual: Floats, kind: np.ndarray, scale: Callable[[Floats], float]
 
 
 def _median_deviation(residual: Floats) -> float:
-    return pd.Series(np.abs(residual)).median() / _QUARTILE
+    known = residual[~np.isnan(residual)]
+    return np.median(np.abs(known)) / _QUARTILE if len(known) else np.nan
 
 
 def _root_mean_square(residual: Floats) -> float:
-    return np.sqrt(pd.Series(residual**2).mean())
+    known = residual[~np.isnan(residual)]
+    return np.sqrt(np.mean(known**2)) if len(known) else np.nan
 
 
 def is_misalignment(data: pd.DataFrame, effects: pd.DataFrame) -> np.ndarray:

@@ -4,12 +4,13 @@ An effect compares the regression's predictions for the same shapes in two class
 depend on how the formula spells its terms.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, stats
+from scipy import linalg, special, stats
 from statsmodels.regression.linear_model import OLS, WLS
 from statsmodels.stats.sandwich_covariance import cov_hac
 
@@ -24,10 +25,11 @@ from analysis_utils.gemm.alignment.terms import (
     varying,
 )
 from analysis_utils.gemm.shapes import DIMENSIONS, Floats, has_neighbour
-from analysis_utils.stats import design_matrix
+from analysis_utils.stats import design_matrix, fitted_rows, used_by
 
 COLUMNS = ["series", "op", "dimension", "dimensions", "alignment", "reference", "shapes"]
-COLUMNS += ["effect", "low", "high", "p_value"]
+_ESTIMATES = ["effect", "low", "high", "p_value"]
+COLUMNS += _ESTIMATES
 _MOST_AVERAGED = 1000
 
 Terms = dict[int, Floats]
@@ -57,7 +59,7 @@ def effects(result: Any) -> pd.DataFrame:
     """
     if not isinstance(result.model, WLS) or not hasattr(result.model, "formula"):
         raise InputError("effects() takes the result of smf.wls(...).fit() or smf.ols(...).fit().")
-    data = result.model.data.frame.loc[result.model.data.row_labels]
+    data = fitted_rows(result.model)
     if not varying(data) or result.df_resid < settings.SPARE_ROWS - 2:
         return effects_table([])
     if any(_responds(_terms(result, data, name, [])).any() for name in joint_of(data)):
@@ -80,8 +82,9 @@ def effects(result: Any) -> pd.DataFrame:
 
 
 def effects_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    table = pd.DataFrame(rows, columns=COLUMNS)
-    return table.astype(dict.fromkeys(["effect", "low", "high", "p_value"], float))
+    if not rows:
+        return pd.DataFrame(columns=COLUMNS).astype(dict.fromkeys(_ESTIMATES, float))
+    return pd.DataFrame([dict.fromkeys(_ESTIMATES, np.nan) | row for row in rows], columns=COLUMNS)
 
 
 def sizes_of(effect: Any, either: str = "or") -> str:
@@ -92,13 +95,14 @@ def sizes_of(effect: Any, either: str = "or") -> str:
 
 
 def _terms(result: Any, data: pd.DataFrame, name: str, together: list[str]) -> Terms:
-    used = [column for column in data if column in result.model.formula]
-    sample = data[used].iloc[:: 1 + len(data) // _MOST_AVERAGED]
-    columns = [f"align_{other}" for other in dict.fromkeys([name, *together])]
-    classes = data[columns].drop_duplicates(f"align_{name}")
-    moved = classes.merge(sample.drop(columns=columns, errors="ignore"), how="cross")
-    means = design_matrix(result, moved).groupby(moved[f"align_{name}"]).mean()
-    return {level: row.to_numpy() for level, row in means.iterrows()}
+    levels, examples = np.unique(data[f"align_{name}"], return_index=True)
+    sample = np.arange(0, len(data), 1 + len(data) // _MOST_AVERAGED)
+    # The whole sample, once in each class.
+    moved = used_by(result.model.formula, data).iloc[np.tile(sample, len(levels))]
+    for column in {f"align_{other}" for other in [name, *together]} & set(moved):
+        moved = moved.assign(**{column: data[column].to_numpy()[examples].repeat(len(sample))})
+    terms = design_matrix(result, moved).to_numpy().reshape(len(levels), len(sample), -1)
+    return dict(zip(levels.tolist(), terms.mean(axis=1), strict=True))
 
 
 def _responds(terms: Terms) -> np.ndarray:
@@ -128,8 +132,9 @@ class _Separation:
     """Which classes the shapes can tell from the controls, were each given a level of its own."""
 
     def __init__(self, result: Any, data: pd.DataFrame, is_control: np.ndarray) -> None:
-        classes = [(n, level) for n in varying(data) for level in np.unique(data[f"align_{n}"])]
-        members = np.column_stack([data[f"align_{name}"] == level for name, level in classes])
+        aligns = {name: data[f"align_{name}"].to_numpy() for name in varying(data)}
+        classes = [(name, level) for name in aligns for level in np.unique(aligns[name])]
+        members = np.column_stack([aligns[name] == level for name, level in classes])
         design = np.hstack([members, result.model.exog[:, is_control]])
         self._span = _Span(design * np.sqrt(result.model.weights)[:, None])
         self._variances = 1 / (self._span.design**2).sum(axis=0)  # its columns are orthogonal
@@ -186,6 +191,7 @@ class _Estimator:
         self._span = _Span(result.model.wexog)
         self._fit = OLS(result.model.wendog, self._span.design).fit()
         self._covariances = (self._fit.cov_params(), cov_hac(self._fit))
+        self._critical = stats.t.ppf(0.975, self._fit.df_resid)
 
     def compare(self, tested: Floats, reference: Floats) -> dict[str, float]:
         if not self._span.determines(tested - reference):
@@ -195,9 +201,9 @@ class _Estimator:
         # class with few shapes, where the classical ones hold. The larger is safe in both.
         variance = max(gradient @ covariance @ gradient for covariance in self._covariances)
         error = np.sqrt(max(variance, TIMER_PRECISION**2))
-        margin = stats.t.ppf(0.975, self._fit.df_resid) * error
+        margin = self._critical * error
         effect, low, high = np.expm1(log_ratio + np.array([0, -margin, margin]))
-        p_value = stats.t.cdf(log_ratio / error, self._fit.df_resid)
+        p_value = special.stdtr(self._fit.df_resid, log_ratio / error)
         return {"effect": effect, "low": low, "high": high, "p_value": p_value}
 
     def _log_ratio(self, tested: Floats, reference: Floats) -> tuple[float, Floats]:
@@ -215,16 +221,19 @@ class _Estimator:
 def _class_rows(
     data: pd.DataFrame, name: str, terms: Terms, separation: _Separation, estimator: _Estimator
 ) -> list[dict[str, Any]]:
-    counts = data[f"align_{name}"].value_counts().sort_index()
-    reference = _reference(name, counts.index.tolist(), separation)
+    counts = Counter(data[f"align_{name}"].tolist())
+    levels = sorted(counts)
+    reference = _reference(name, levels, separation)
     # One or two shapes may be flukes, so a loss must also show against three: in the best class
     # that has so many, or in each of the few best classes.
-    best_first = counts[counts.index <= reference][::-1]
-    large = best_first.index[best_first >= 3][:1].tolist() or [reference]
-    few_best = best_first.index[best_first.cumsum() - best_first < 3].tolist()
+    best_first = [level for level in reversed(levels) if level <= reference]
+    large = [level for level in best_first if counts[level] >= 3][:1] or [reference]
+    enough = np.searchsorted(np.cumsum([counts[level] for level in best_first]), 3)
+    few_best = best_first[: enough + 1]
     anchors = {tuple(large), tuple(few_best)}
     rows = []
-    for level, shapes in counts.drop(reference).items():
+    for level in (level for level in levels if level != reference):
+        shapes = counts[level]
         row = {"dimension": name, "alignment": level, "reference": reference, "shapes": shapes}
         is_comparable = name not in DIMENSIONS or has_neighbour(data[name], level)
         if is_comparable and separation.holds(name, level, reference):

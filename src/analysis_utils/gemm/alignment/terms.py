@@ -101,8 +101,9 @@ def _held_terms(data: pd.DataFrame) -> list[str]:
 def _independent(columns: pd.DataFrame, block: pd.Series) -> list[str]:
     """The columns that add something to the blocks and to the columns before them."""
     kept, basis = [], np.empty((len(columns), 0))
-    centred = columns.astype(float) - columns.astype(float).groupby(block).transform("mean")
-    for name, within_blocks in zip(columns, centred.to_numpy().T, strict=True):
+    _, place, counts = np.unique(block.to_numpy(), return_inverse=True, return_counts=True)
+    for name, values in zip(columns, columns.to_numpy(float).T, strict=True):
+        within_blocks = values - (np.bincount(place, values) / counts)[place]
         left = within_blocks - basis @ (within_blocks @ basis)
         if np.abs(left).max() > NEGLIGIBLE:
             kept.append(name)
@@ -148,11 +149,12 @@ def _size_terms(data: pd.DataFrame) -> dict[str, pd.Series]:
 def _padding_terms(data: pd.DataFrame) -> list[str]:
     """Padding that blocks and size do not already stand for."""
     terms: dict[str, np.ndarray] = {}
-    blocks = data.groupby("block")[DIMENSIONS]
-    smallest, largest = blocks.min().to_numpy().T, blocks.max().to_numpy().T
-    for name, low, high in zip(DIMENSIONS, smallest, largest, strict=True):
+    _, first, block = np.unique(data.block.to_numpy(), return_index=True, return_inverse=True)
+    for name in DIMENSIONS:
+        sizes = data[name].to_numpy()
         for tile in TILES:
-            if (np.ceil(low / tile) == np.ceil(high / tile)).all():  # no block crosses a tile
+            tiles = np.ceil(sizes / tile)
+            if (tiles == tiles[first][block]).all():  # no block crosses a tile
                 continue
             padding = data[f"pad_{name}_{tile}"].to_numpy()
             if np.ptp(padding) > 0 and not any(np.allclose(padding, o) for o in terms.values()):
@@ -189,8 +191,8 @@ def with_controls(shapes: pd.DataFrame) -> pd.DataFrame:
     if HELD in shapes:  # the times as measured, so that the errors allow for the columns' slopes
         slower = np.exp(shapes[HELD])
         shapes = shapes.assign(seconds=shapes.seconds * slower, tflops=shapes.tflops / slower)
-    work = np.log(flops(shapes))
-    columns = {"log_tflops": np.log(shapes.tflops), "log_work": work - work.mean()}
+    work = np.log(flops(shapes).to_numpy())
+    columns = {"log_tflops": np.log(shapes.tflops.to_numpy()), "log_work": work - work.mean()}
     for name, tile in product(DIMENSIONS, TILES):
         columns[f"pad_{name}_{tile}"] = padding(shapes[name].to_numpy(), tile)
     data = shapes.join(pd.DataFrame(columns | {"block": _blocks(shapes)}))
@@ -202,12 +204,16 @@ def _dense_part(shapes: pd.DataFrame) -> pd.DataFrame:
 
     A lone 513 differs from 512 by a tile as well, which no smooth control can make up for.
     """
-    cell = shapes.groupby([shapes.sweep, np.ceil(shapes["size"] / 64)]).sweep.transform("size")
-    dense = shapes[(cell >= 4) & (shapes.along != "")]
+    stretch = np.ceil(shapes["size"].to_numpy() / 64)
+    cells = shapes.sweep.to_numpy() * (stretch.max() + 1) + stretch
+    _, cell, counts = np.unique(cells, return_inverse=True, return_counts=True)
+    is_dense = (counts[cell] >= 4) & (shapes.along.to_numpy() != "")
+    if not settings.FEWEST_DENSE <= is_dense.sum() < 0.75 * len(shapes):
+        return shapes
+    dense = shapes[is_dense]
     classes = [f"align_{name}" for name in DIMENSIONS]
     is_whole = dense[classes].nunique().equals(shapes[classes].nunique())
-    is_enough = settings.FEWEST_DENSE <= len(dense) < 0.75 * len(shapes)
-    return dense if is_whole and is_enough else shapes
+    return dense if is_whole else shapes
 
 
 def _with_worse_alignment(data: pd.DataFrame) -> pd.DataFrame:

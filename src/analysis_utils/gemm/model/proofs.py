@@ -4,6 +4,7 @@ Such a shape has no fewer tiles or waves, so those are never why it wins.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -38,25 +39,55 @@ class Noise:
         return self.threshold(settings.DIP_SIGMAS * np.sqrt(2))
 
 
+class _Scatter(NamedTuple):
+    """What shows the noise of some shapes. All is in log time."""
+
+    shapes: int
+    repeated: int
+    """How many of them were timed more than once."""
+    differences: Floats
+    """From each timing of a shape to the next."""
+    bends: Floats
+    """The second differences of the residuals of neighbouring sizes."""
+
+
 def estimate_noise(rows: pd.DataFrame, shapes: pd.DataFrame) -> Noise:
     """From all `rows` if enough shapes repeat, otherwise from the residuals of `shapes`."""
+    counts, repeated, differences, bends = zip(*_scatter(rows, shapes).values(), strict=True)
+    return _noise(
+        _Scatter(sum(counts), sum(repeated), np.concatenate(differences), np.concatenate(bends))
+    )
+
+
+def _scatter(rows: pd.DataFrame, shapes: pd.DataFrame) -> dict[str, _Scatter]:
+    """By series."""
     # Two timings that agree to the last digit are copies, or hide their noise in the rounding.
     distinct = rows.drop_duplicates([*SHAPE, "seconds"])
     log_time = np.log(distinct.seconds).groupby([distinct[name] for name in SHAPE])
-    differences, repeated = log_time.diff().dropna(), (log_time.size() > 1).sum()
+    differences, is_second = log_time.diff().to_numpy(), log_time.cumcount().to_numpy() == 1
+    rows_of = distinct.groupby("series").indices
+
+    inside = shapes[~shapes.starts_tile]
+    strata = [inside.sweep, inside.penalty]
+    is_near = inside["size"].groupby(strata).pct_change() < settings.NEIGHBOURING
+    changes = inside.residual.groupby(strata).diff().where(is_near)
+    bends = changes.groupby(strata).diff().reindex(shapes.index).to_numpy()
+
+    found = {}
+    for series, own in shapes.groupby("series").indices.items():
+        known = (values[~np.isnan(values)] for values in (differences[rows_of[series]], bends[own]))
+        found[str(series)] = _Scatter(len(own), is_second[rows_of[series]].sum(), *known)
+    return found
+
+
+def _noise(scatter: _Scatter) -> Noise:
     # A few shapes that were run again were run again for a reason, and are no fair sample.
     fewest = settings.FEWEST_FOR_NOISE
-    if len(differences) >= fewest and repeated >= min(fewest, len(shapes) / 2):
-        return Noise(_deviation(differences) / np.sqrt(2), "repeats")
-
-    shapes = shapes[~shapes.starts_tile]
-    strata = [shapes.sweep, shapes.penalty]
-    is_near = shapes["size"].groupby(strata).pct_change() < settings.NEIGHBOURING
-    changes = shapes.residual.groupby(strata).diff().where(is_near)
-    bends = changes.groupby(strata).diff().dropna()
-    if len(bends) >= fewest:
-        sigma = _deviation(bends) / np.sqrt(6)
-        if len(bends) >= settings.MANY_SHAPES or sigma < settings.ASSUMED_NOISE:
+    if len(scatter.differences) >= fewest and scatter.repeated >= min(fewest, scatter.shapes / 2):
+        return Noise(_deviation(scatter.differences) / np.sqrt(2), "repeats")
+    if len(scatter.bends) >= fewest:
+        sigma = _deviation(scatter.bends) / np.sqrt(6)
+        if len(scatter.bends) >= settings.MANY_SHAPES or sigma < settings.ASSUMED_NOISE:
             return Noise(sigma, "neighbours")
     return Noise(None, None)
 
@@ -69,20 +100,19 @@ def unlike_noise(rows: pd.DataFrame, shapes: pd.DataFrame, usual: Noise) -> dict
     found: dict[str, Noise] = {}
     if shapes.series.nunique() < 2:
         return found
-    rows_of = rows.groupby("series")
-    for series, own_shapes in shapes.groupby("series"):
-        if len(own_shapes) < settings.MANY_SHAPES:
+    for series, scatter in _scatter(rows, shapes).items():
+        if scatter.shapes < settings.MANY_SHAPES:
             continue
-        own = estimate_noise(rows_of.get_group(series), own_shapes)
+        own = _noise(scatter)
         low, high = sorted([own.judged, usual.judged])
         # Neighbours also differ by fine structure, so they are no match for repeats.
         if own.sigma is not None and own.source == usual.source and high > settings.OWN_NOISE * low:
-            found[str(series)] = own
+            found[series] = own
     return found
 
 
-def _deviation(differences: pd.Series) -> float:
-    return float(differences.abs().median() / norm.ppf(0.75))
+def _deviation(differences: Floats) -> float:
+    return float(np.median(np.abs(differences)) / norm.ppf(0.75))
 
 
 _AT_ONCE = 512

@@ -299,8 +299,8 @@ def _of_dips(fit: Fit, column: Column, dips: pd.DataFrame, rows: pd.DataFrame) -
     )
     typically = "" if is_one else "typically "
     detail = sentences(
-        f"There, {name} was {typically}{value_text(column, slow)}. In the rows without a dip it was "
-        f"typically {value_text(column, usual)}.",
+        f"There, {name} was {typically}{value_text(column, slow)}. In the rows without a dip "
+        f"it was typically {value_text(column, usual)}.",
         _may_follow_the_shape(column, dips),
     )
     numbers = dip_numbers(dips) | {"column": column.name, "value": slow, "usual": usual}
