@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from analysis_utils import wording
+from analysis_utils import progress, wording
 from analysis_utils.errors import InputError
 from analysis_utils.files.sources import Source, check_size
 from analysis_utils.privacy import hidden_cells, may_name_a_secret, redacted_names
@@ -169,7 +169,7 @@ def join_files(
     tables, refusals = [], []
     files_of: dict[str, list[str]] = {}
     namesakes = Counter(source.name for source in sources)
-    for source in sources:
+    for source in progress.shown(sources, "Reading", "file"):
         try:
             table, notes = read_one(source)
         except InputError as error:

@@ -18,7 +18,7 @@ from scipy import linalg, optimize, stats
 from statsmodels.regression.linear_model import WLS
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from analysis_utils import wording
+from analysis_utils import progress, wording
 from analysis_utils.errors import InputError
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.alignment.contrasts import effects, effects_table
@@ -64,7 +64,8 @@ class _Regression:
 def estimate(shapes: pd.DataFrame) -> Alignment:
     """The regressions of every series in a table of distinct shapes."""
     tables, caveats, results, is_compared = [], {}, {}, np.zeros(len(shapes), bool)
-    for series, of_series in shapes.groupby("series", sort=False):
+    by_series = shapes.groupby("series", sort=False)
+    for series, of_series in progress.shown(by_series, "Estimating alignment", "series"):
         caveats[series] = _design_caveats(of_series)
         if not varying(of_series):
             continue

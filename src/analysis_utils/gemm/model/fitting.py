@@ -9,6 +9,7 @@ from scipy import optimize, stats
 from scipy.spatial import KDTree
 from statsmodels.stats.sandwich_covariance import S_hac_simple
 
+from analysis_utils import progress
 from analysis_utils.gemm import alignment, kernel_names, settings
 from analysis_utils.gemm.alignment import Alignment
 from analysis_utils.gemm.model import baselines, hardware, proofs
@@ -155,9 +156,10 @@ def fit_rows(rows: pd.DataFrame, given: pd.DataFrame, pinned: Kernel) -> Fit:
     # What a model without steps leaves over is the evidence for steps.
     cost = fitted(initial(shapes, slower), shapes, regressed.is_compared)
     residual = cost.residual(shapes)
+    by_device = shapes.groupby("device").indices.items()
     searches = {
         device: _search(shapes.iloc[of_device], residual[of_device], pinned)
-        for device, of_device in shapes.groupby("device").indices.items()
+        for device, of_device in progress.shown(by_device, "Looking for tiles", "device")
     }
     kernels = {family: k for _, of_device in searches.values() for family, k in of_device.items()}
     cost = fitted(cost.with_kernels(kernels), shapes, regressed.is_compared)
@@ -244,7 +246,8 @@ def initial(shapes: pd.DataFrame, penalties: Penalties) -> CostModel:
 def fitted(model: CostModel, shapes: pd.DataFrame, is_compared: np.ndarray) -> CostModel:
     """The model nearest to these times. `is_compared` marks the alignment regression's shapes."""
     costs, kernels = [], {}
-    for position, (_, of_setup) in enumerate(shapes.groupby("setup")):
+    by_setup = progress.shown(shapes.groupby("setup"), "Fitting the cost model", "setup")
+    for position, (_, of_setup) in enumerate(by_setup):
         problem = _Problem(model, of_setup)
         solution = problem.solve(model.costs[position])
         costs.append(solution[:_SHARED])
