@@ -34,6 +34,7 @@ from analysis_utils.gemm.alignment.terms import (
 )
 from analysis_utils.gemm.shapes import DIMENSIONS, HELD, Floats
 from analysis_utils.stats import checked_model
+from analysis_utils.threads import one_blas_thread
 
 __all__ = ["design", "effects", "formula", "is_misalignment", "robust_weights"]
 NOT_MISALIGNMENT = "but not in the way that misalignment makes them"
@@ -107,6 +108,7 @@ def checked_layouts(shapes: pd.DataFrame) -> pd.DataFrame:
     return shapes.assign(alignable=shapes.alignable.mask(shapes.series.isin(contradicted), "mnk"))
 
 
+@one_blas_thread()
 def design(shapes: pd.DataFrame, dimension: str | None = None) -> pd.DataFrame:
     """The rows that the report's regression is fitted to, with its response and controls.
 
@@ -229,6 +231,7 @@ _LEAST_FREEDOM = 0.05
 _QUARTILE = stats.norm.ppf(0.75)
 
 
+@one_blas_thread()
 def robust_weights(model: str, data: pd.DataFrame) -> pd.Series:
     """A weight for each shape: 0 for an outlier, else one over the variance of its kind.
 

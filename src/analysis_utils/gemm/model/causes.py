@@ -15,6 +15,7 @@ from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.model.prediction import locate
 from analysis_utils.gemm.shapes import CAUSES, DIMENSIONS, SIZES, Floats, flops
 from analysis_utils.gemm.sweeps import checked_seconds, labels
+from analysis_utils.threads import one_blas_thread
 
 _PADDING = ["tile", "wave"]
 
@@ -216,6 +217,7 @@ class Regimes:
     """By series, the statsmodels results."""
 
 
+@one_blas_thread()
 def find_regimes(rows: pd.DataFrame) -> Regimes:
     """From the explained rows of a run."""
     rows = rows[

@@ -27,6 +27,7 @@ from analysis_utils.gemm.model.fitting import Fit, fit_rows
 from analysis_utils.gemm.model.hardware import Hardware
 from analysis_utils.gemm.model.prediction import locate
 from analysis_utils.gemm.sweeps import counted_rows, measurements
+from analysis_utils.threads import one_blas_thread
 from analysis_utils.wording import count, duration, percent, percent_interval, printable
 
 _UNKNOWN = "not identified"
@@ -230,6 +231,7 @@ class Model:
         return f"<GEMM model: {', '.join(str(fact) for fact in facts if fact)}>"
 
 
+@one_blas_thread()
 def fit(
     table: pd.DataFrame,
     *,

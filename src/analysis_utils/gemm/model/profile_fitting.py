@@ -25,6 +25,7 @@ from analysis_utils.gemm.model.surfaces import (
 )
 from analysis_utils.gemm.shapes import ALIGNMENTS, DIMENSIONS, SIZES, Floats
 from analysis_utils.stats import running_median
+from analysis_utils.threads import one_blas_thread
 
 # Each is a surface, with the most knots along each feature. A library picks its kernel by m and n
 # above all; the cache goes by the products; and waves go by the number of tiles.
@@ -48,6 +49,7 @@ _SHRINKAGE = 0.01
 _ROUNDS = 3
 
 
+@one_blas_thread()
 def from_fit(fit: Fit, name: str) -> Profile:
     parts = [_part(fit, shapes) for _, shapes in fit.shapes.groupby("series")]
     measured = wording.count(len(fit.shapes), "shape")
