@@ -27,6 +27,7 @@ dependencies:
   - scipy>=1.13
   - seaborn>=0.13.2
   - statsmodels>=0.14.4
+  - threadpoolctl>=3.5
   - tqdm>=4.66
   - pip
   - pip:
