@@ -67,7 +67,7 @@ READING = [
         "unit",
         ("gemm", "ring", "latency"),
         "Tables: the unit of timings that state none.",
-        "s|ms|us|ns|tflops|gflops",
+        "s|ms|us|ns|tflops|gflops|rows/s",
     ),
     Option("group", ("latency",), "Latency: the columns to group by.", "A[,B]", settles_kind=True),
     Option(

@@ -106,6 +106,9 @@ def _seen_in(source: Source, options: dict[str, Any]) -> tuple[str, list[Hint]]:
         texts.append(_TIMERS)
     with suppress(InputError):  # too broken for a hint, which the general message covers
         if options["kind"] != "gemm" and (summary := reader("latency").as_a_summary(source)):
+            if options["kind"] is None and reader("gemm").has_one_size(source, options):
+                text, hints = reader("gemm").hints(source, options)
+                return wording.sentences(summary, text), hints
             return summary, []  # that needs another run of its tool, and no option helps
         for kind in ("gemm", "latency"):
             if options["kind"] in (None, kind):

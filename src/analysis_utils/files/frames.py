@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,8 @@ from analysis_utils.errors import InputError
 from analysis_utils.files import isolation, limits
 from analysis_utils.files.sources import Source, check_size
 from analysis_utils.files.tables import check_names
+
+_UNNAMED = re.compile(r"^Unnamed: \d+_level_\d+$")
 
 
 def opened(source: Source) -> list[Source]:
@@ -55,13 +58,27 @@ def from_frame(frame: pd.DataFrame, path: Path) -> Source:
     source = Source(path, b"")
     if levels := [name for name in frame.index.names if name is not None and name not in frame]:
         frame = frame.reset_index(levels)
-    names = [" ".join(map(str, n)) if isinstance(n, tuple) else str(n) for n in frame.columns]
+    names = _flat_names(frame.columns)
     names = [name.strip() or f"column {i}" for i, name in enumerate(names, start=1)]
     check_names(source, names)
     frame = frame.set_axis(names, axis=1).set_axis(pd.RangeIndex(1, len(frame) + 1))
     for name in frame.select_dtypes("timedelta"):
         frame[name] = (frame[name] / pd.Timedelta(1, "s")).map("{} s".format)
     return Source(path, b"", frame)
+
+
+def _flat_names(columns: pd.Index) -> list[str]:
+    """A MultiIndex's levels are joined. Where pandas read a merged cell, it left some unnamed."""
+    if not isinstance(columns, pd.MultiIndex):
+        return [" ".join(map(str, n)) if isinstance(n, tuple) else str(n) for n in columns]
+    names, group = [], ""
+    for levels in columns:
+        top, *lower = (_UNNAMED.sub("", str(level)) for level in levels)
+        group = top or (group if _UNNAMED.match(str(levels[0])) and any(lower) else "")
+        is_a_letter = len("".join(lower)) == 1 and "".join(lower).lower() in "bmnk"
+        parts = lower if is_a_letter else [group, *lower]  # as with M, N and K under "Shape"
+        names.append(" ".join(dict.fromkeys(filter(None, parts))))
+    return names
 
 
 def sheets(source: Source) -> list[Source]:

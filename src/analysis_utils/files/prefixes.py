@@ -3,8 +3,9 @@
 import re
 from functools import cache
 
+_SIZES = r"(?:batch|[A-Za-z])(?:, ?[A-Za-z]){2,3}\]"  # [M, N, K] is a column's name
 _PIECES = [
-    r"\[[^\]\n]{1,80}\](?:<std(?:out|err)>)?:?",  # torchrun, mpirun, most loggers
+    rf"\[(?!{_SIZES})[^\]\n]{{1,80}}\](?:<std(?:out|err)>)?:?",  # torchrun, mpirun, most loggers
     r"\([^)\n]{0,60}pid=[^)\n]{1,40}\)",  # Ray
     r"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?:?",
     r"(?:DEBUG|INFO|WARNING)(?::[\w.]{1,40}:|:|\b)",

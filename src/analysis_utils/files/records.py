@@ -168,7 +168,7 @@ def _has_many_keys(data: bytes, characters: np.ndarray) -> bool:
 _LONGEST_LINE = 2000
 _VALUE = r"[-+]?\d++(?:,\d{3})*+(?:\.\d*+)?+(?:[eE][-+]?\d++)?+"
 _TIME = r"[mnuµμ]?s|sec"
-_RATE = r"[tg](?:fl)?ops(?:/s)?|m?flops|[tg]?flop/s|tf/s"
+_RATE = r"[tg](?:fl)?ops(?:/s)?|m?flops|[tg]?flop/s|tf/s|(?-i:[TG]F)"
 _UNIT = rf"(?i:{_TIME}|{_RATE}|[tg]i?b/s)(?=/(?:run|it|iter|call)\b|(?![\w/=]|['\"]? ?:))"
 _ITEM = re.compile(
     rf"(?<![\w.])(?:([^\W\d][\w/]*+(?: ?\([\w/]++\))?)['\"]? *+[=:] *+['\"]?(?![^\W\d]\w*+ ?=)"

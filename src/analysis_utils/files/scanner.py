@@ -17,7 +17,15 @@ import pandas as pd
 from analysis_utils import wording
 from analysis_utils.files import prefixes
 from analysis_utils.files.sources import Source, check_size
-from analysis_utils.files.tables import SECONDS_PER, IsHeader, Table, check_names, key, words
+from analysis_utils.files.tables import (
+    REMARK,
+    SECONDS_PER,
+    IsHeader,
+    Table,
+    check_names,
+    key,
+    words,
+)
 from analysis_utils.runs import dropped
 
 SPACES = " "
@@ -28,15 +36,17 @@ _LOOK_AHEAD = 6
 _SUMMARY_WORDS = {"total", "totals", "grand total", "subtotal"}
 _STARTS_A_NUMBER = re.compile(r"[-+.]?\d")
 _NUMBER = re.compile(
-    r"[-+.]?\d[\d.,]*+(?:[eE][-+]?\d++|[kKM])?(?: \S+)?|[-+]?(?i:nan|inf|none)|\.{3}"
+    rf"[-+.]?\d[\d.,]*+(?:[eE][-+]?\d++|[kKM]|[TG]F)?(?: \S+)?(?: {REMARK})?"
+    r"|[-+]?(?i:nan|inf|none)|\.{3}"
 )
 _TUPLE = r"\((?:\d++, ?)++\d++\)|\[[\d\[\], ]*\]"
-_ALIGNED_CELL = re.compile(
-    rf"(?:{_TUPLE})(?!\S)|\S++(?:(?<=\d) (?i:[mnuµμ]?s|[mgt]flop(?:s|/s))(?!\S))?"  # with its unit
-)
+_UNIT = "(?i:[mnuµμ]?s|[mgt]flop(?:s|/s)|[tg]f/s|(?:tok|tokens|rows)/s)|[TG]F"
+_ALIGNED_CELL = re.compile(rf"(?:{_TUPLE})(?!\S)|\S++(?:(?<=\d) (?:{_UNIT})(?!\S))?(?: {REMARK})?")
 # pandas leaves two spaces before the name of a number, but only one before that of a text.
 _ALIGNED_NAMES = [re.compile(r"\S++(?: \S++)*+"), re.compile(r"\S++(?: \([^)]{0,40}\))?")]
 _EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|_{1,2}|`)(?=\S)([^*`]{1,200}?)\1(?![\w*])")
+_BRACKETED = re.compile(r"[(\[](?:\w{1,12}, ?){1,4}\w{1,12}[)\]]")
+_LETTERS = re.compile(r"\b(?:[A-Za-z], ?){2,3}[A-Za-z]\b")
 _RULE = re.compile(r"[-:=+ ]*")
 
 
@@ -142,7 +152,7 @@ def header_at(
     """The empty section that this line heads, if it is a header."""
     text = lines[line - 1][:_LONGEST_LINE]
     bare = prefixes.strip(text)
-    for separator in sorted(filter(bare.count, SEPARATORS), key=bare.count, reverse=True):
+    for separator in _separators(bare):
         names = split(bare, separator)
         if len(names) > 1 and is_header(list(filter(None, names))):
             return Section(line, names, separator, is_prefixed=bare != text, text=text)
@@ -159,6 +169,14 @@ def header_at(
             names = min(fitting, key=lambda names: len(names) + has_index != len(cells))
             return Section(line, names, SPACES, True, len(cells) - len(names), text)
     return None
+
+
+def _separators(text: str) -> list[str]:
+    """The likeliest first. The commas in a name such as "Shape (M, N, K)" separate no cells."""
+    outside = _BRACKETED.sub("", text)
+    return sorted(
+        filter(outside.count, SEPARATORS), key=_LETTERS.sub("", outside).count, reverse=True
+    )
 
 
 def find_header(source: Source, is_header: IsHeader, spaces: bool = True) -> Section | None:
@@ -343,7 +361,7 @@ def _holds_units(cells: list[str]) -> bool:
 
 
 def _is_unit(cell: str) -> bool:
-    return key(cell) in SECONDS_PER or "flop" in key(cell)
+    return key(cell) in SECONDS_PER or "flop" in key(cell) or key(cell) in ("tf", "gf", "tfs")
 
 
 def _with_unit(name: str, cell: str) -> str:

@@ -20,7 +20,9 @@ _GROUPED = {
     ",": r"[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?",
     ".": r"[+-]?[1-9]\d{0,2}(?:\.\d{3})+(?:,\d*)?",
 }
-_WITH_UNIT = r"^([-+\d.,' eE]*\d) ?([A-Za-zµμ/]{1,12})$"
+REMARK = r"\( {0,3}[-+±]?[\d.]{1,12} ?[%x×]\)"
+"""What may follow a number: its spread, or how it compares, as in 612 (1.05x)."""
+_WITH_UNIT = rf"^([-+\d.,' eE]*\d) ?([A-Za-zµμ/]{{1,12}})(?:(?: |<br ?/?>)?{REMARK})?$"
 _PLAIN_COUNT = r"[0-9]+"
 _PLAIN_NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _LONGEST_LABEL = 1000
@@ -115,7 +117,7 @@ def _as_plain_numbers(text: pd.Series, source: Source, whole: bool) -> pd.Series
     text = text.str.replace(
         r"^(?:tensor|np\.\w+)\(([^,)]*).*\)$", r"\1", regex=True
     )  # as repr prints
-    text = text.str.replace(r"(?:±|\+/?-).*", "", regex=True)
+    text = text.str.replace(rf"{REMARK}$|(?:±|\+/?-).*", "", regex=True)
     text = text.str.replace("[ '\u2019]", "", regex=True).str.replace("−", "-")
     if whole:
         grouped = text.str.fullmatch(r"[1-9]\d{0,2}(?:[.,]\d{3})+")

@@ -15,7 +15,7 @@ _COLOUR_CODE = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 def as_utf8(data: bytes) -> bytes:
     """With plain line ends and spaces, and no colour codes. Empty if the file is no text."""
     is_wide = b"\0" in data
-    if is_wide or not data.isascii():  # a long log is ASCII as a rule, and is then never copied
+    if is_wide or not _is_utf8(data):
         found = from_bytes(
             data.rstrip(_CUT_CHARACTER),
             cp_isolation=_ENCODINGS + _WITHOUT_A_MARK if is_wide else _ENCODINGS,
@@ -24,6 +24,17 @@ def as_utf8(data: bytes) -> bytes:
         ).best()
         data = data.decode(found.encoding, errors="replace").encode() if found else b""
     return _tidied(data)
+
+
+def _is_utf8(data: bytes) -> bool:
+    """Few other texts are valid UTF-8, but a guess may take one with × and → for Windows-1252."""
+    if data.isascii():  # a long log is ASCII as a rule, and is then never copied
+        return True
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def _tidied(data: bytes) -> bytes:

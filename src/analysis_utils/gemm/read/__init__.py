@@ -19,6 +19,7 @@ from analysis_utils.gemm.read.columns import by_role, parse_mapping
 from analysis_utils.gemm.read.layouts import TableOptions, find_tables, has_table
 from analysis_utils.gemm.read.timings import checked_unit
 from analysis_utils.gemm.shapes import (
+    DIMENSIONS,
     LABEL_COLUMNS,
     LARGEST_SIZE,
     SIZES,
@@ -48,6 +49,13 @@ def hints(source: Source, options: Mapping[str, Any]) -> tuple[str, list[Hint]]:
         lacking, found = sizes.question(table, by_role(table.cells))
         return f"As a GEMM table, it {lacking}", found
     return suggestions.patterns(source) or suggestions.mapping(source)
+
+
+def has_one_size(source: Source, options: Mapping[str, Any]) -> bool:
+    """Whether a table that is not recognised times a `size` or the like, as a sweep of squares."""
+    if not has_table(source, given := _table_options(options), is_settled=True):
+        return False
+    return bool(by_role(find_tables(source, given)[0].cells).keys() & {"size", *DIMENSIONS})
 
 
 def with_columns(given: object, more: str) -> str | None:

@@ -20,8 +20,6 @@ _USUAL = {
             DIMENSIONS, ["tokens numtokens", "outfeatures", "infeatures"], strict=True
         )
     },
-    "mnk": "mnk mxnxk",
-    "mkn": "mkn mxkxn",
     "size": "size matrixsize matsize dim dimension",
     "shape": "shape gemmshape problemsize problemshape",
     "batch": "batch b batchsize batchcount batches bs bsz l numgroups groups",
@@ -41,6 +39,13 @@ _USUAL = {
     "clock_mhz": "clockmhz",
 }
 _ALIASES = {role: list(map(key, names.split())) for role, names in _USUAL.items()}
+LISTED = "listed"
+"""The role of a column that lists the sizes in the order of its name, such as BxMxNxK."""
+_AROUND_A_LIST = "shapes?|sizes?|dims?|dimensions?|problem|gemm|matmul|matrix|config|case|input"
+_A_SIZE = "batch|[mnkbgle]"
+_A_LIST = re.compile(
+    f"(?:{_AROUND_A_LIST})*((?:{_A_SIZE})(?:x?(?:{_A_SIZE})){{2,3}})(?:{_AROUND_A_LIST})*"
+)
 _POSITION = re.compile(r"^(?:#|\$|column)(\d{1,4})$")
 _MAPPABLE = [
     role for role in _ALIASES if role not in ("library", "size", "shape", *MEASURE_COLUMNS)
@@ -56,7 +61,23 @@ def by_role(names: Iterable[str]) -> dict[str, list[str]]:
         role: [name for alias in aliases for name in by_key.get(alias, [])]
         for role, aliases in _ALIASES.items()
     }
+    found[LISTED] = [name for short in by_key if _listed(short) for name in by_key[short]]
     return {role: columns for role, columns in found.items() if columns}
+
+
+def listed_sizes(name: str) -> list[str]:
+    """For "Shape (B, M, K, N)", these four letters in lower case. Empty for any other name."""
+    return _listed(key(name.rpartition(".")[2]) or key(name))
+
+
+def _listed(short: str) -> list[str]:
+    found = _A_LIST.fullmatch(short)
+    letters = re.findall(_A_SIZE, found[1]) if found else []
+    return letters if all(letters.count(size) == 1 for size in DIMENSIONS) else []
+
+
+def states_a_size(name: str) -> bool:
+    return bool(by_role([name]).keys() & {*SIZES, LISTED, "size", "shape"})
 
 
 def parse_mapping(columns: object) -> dict[str, str]:
@@ -73,7 +94,7 @@ def parse_mapping(columns: object) -> dict[str, str]:
         if not _is_usual(usual) or not in_file:
             raise InputError(
                 f"columns takes pairs such as m=rows,time_ms=t, not {usual}={in_file}. On the left "
-                f"goes {wording.listing([*_MAPPABLE, 'a timing'], 'or', limit=20)} such as "
+                f"goes {wording.listing([*_MAPPABLE, 'mnk', 'a timing'], 'or', limit=20)} such as "
                 "time_us or tflops."
             )
         mapping[usual.lower() if usual.lower() in _MAPPABLE else usual] = in_file
@@ -89,7 +110,7 @@ def is_by_position(mapping: dict[str, str]) -> bool:
 
 
 def _is_usual(name: str) -> bool:
-    return name.lower() in _MAPPABLE or timings.is_plain(name)
+    return name.lower() in _MAPPABLE or timings.is_plain(name) or bool(listed_sizes(name))
 
 
 def mapped(table: Table, mapping: dict[str, str], source: Source) -> tuple[pd.DataFrame, list[str]]:

@@ -8,7 +8,7 @@ from analysis_utils.files import cell_types
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table, labels
 from analysis_utils.gemm.read import columns, timings
-from analysis_utils.gemm.shapes import OUR_COLUMNS, SIZES, TIDY_COLUMNS, own_columns
+from analysis_utils.gemm.shapes import OUR_COLUMNS, TIDY_COLUMNS, own_columns
 
 _OF_A_LOG = ["heads", "hidden_size"]
 
@@ -24,8 +24,7 @@ def set_aside(table: Table, mapped: list[str]) -> Table:
         return table
     own = own_columns(cells)
     roles = columns.by_role(own)
-    names = [name for name in own if timings.parse(name)]
-    names += [name for role in [*SIZES, "mnk", "mkn"] for name in roles.get(role, [])]
+    names = [name for name in own if timings.parse(name) or columns.states_a_size(name)]
     names += [name for name in roles.get("library", []) if _is_in_op(cells, name)]
     names = [name for name in cells if name in [*names, *_OF_A_LOG] and name not in mapped]
     made_anew = [name for name in ("line", "setting") if name in cells and name not in mapped]

@@ -14,6 +14,7 @@ from analysis_utils.gemm.read import (
     key_averages,
     mamf,
     rocm,
+    stacked_headers,
     timings,
     torch_compare,
     tunableop,
@@ -21,12 +22,16 @@ from analysis_utils.gemm.read import (
 from analysis_utils.gemm.shapes import DIMENSIONS
 
 _TOOLS = (tunableop, cutlass, rocm, mamf, torch_compare, key_averages)
-_A_SHAPE = re.compile(r"\d[x×]\d{1,12}[x×]\d|[(\[]\d{1,12}, ?\d{1,12}, ?\d{1,12}[)\]]")
+_A_SHAPE = re.compile(
+    r"\d ?[x×*] ?[\d,]{1,12} ?[x×*] ?\d|[(\[|\"] *\d{1,12}(?:, *\d{1,12}){2,3} *[)\]|\"]"
+)
 _ANY_SIZE = [*DIMENSIONS, "size", "batch"]
 _MOST_NAMES = 8
-"""One size among more names than this is as likely a training log's batch size."""
-_A_RATE = re.compile(r"flop|ops|[tg]f.s", re.IGNORECASE)
-_FLOP_RATE = re.compile(r"[tg]flop(?:s|/s)|tf/s", re.IGNORECASE)
+"""One size among more names than this may be a model's, in a log of its training."""
+_OF_TRAINING = re.compile("loss|^lr$|learningrate|epoch|step|grad|ppl|layers|params|tokens|mfu")
+_SHORT_RATE = r"[\d(] ?(?-i:[TG]F)\b"
+_A_RATE = re.compile(rf"flop|ops|[tg]f.s|{_SHORT_RATE}", re.IGNORECASE)
+_FLOP_RATE = re.compile(rf"[tg]flop(?:s|/s)|tf/s|{_SHORT_RATE}", re.IGNORECASE)
 
 Reader = Callable[[], list[Table]]
 
@@ -76,9 +81,9 @@ def _by_header(source: Source, is_header: IsHeader) -> Reader | None:
     if is_header(records.json_keys(source)):
         return lambda: [records.read_json(source, is_header)]
     if header := scanner.find_header(source, is_header):
-        return lambda: scanner.tables(source, header, is_header, may_repeat=True)
+        return lambda: stacked_headers.tables(source, header, is_header)
     if records.has_keyed_rows(
-        source, lambda names: is_header(names) and any(map(timings.parse, names))
+        source, lambda names: is_header(names) and any(map(timings.is_any, names))
     ):
         return lambda: [records.read_keyed(source, is_header)]
     return None
@@ -93,6 +98,8 @@ def _whole_header(source: Source, own_names: list[str]) -> IsHeader:
     mapped = set(map(key, own_names))
     sample = source.top if source.frame is None else source.frame.head(20).to_csv()
     has_shapes = bool(_A_SHAPE.search(sample))
+    is_json = bool(records.json_keys(source))  # where a list of sizes would pass for a column
+    has_flop_rates = has_shapes and bool(_FLOP_RATE.search(sample))
 
     def is_header(names: list[str]) -> bool:
         if _are_values(names):
@@ -100,8 +107,12 @@ def _whole_header(source: Source, own_names: list[str]) -> IsHeader:
         roles = columns.by_role(names).keys()
         if roles >= {*DIMENSIONS} or not mapped.isdisjoint(map(key, names)):
             return True
-        is_partial = roles >= {"m", "n"} or (has_shapes and bool(roles & {"shape", "mnk", "mkn"}))
-        return is_partial and any(map(timings.parse, names))
+        if has_shapes and columns.LISTED in roles and not is_json:
+            return True
+        is_partial = roles >= {"m", "n"} or columns.LISTED in roles
+        if has_shapes and "shape" in roles:
+            return has_flop_rates or any(map(timings.is_any, names))
+        return is_partial and any(map(timings.is_any, names))
 
     return is_header
 
@@ -118,8 +129,9 @@ def _partial_header(source: Source, options: TableOptions, is_settled: bool) -> 
             return False
         named = list(filter(None, map(timings.parse, names)))
         if is_settled or len(elsewhere - sizes) >= 2:
-            return bool(named) or states_a_unit
-        if sizes == {"batch"} or len(names) > _MOST_NAMES:
+            return any(map(timings.is_any, names)) or states_a_unit or mentions_flops
+        is_a_log = len(names) > _MOST_NAMES and any(_OF_TRAINING.search(key(n)) for n in names)
+        if sizes == {"batch"} or is_a_log:
             return False
         units = {timing.unit for timing in named} - {None}
         return bool(units & timings.TFLOPS_PER.keys()) if units else mentions_flops

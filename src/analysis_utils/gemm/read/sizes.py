@@ -11,12 +11,13 @@ from analysis_utils import wording
 from analysis_utils.errors import Hint, InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table, key, labels, numbers
-from analysis_utils.gemm.read import timings
+from analysis_utils.gemm.read import columns, timings
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES
 from analysis_utils.runs import premise
 
 Roles = dict[str, list[str]]
 _ABBREVIATED = re.compile(r"^(\d{1,9}(?:\.\d{1,3})?) ?([kKM])$")
+_BOTH_SIDES = re.compile(r"^(\d{1,12}) ?[x×] ?\1$")
 _AGREEMENT = 0.01
 """How near a time times its throughput comes to the work, given their rounding."""
 _ROUGH_AGREEMENT = 0.05
@@ -131,29 +132,50 @@ def _noted(table: Table, note: str) -> Table:
 
 def _taken_apart(table: Table, roles: Roles, source: Source) -> Table:
     """A column such as "4096x512x1024" as m, n and k, if its name or a mapping gives the order."""
-    order = next((order for order in ("mnk", "mkn") if order in roles), None)
-    if roles.keys() >= {*DIMENSIONS} or not (order or "shape" in roles):
+    if "size" in roles and "shape" not in roles:
+        texts = labels(table.cells[roles["size"][0]].head(10)).astype(str)
+        if texts.str.contains(r"\d ?[x×] ?\d+ ?[x×] ?\d").any():
+            roles["shape"] = roles.pop("size")
+    if roles.keys() >= {*DIMENSIONS} or not roles.keys() & {columns.LISTED, "shape"}:
         return table
-    if not order:
+    if columns.LISTED not in roles:
         name = roles["shape"][0]
         hints = [
             Hint("If it is the last, add", {"columns": f"mnk={name}"}),
             Hint("If it is the middle one, add", {"columns": f"mkn={name}"}),
+            Hint("If it is the last, after a batch size, add", {"columns": f"bmnk={name}"}),
+            Hint("If it is the third of four, add", {"columns": f"bmkn={name}"}),
             Hint("If these are requests, add", {"group": name}),
         ]
         cause = f"the column {name} does not say which size is the reduction, k."
         raise source.error(cause, table.header_line, hints)
-    texts = labels(table.cells[roles[order][0]]).astype(str)
-    sizes = texts.str.extract(r"^\D*" + r"\D+".join([r"(\d+K?)"] * 3) + r"\D*$")
-    roles |= {size: [size] for size in order}
-    cells = table.cells.assign(**dict(zip(order, (sizes[i] for i in sizes), strict=True)))
-    return replace(table, cells=cells)
+    name = roles[columns.LISTED][0]
+    letters = columns.listed_sizes(name)
+    texts = labels(table.cells[name]).astype(str).str.replace("<br.*", "", regex=True)
+    # Where something else stands between the sizes, a bare comma marks thousands.
+    is_grouped = texts.str.contains(r"\d ?[x×*] ?\d|, ")
+    texts = texts.mask(is_grouped, texts.str.replace(r",(\d{3})", r"\1", regex=True))
+    sizes = texts.str.extract(r"^\D*" + r"\D+".join([r"(\d+K?)"] * len(letters)) + r"\D*$")
+    if sizes.isna().all(axis=None):
+        cause = f"{name} names {len(letters)} sizes, but holds {wording.shorten(texts.iloc[0])}."
+        raise source.error(cause, texts.index[0])
+    added = {}
+    for place, letter in enumerate(letters):
+        role = letter if letter in DIMENSIONS else "batch"
+        if role == "batch" and role in roles:  # a column of its own, or the user, comes first
+            continue
+        roles[role] = [f"{letter.upper()} in {name}" if role == "batch" else letter]
+        added[roles[role][0]] = sizes[place].fillna("nan")
+    return replace(table, cells=table.cells.assign(**added))
 
 
 def _as_squares(table: Table, roles: Roles, name: str, source: Source) -> Table:
     """Unless the size never changes, or a time beside the throughput says otherwise."""
     if labels(table.cells[name]).nunique() < 2:
         return table
+    if table.cells[name].dtype.kind == "O":
+        sides = labels(table.cells[name]).map(lambda text: _BOTH_SIDES.sub(r"\1", text))
+        table = replace(table, cells=table.cells.assign(**{name: sides.to_numpy()}))
     if (work := _work(table, source)) is not None:
         side = numbers(table.cells[name], source, whole=True)
         if _disagreement(work, [side] * 3) > _CONTRADICTION:

@@ -15,6 +15,7 @@ from analysis_utils.gemm.read import (
     columns,
     cutlass,
     kept,
+    row_rates,
     sizes,
     timings,
     unstated_units,
@@ -70,6 +71,8 @@ def _read_one(
         unit = max(found.cells.unit)
     others = [name for name in found.cells if name not in taken and name not in chosen]
     roles = columns.by_role(others) | {role: [role] for role in chosen}
+    if listed := list(filter(columns.listed_sizes, chosen)):
+        roles[columns.LISTED] = listed
     found = replace(
         found,
         cells=pd.concat([chosen, found.cells[others]], axis=1),
@@ -78,7 +81,7 @@ def _read_one(
         ),
     )
     found = sizes.completed(found, roles, unit, source)
-    named = [name for name in chosen if timings.parse(name)]
+    named = [name for name in chosen if timings.is_any(name)]
     counts = [name for name in others if _counts_the_work(found, name, roles, source)]
     if not named:
         timed = sizes.agreeing(
@@ -86,7 +89,7 @@ def _read_one(
         )
         found = replace(found, notes=timed.notes)
     table, used, notes = _shapes(found, roles, source)
-    used += [name for role in ("mnk", "mkn") for name in roles.get(role, [])]
+    used += roles.get(columns.LISTED, [])[:1]
     shown = _shown(table, found, roles, used)
     table[_ROW] = range(len(table))
     used += [name for role in MEASURE_COLUMNS for name in roles.get(role, [])]
@@ -98,12 +101,10 @@ def _read_one(
     if 0 < len(empty) < len(timings_named):
         spare = [name for name in spare if name not in empty]
         notes.append(f"No value is given for {wording.listing(empty)}.")
-    if not named and not unit:
-        unit, why = unstated_units.of_triton(found, spare, flops(table), source)
-        notes += why
-    rates = [] if unit else unstated_units.plain_flops(found, spare, flops(table), source)
-    measured = rates or timings.choose(found, named or spare, unit, source)
-    parts = [_timed(table, found, timing, len(measured) > 1, source) for timing in measured]
+    size_names = {size: mapping.get(size, roles[size][0]) for size in DIMENSIONS}
+    converted, measured, why = _timings(found, table, named, spare, size_names, unit, source)
+    notes += why
+    parts = [_timed(table, converted, timing, len(measured) > 1, source) for timing in measured]
     untimed = table.line[~table.line.isin(pd.concat(parts).line)]
     notes += dropped(untimed, "no timing is given")
     spare = [name for name in spare if name not in {timing.column for timing in measured}]
@@ -135,6 +136,31 @@ def _read_one(
     return table, [_reading(measured, mapping, list(own), source), *found.notes, *notes]
 
 
+def _timings(
+    found: Table,
+    shapes: pd.DataFrame,
+    mapped: list[str],
+    spare: list[str],
+    size_names: dict[str, str],
+    unit: str | None,
+    source: Source,
+) -> tuple[Table, list[Timing], list[str]]:
+    """The table with any rows a second as TFLOP/s, the timings to read from it, and notes."""
+    names, notes = mapped or spare, list[str]()
+    if not mapped and not unit:
+        unit, notes = unstated_units.of_triton(found, spare, flops(shapes), source)
+    if not unit and (rates := unstated_units.plain_flops(found, spare, flops(shapes), source)):
+        return found, rates, notes
+    if not unit and not row_rates.find(found, names, None, source):
+        work_per_row = row_rates.work_per_row(shapes, size_names)[0]
+        unit, notes = unstated_units.of_a_throughput(found, names, shapes, work_per_row, source)
+    if rates := row_rates.find(found, names, unit, source):
+        converted, how = row_rates.as_tflops(found, rates, shapes, size_names, source)
+        return converted, rates, notes + how
+    chosen = timings.choose(found, names, unit, source)
+    return found, timings.without_restated(found, chosen, flops(shapes), source), notes
+
+
 def _shown(table: pd.DataFrame, found: Table, roles: sizes.Roles, used: list[str]) -> set[str]:
     """Of the columns that `_shapes` looked at, those whose values can be read off its table."""
     lost = [name for name in roles.get("library", []) if name not in table]
@@ -157,7 +183,7 @@ def _lacking(found: Table, options: TableOptions) -> set[str]:
     """What neither a column nor the user states, so that a title may."""
     names = [*found.cells, *options.mapping]
     roles = columns.by_role(names).keys()
-    lacking = {"dtype", *([] if roles & {"mnk", "mkn", "shape"} else DIMENSIONS)} - roles
+    lacking = {"dtype", *([] if roles & {columns.LISTED, "shape"} else DIMENSIONS)} - roles
     stated = [*timings.named(found, list(found.cells)), *map(timings.parse, options.mapping)]
     has_unit = options.unit or "unit" in names or any(timing and timing.unit for timing in stated)
     return lacking if has_unit else lacking | {"unit"}

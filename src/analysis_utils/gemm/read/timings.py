@@ -16,6 +16,13 @@ _RATE = re.compile(
     r"(?:^| )(?:(?:([ptgm]) ?flop(?:s|(?= s| per))|([tg])ops)(?: per)?(?: s| sec| second)?"
     r"|([tg])f s|flops?(?: per)? (?:s|sec|second))(?= |$)"
 )
+_SHORT_RATES = {"pf": "pflops", "tf": "tflops", "gf": "gflops"}
+"""Units only in a cell or in brackets, since a column called TF may be TensorFlow's."""
+_IN_BRACKETS = re.compile(r"[(\[]([ptg])f[)\]]", re.IGNORECASE)
+ROWS_PER_SECOND = "rows/s"
+_ROW_RATE = re.compile(
+    r"(?:^|(?<!per) )(?:([km]) ?)?(?:(?:tokens?|toks?|rows?)(?: per)? (?:s|sec|second)|tps)(?= |$)"
+)
 _SPELT_OUT = re.compile(r"\b(?=peta|tera|giga|mega)(\w)\w{3}(?= ?flop)")
 _BEYOND_ANY_GPU = 1e6  # TFLOP/s
 _TIME = {
@@ -29,7 +36,8 @@ _TIME = {
     "latencies",
     "samples",
 }
-_SPEED = {"throughput", "perf", "performance", "speed"}
+THROUGHPUT = {"throughput", "tput", "thpt", "thrpt"}
+_SPEED = THROUGHPUT | {"perf", "performance", "speed"}
 _FILLER = _TIME | _SPEED | {"in", "of", "t", "exec", "execution", "run", "achieved", "measured"}
 _STATISTICS = {"median": 0, "med": 0, "p50": 0, "mean": 2, "avg": 2, "average": 2, "min": 3}
 _STATISTICS["total"] = 4
@@ -60,7 +68,9 @@ class Timing:
 
 
 def parse(name: str) -> Timing | None:
-    text = _SPELT_OUT.sub(r"\1", " ".join(words(name)))
+    text = _SPELT_OUT.sub(r"\1", " ".join(words(_IN_BRACKETS.sub(r" \1flops", name))))
+    if _ROW_RATE.search(text):
+        return None
     if rate := _RATE.search(text):
         unit: str | None = "".join(rate.groups("")) + "flops"
         parts = _RATE.sub(" ", text).split()
@@ -71,6 +81,28 @@ def parse(name: str) -> Timing | None:
         if not unit and not set(parts) & (_TIME | _SPEED):
             return None
         parts = [word for word in parts if word != unit]
+    return _described(name, unit, parts)
+
+
+def parse_row_rate(name: str) -> Timing | None:
+    """For a name such as tokens_per_s or "cuBLAS (tok/s)"."""
+    rest, count = _ROW_RATE.subn(" ", " ".join(words(name)))
+    return _described(name, ROWS_PER_SECOND, rest.split()) if count else None
+
+
+def rows_per_unit(name: str) -> float | None:
+    """1,000 for ktok/s; None if the name states no rows a second."""
+    found = _ROW_RATE.search(" ".join(words(name)))
+    return {"k": 1e3, "m": 1e6, None: 1.0}[found[1]] if found else None
+
+
+def is_any(name: str) -> bool:
+    """Whether the name is a timing's, be it in rows a second."""
+    return bool(parse(name) or parse_row_rate(name))
+
+
+def _described(name: str, unit: str | None, parts: list[str]) -> Timing | None:
+    """From the words of its name, less the unit."""
     if any(map(_NO_TIMING.fullmatch, parts)):
         return None
     rank = max((_STATISTICS[word] for word in parts if word in _STATISTICS), default=1)
@@ -81,11 +113,13 @@ def parse(name: str) -> Timing | None:
 
 
 def is_plain(name: str) -> bool:
-    return (timing := parse(name)) is not None and not timing.subject
+    return (timing := parse(name) or parse_row_rate(name)) is not None and not timing.subject
 
 
 def usual_name(unit: str) -> str:
     """What a mapping calls a timing in this unit."""
+    if unit == ROWS_PER_SECOND:
+        return "rows_per_s"
     unit = "s" if SECONDS_PER.get(unit) == 1 else unit
     return "flops_per_s" if unit == "flops" else unit if unit in TFLOPS_PER else f"time_{unit}"
 
@@ -94,12 +128,20 @@ def picking(timing: Timing, before: str) -> Hint:
     return Hint(before, {"columns": f"{usual_name(timing.unit or 'ms')}={timing.column}"})
 
 
-def checked_unit(unit: object) -> str:
-    if (timing := parse(f"time {unit}")) and timing.unit and not timing.subject:
-        return timing.unit
-    if unit == "flops":
+def unit_of(text: str) -> str | None:
+    """For a text that is nothing but the unit of a time or of FLOP/s."""
+    if text.lower() == "flops":
         return "flops"
-    raise InputError(f"The unit is s, ms, us, ns, tflops or gflops, not {unit!r}.")
+    timing = parse(f"time {_SHORT_RATES.get(text.lower(), text)}")
+    return timing.unit if timing and not timing.subject else None
+
+
+def checked_unit(unit: object) -> str:
+    if known := unit_of(str(unit)):
+        return known
+    if is_plain(str(unit)) and rows_per_unit(str(unit)) == 1:
+        return ROWS_PER_SECOND
+    raise InputError(f"The unit is s, ms, us, ns, tflops, gflops or rows/s, not {unit!r}.")
 
 
 def named(table: Table, names: list[str]) -> list[Timing]:
@@ -117,13 +159,14 @@ def choose(table: Table, names: list[str], unit: str | None, source: Source) -> 
     found = [t if t.unit else replace(t, unit=unit) for t in named(table, names)]
     stated = [timing for timing in found if timing.unit]
     if not stated and unit:
-        stated = [Timing(name, unit, name) for name in _may_be_timings(table, names, source)]
+        stated = [Timing(name, unit, name) for name in may_be_timings(table, names, source)]
     if not stated:
         which = f"does not state the unit of {found[0].column}" if found else "names no timing"
         hints = [
             Hint("For times, state their unit, as in", {"unit": "ms"}),
             Hint("For throughputs, state theirs, as in", {"unit": "tflops"}),
             Hint("For throughputs, state theirs, as in", {"unit": "flops"}),
+            Hint("For rows or tokens a second, add", {"unit": ROWS_PER_SECOND}),
         ]
         cause = f"has m, n and k, but no timing with a stated unit: it {which}."
         raise source.error(cause, table.header_line, hints)
@@ -142,7 +185,21 @@ def choose(table: Table, names: list[str], unit: str | None, source: Source) -> 
     return chosen
 
 
-def _may_be_timings(table: Table, names: list[str], source: Source) -> list[str]:
+def without_restated(
+    table: Table, chosen: list[Timing], work: pd.Series, source: Source
+) -> list[Timing]:
+    """Beside "New kernel (ms)", a "New TFLOPS" that agrees with it is no further operation."""
+
+    def restates(rate: Timing, time: Timing) -> bool:
+        if not rate.is_rate or time.is_rate or not {*words(rate.subject)} < {*words(time.subject)}:
+            return False
+        ratio = tflops(table, rate, work, source) / tflops(table, time, work, source)
+        return bool((ratio - 1).abs().median() < 0.02)
+
+    return [timing for timing in chosen if not any(restates(timing, other) for other in chosen)]
+
+
+def may_be_timings(table: Table, names: list[str], source: Source) -> list[str]:
     """Among columns of no telling name. Whole numbers are likelier counts, so they come last."""
     measured, whole = [], []
     for name in names:
@@ -193,7 +250,8 @@ def _cell_units(table: Table, timing: Timing) -> tuple[pd.Series, pd.Series | No
 def _known_units(cells: pd.Series) -> pd.Series:
     texts = labels(cells)
     known = {text: getattr(parse(f"time {text}"), "unit", None) for text in texts.unique()}
-    return texts.map(known | {"FLOPS": "flops"})
+    short = {text: _SHORT_RATES[text.lower()] for text in known if text.lower() in _SHORT_RATES}
+    return texts.map(known | short | {"FLOPS": "flops"})
 
 
 def _unit_in_cells(table: Table, timing: Timing) -> str | None:

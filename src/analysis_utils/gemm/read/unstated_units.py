@@ -7,12 +7,20 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import Table, key, numbers
+from analysis_utils.files.tables import Table, key, numbers, words
 from analysis_utils.gemm.read import timings
+from analysis_utils.gemm.shapes import element_bytes, elements, flops
+from analysis_utils.runs import premise
 
 _PROVIDER = re.compile("triton|blas", re.IGNORECASE)
 _OTHER_MEASURE = re.compile("bandwidth|speed.?up|latency|time|gb|ratio", re.IGNORECASE)
 _WIDE_RANGE = 8
+_STEEPEST = 0.6
+"""The most that a log throughput gains with the log work, among a sweep's larger shapes."""
+_STEEPEST_FALL = -0.15
+# What no GPU exceeds in 16 bits, in TFLOP/s and in bytes a second, and what any machine does.
+_PEAK, _BANDWIDTH, _LONGEST_SECONDS = 2500, 2e13, 600
+_CALLED = {"tflops": "TFLOP/s", "gflops": "GFLOP/s", "flops": "FLOP/s"}
 
 
 def of_triton(
@@ -21,22 +29,63 @@ def of_triton(
     """Older releases name no unit. A throughput levels off as the work grows; a time does not."""
     if (
         not any(map(_PROVIDER.search, names))
-        or any(map(timings.parse, names))
+        or any(map(timings.is_any, names))
         or any(_OTHER_MEASURE.search("".join(lines[-1:])) for lines in table.titles.values())
     ):
         return None, []
     values = table.cells[names].apply(numbers, source=source).median(axis=1)
-    known = pd.DataFrame({"work": work, "value": values}).where(lambda pairs: pairs > 0).dropna()
-    large = np.log(known[known.work >= known.work.max() / _WIDE_RANGE**2])
-    if large.empty or not np.log(_WIDE_RANGE) <= np.ptp(large.work) < np.inf:
-        return None, []
-    slope = large.work.cov(large.value) / large.work.var()
-    if not (slope < 0.6 and 1 < known.value.max() < 5000):
+    if not (_slope(work, values) < _STEEPEST and 1 < values[work > 0].max() < 5000):
         return None, []
     return "tflops", [
         "The columns state no unit. Took them for TFLOP/s, as in Triton's tutorial, since they "
         "level off as the work grows. To override that, set unit (--unit)."
     ]
+
+
+def _slope(work: pd.Series, values: pd.Series) -> float:
+    """Of the larger shapes, on log scales. NaN if their work is too alike to show one."""
+    known = pd.DataFrame({"work": work, "value": values}).where(lambda pairs: pairs > 0).dropna()
+    large = np.log(known[known.work >= known.work.max() / _WIDE_RANGE**2])
+    if large.empty or not np.log(_WIDE_RANGE) <= np.ptp(large.work) < np.inf:
+        return np.nan
+    return large.work.cov(large.value) / large.work.var()
+
+
+def of_a_throughput(
+    table: Table, names: list[str], shapes: pd.DataFrame, work_per_row: pd.Series, source: Source
+) -> tuple[str | None, list[str]]:
+    """For a column such as `tput`: the usual unit that gives possible speeds, if only one does."""
+    found = timings.named(table, names)
+    is_bare = (not t.unit and timings.THROUGHPUT & set(words(t.column)) for t in found)
+    if not found or not all(is_bare):
+        return None, []
+    values = table.cells[[timing.column for timing in found]].apply(numbers, source=source)
+    fastest = values.where(values > 0).max(axis=1)
+    readings = {unit: fastest * timings.TFLOPS_PER[unit] for unit in _CALLED}
+    readings[timings.ROWS_PER_SECOND] = fastest * work_per_row / 1e12
+    possible = [unit for unit, tflops in readings.items() if _is_possible(tflops, shapes)]
+    if len(possible) != 1:
+        return None, []
+    (unit,) = possible
+    if not _STEEPEST_FALL < _slope(flops(shapes), readings[unit]) < _STEEPEST:
+        return None, []
+    note = (
+        f"{found[0].column} states no unit. Took it for {_CALLED.get(unit, 'rows a second')}, the "
+        "only usual unit that gives possible speeds. To override that, set unit (--unit)."
+    )
+    return unit, [premise(note)]
+
+
+def _is_possible(tflops: pd.Series, shapes: pd.DataFrame) -> bool:
+    """A type that is not stated counts as 16 bits wide."""
+    types = shapes["dtype"].unique() if "dtype" in shapes else [""]
+    width = min(2, *(element_bytes(name) or 2 for name in types))
+    seconds = flops(shapes) / tflops / 1e12
+    return bool(
+        tflops.max() <= _PEAK * 2 / width
+        and (elements(shapes) * width / seconds).max() <= _BANDWIDTH
+        and seconds.median() <= _LONGEST_SECONDS
+    )
 
 
 def plain_flops(
