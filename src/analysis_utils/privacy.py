@@ -96,6 +96,8 @@ _HOMES = [
     *(re.compile(rf"{_STARTS_A_PATH}(?P<secret>{form})") for form in _HOME_FORMS),
     re.compile(r"""(?i)\b(?P<secret>[a-z]:[\\/]+Users[\\/]+(?:[^\\/"'\n]{1,40}(?=[\\/])|\w+))"""),
 ]
+_ONLY_FIGURES = re.compile(r"[\d :.,+()%±TZ-]*")
+"""Such as a timestamp, which no pattern above matches. A table may have another on every row."""
 
 
 class _Span(NamedTuple):
@@ -160,6 +162,8 @@ def _marked(parts: dict[str, tuple[str, list[str]]]) -> dict[str, str]:
 
 def _split(text: str) -> tuple[str, list[str]]:
     """The redacted text, and the parts that were removed."""
+    if _ONLY_FIGURES.fullmatch(text):
+        return text, []
     kept, removed, done = [], [], 0
     # In a repr, "\\n" parts two words as a line's end does. In a Windows path it does not.
     readings = {text, re.sub(r"\\[nrt]", " \n", text)}

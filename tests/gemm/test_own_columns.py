@@ -72,6 +72,12 @@ def test_a_name_of_ours_is_marked_as_given():
     }
 
 
+def test_a_kept_column_holds_no_secret():
+    run = au.load(PLAIN.assign(api_key="hunter2abc", command="bench --password hunter2abc"))
+    assert own_columns(run.table) == ["api_key", "command"]
+    assert "hunter2" not in run.table.to_csv()
+
+
 def test_each_operation_of_a_wide_table_has_its_rows_values():
     times = {"cublas_ms": [0.1, None, 0.4], "ours_ms": [0.2, 0.3, 0.5], "node": [*"abc"]}
     table = au.load(pd.DataFrame(SIZES | times)).table
