@@ -5,12 +5,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from analysis_utils.gemm import settings
+from analysis_utils.gemm.model.cost import sufficient_alignment
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.plots import REGIME, cause_of, is_of_a_regime
 from analysis_utils.gemm.report import alignment, conditions, findings, gaps, hardware, slowdowns
 from analysis_utils.gemm.report.phrases import main_part, regime_cause, rival_names, within
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import DIMENSIONS, RIVALS, SIZES, flops
+from analysis_utils.gemm.sizing import remedies
 from analysis_utils.report.blocks import Change
 from analysis_utils.runs import Finding
 from analysis_utils.wording import listing, percent, sentences
@@ -77,6 +80,8 @@ def first_change(results: GemmResults, conclusions: list[Finding]) -> Change | N
         series = main_part(fixable).series.iloc[0]
         is_ruled = cause == "alignment" and rule and (fixable.series == _worst(fit)).any()
         alike = fixable[fixable.series == (_worst(fit) if is_ruled else series)]
+        if is_ruled:
+            alike = _as_the_rule_says(fit, alike)
         alike = alike.sort_values("speedup", key=lambda gains: gains.round(6), kind="stable")
         gains = _gain_of_each_class(alike) if cause == "alignment" else [_typical_gain(alike)]
         gain = sentences(*gains, "" if is_ruled else _in_which(fit, series))
@@ -85,6 +90,19 @@ def first_change(results: GemmResults, conclusions: list[Finding]) -> Change | N
     if results.dips.empty:
         return _without_a_dip(results, conclusions)
     return Change("No larger size is clearly faster. Measure the slow shapes again first.")
+
+
+def _as_the_rule_says(fit: Fit, dips: pd.DataFrame) -> pd.DataFrame:
+    """After "make k a multiple of 8", the examples are of sizes that are none, padded to one."""
+    effects = alignment.costly(fit)[0]
+    multiple = sufficient_alignment(effects)
+    classes = dips[[f"align_{name}" for name in effects.dimensions.iloc[0]]]
+    if (breaks_it := classes.min(axis=1) < multiple).any():
+        dips = dips[breaks_it]
+    padded = remedies.by_the_rule(fit, dips.index.to_numpy(), multiple)
+    if len(padded) < len(dips) / 2 or padded.speedup.median() < settings.PROMISING:
+        return dips
+    return dips.loc[padded.index].assign(**padded.add_prefix("new_"), speedup=padded.speedup)
 
 
 def _under_other_conditions(results: GemmResults, first: Finding) -> Change | None:
@@ -120,8 +138,8 @@ def _without_a_dip(results: GemmResults, conclusions: list[Finding]) -> Change |
 def _typical_gain(alike: pd.DataFrame, which: str = "such shapes") -> str:
     """For shapes in the order of their gains."""
     typical = next(alike.iloc[[len(alike) // 2]].itertuples())
-    text = f"Padding {padding(typical)} makes the call {typical.speedup:.2f} times as fast."
-    return f"{text} That is the median gain of {len(alike):,} {which}." if len(alike) > 2 else text
+    text = f"Padding {padding(typical)} makes the call {typical.speedup:.2f} times as fast"
+    return f"{text}, the median gain of {len(alike):,} {which}." if len(alike) > 2 else f"{text}."
 
 
 def _gain_of_each_class(alike: pd.DataFrame) -> list[str]:

@@ -1,7 +1,5 @@
 """The shape to use instead of a dip in a sweep. The summary, the report and the advice share it."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pandas as pd
 
@@ -36,7 +34,8 @@ def instead(fit: Fit, positions: np.ndarray) -> pd.DataFrame:
 def _instead(fit: Fit, shapes: pd.DataFrame) -> pd.DataFrame:
     options = [_if_proved(fit, shapes, shapes.larger.to_numpy())]
     slow = shapes[shapes.penalty > 0]
-    for padded in _padded(fit, slow) if len(slow) else ():
+    for multiple in ALIGNMENTS[3:] if len(slow) else ():
+        padded = _padded(fit, slow, multiple)
         measured = fit.shapes[SHAPE].reset_index(names="position")
         position = padded[SHAPE].merge(measured, "left").position.fillna(-1).to_numpy(int)
         options.append(_if_proved(fit, slow.loc[padded.index], position))
@@ -61,18 +60,26 @@ def _if_proved(fit: Fit, shapes: pd.DataFrame, larger: np.ndarray) -> pd.DataFra
     return found.assign(speedup=speedup, is_measured=True)[is_faster]
 
 
-def _padded(fit: Fit, slow: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """For each multiple from 8 to 64, the shapes with their costly sizes rounded up to it."""
+def _padded(fit: Fit, slow: pd.DataFrame, multiple: int) -> pd.DataFrame:
+    """Those shapes that change if their costly sizes are rounded up to this multiple."""
     penalties = fit.cost.penalties
     found = penalties.of(slow)
-    for multiple in ALIGNMENTS[3:]:
-        padded = slow[[*SHAPE, "setup", "along"]].copy()
-        for name in DIMENSIONS:
-            is_about = [name in names for names in penalties.lookup]
-            is_costly = (found[:, is_about] >= 0).any(axis=1)
-            padded[name] = round_up(slow[name], np.where(is_costly, multiple, 1)).astype(int)
-            padded[f"align_{name}"] = alignment(padded[name])
-        yield padded[(padded[DIMENSIONS] != slow[DIMENSIONS]).any(axis=1)]
+    padded = slow[[*SHAPE, "setup", "along"]].copy()
+    for name in DIMENSIONS:
+        is_about = [name in names for names in penalties.lookup]
+        is_costly = (found[:, is_about] >= 0).any(axis=1)
+        padded[name] = round_up(slow[name], np.where(is_costly, multiple, 1)).astype(int)
+        padded[f"align_{name}"] = alignment(padded[name])
+    return padded[(padded[DIMENSIONS] != slow[DIMENSIONS]).any(axis=1)]
+
+
+def by_the_rule(fit: Fit, positions: np.ndarray, multiple: int) -> pd.DataFrame:
+    """As `instead`, but padded to just the next multiple, where the run shows what that gains."""
+    slow = fit.shapes.iloc[positions]
+    padded = _padded(fit, slow, multiple)
+    padded = padded[follows_the_run(fit, slow.loc[padded.index], padded)]
+    speedup = _speedup(fit, slow.loc[padded.index], padded) if len(padded) else np.nan
+    return padded[SIZES].assign(speedup=speedup)
 
 
 def _speedup(fit: Fit, slow: pd.DataFrame, padded: pd.DataFrame) -> Floats:
