@@ -57,7 +57,9 @@ def test_a_loss_that_is_all_the_clocks_gets_no_advice_to_pad():
     plain, held = analysed(table), analysed(table, controls="SM clock")
     assert plain.conclusions[0].numbers["held"]["effect"] == pytest.approx(0, abs=0.02)
     assert plain.change.text.startswith("Before you pad")
-    assert held.dips.empty and not held.model.effects.material.any()
+    assert not held.model.effects.material.any()
+    steady = simulate.sweep(np.random.default_rng(4), 200, loss=0)
+    assert set(held.dips.k) <= set(analysed(steady).dips.k)
 
 
 def test_a_loss_that_the_clock_hides_is_found():
@@ -213,3 +215,72 @@ def test_rivals_under_different_conditions_are_not_judged_at_equal_ones(column, 
 
     assert gaps(own) == [f"custom against cublas at equal {column}"]
     assert gaps(other) == []
+
+
+def with_a_dip(**columns):
+    """One shape takes 1.6 times as long, for a reason of its own. Each column has two values."""
+    table = simulate.sweep(np.random.default_rng(0), loss=0)
+    is_slow = table.index == 40
+    values = {name: np.where(is_slow, *pair) for name, pair in columns.items()}
+    return table.assign(seconds=table.seconds * np.where(is_slow, 1.6, 1), **values)
+
+
+@pytest.mark.parametrize(("name", "pair"), [("sm_clock", (1395, 1410)), ("temp_c", (71, 62))])
+@pytest.mark.parametrize("is_held", [False, True])
+def test_too_small_a_change_is_not_the_cause_of_a_deep_dip(name, pair, is_held):
+    analysis = analysed(with_a_dip(**{name: pair}), controls=name if is_held else None)
+    assert_finding(analysis, "unexplained_dips", at=0, worst_loss=pytest.approx(0.37, abs=0.03))
+
+
+def test_a_single_row_that_was_adjusted_is_named_beside_the_all_clear():
+    analysis = analysed(with_a_dip(sm_clock=(880, 1410)), controls="sm_clock")
+    assert_finding(analysis, "condition", is_held=True, value=880)
+
+
+def test_a_clock_that_is_one_percent_lower_at_misaligned_sizes_leaves_their_loss():
+    table = simulate.sweep(np.random.default_rng(0))
+    table["sm_clock"] = np.where(table.k % 8, 1395, 1410)
+    assert_finding(analysed(table, controls="sm_clock"), "misalignment", at=0, effect=TRUTH)
+
+
+@pytest.mark.parametrize("reading", [np.nan, 0, 210])
+def test_a_missing_or_idle_reading_makes_no_row_faster_than_the_rest(reading):
+    table = confounded()
+    is_fast = table.sm_clock > 1500
+    table.loc[[table.index[is_fast & (table.k % 8 == 0)][1], is_fast.idxmin()], "sm_clock"] = (
+        reading
+    )
+    analysis = analysed(table, controls="sm_clock")
+    assert_finding(analysis, "misalignment", at=0, effect=TRUTH)
+    assert (analysis.dips.cause != "alignment").sum() <= 1
+
+
+def test_a_power_cap_is_a_condition_where_misaligned_sizes_can_run_at_full_speed():
+    table = confounded("node", loss=0, shares=(0.85, 0.1), count=200)
+    table["power_w"] = np.where(table.pop("node") == "node-17", 250, 400)
+    assert analysed(table).conclusions[0].numbers["held"]["effect"] == pytest.approx(0, abs=0.02)
+
+
+def test_the_sensors_of_nvidia_smi_name_no_device():
+    table = confounded("temp_c").rename(columns={"temp_c": "temperature.gpu"})
+    assert_finding(analysed(table, controls="temperature.gpu"), "misalignment", effect=TRUTH)
+
+
+def test_the_alignment_itself_cannot_be_held_fixed():
+    table = confounded()
+    with pytest.raises(InputError, match="no more than the alignment"):
+        analysed(table.assign(aligned=table.k % 8 == 0), controls="aligned")
+
+
+def test_no_implementation_is_chosen_for_its_clock():
+    table = simulate.sweep(np.random.default_rng(0), loss=0)
+    mine = table.assign(impl="mine", seconds=table.seconds * 1410 / 1100, sm_clock=1100)
+    analysis = analysed(pd.concat([table.assign(impl="cublas", sm_clock=1410), mine]))
+    assert analysis.next_steps[0] == "Do not choose between mine and cublas yet."
+
+
+def test_a_rival_of_no_stated_type_is_not_left_out_in_silence():
+    times = {"mine_fp32_ms": 3.0, "mine_fp16_ms": 1.0, "cublas_ms": 2.0}
+    table = squares().drop(columns="tflops")
+    table = table.assign(**{name: time * (table.m / 1e3) ** 3 for name, time in times.items()})
+    assert "cublas against the others" in [part.what for part in analysed(table).unjudged]

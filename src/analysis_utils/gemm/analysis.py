@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from analysis_utils.all_clear import AllClear, Unjudged, important
 from analysis_utils.gemm.read.plausibility import exchanged_operations
-from analysis_utils.gemm.report import conditions, findings, gaps, implementations
+from analysis_utils.gemm.report import alignment, conditions, findings, gaps, implementations
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import copies
 from analysis_utils.report.analysis import Analysis
@@ -87,7 +87,8 @@ class GemmAnalysis(GemmResults, Analysis):
         if not choices or self.conclusions[0].key == "impossible_speed":
             return changes.first_change(self, self.conclusions)
         more = f"What to do, below, has {count(len(choices) - 2, 'more choice')}."
-        sizes = changes.first_change(self, self.conclusions) if gaps.has_a_loss(self) else None
+        can_gain = len(self.instead) or alignment.costly(self._fit)
+        sizes = changes.first_change(self, self.conclusions) if can_gain else None
         return Change(
             sentences(*choices[:2], more * bool(choices[2:]), sizes.text if sizes else "")
         )

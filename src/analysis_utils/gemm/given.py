@@ -20,6 +20,7 @@ from analysis_utils.files.tables import key, words
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.read import timings
 from analysis_utils.gemm.shapes import (
+    DIMENSIONS,
     FITTED_COLUMNS,
     HELD,
     MEASURE_COLUMNS,
@@ -37,6 +38,7 @@ BEYOND_THE_SHAPE = ("place", "date")
 COMPUTED = "is computed from the time"
 RESULT = "may be a result of the call"
 CONSTANT = "never changes"
+OF_THE_SHAPE = "says no more than the alignment does"
 UNIQUE = "has too many different values"
 
 # A formula would take a column called np or C for the function of that name.
@@ -64,6 +66,7 @@ _SORTS: dict[Sort, re.Pattern[str]] = {
     "place": re.compile(r"(node|host|machine|server|rack|job|gpu)(name|id)?|driver|cuda|session"),
     "date": re.compile("date|day|timestamp"),
 }
+_DEGREES = re.compile("temp|temperature|celsius")
 _A_LIMIT = re.compile("limit|cap")
 _MOST_LEVELS = 64
 _FEW_NUMBERS = 8
@@ -94,6 +97,17 @@ class Column:
         if "throttl" in key(self.name):  # flags and bit masks
             return 0
         return -1 if self.sort == "clock" or _has(_A_LIMIT, self.name) else 1
+
+    @property
+    def is_a_clock(self) -> bool:
+        return self.sort == "clock" and bool(self.slower_when)
+
+    def most_lost(self, values: pd.Series) -> float:
+        """The most log time by which rows with these values can differ for this column's sake."""
+        if self.is_a_clock:
+            return settings.MOST_PER_CLOCK * float(np.log(values.max() / values.min()))
+        is_cool = self.is_numeric and values.max() < settings.HOT
+        return settings.MOST_WHEN_COOL if is_cool and _has(_DEGREES, self.name) else np.inf
 
 
 def for_formulas(table: pd.DataFrame) -> pd.DataFrame:
@@ -131,7 +145,7 @@ def named(controls: object, found: Sequence[Column]) -> list[Column]:
                 f"columns: it has {others}. The sizes, the operation, the data type, the layout "
                 "and the device are always held fixed."
             )
-        if column.why_not in (COMPUTED, UNIQUE):
+        if column.why_not in (COMPUTED, OF_THE_SHAPE, UNIQUE):
             raise InputError(
                 f"The column {column.name} {column.why_not}, so holding it fixed would hide every "
                 "effect. Leave it out of controls."
@@ -150,6 +164,8 @@ def _column(name: str, cells: pd.Series, rows: pd.DataFrame) -> Column:
         return Column(name, hours, "date", False, "" if hours.nunique() > 1 else CONSTANT)
     if pd.api.types.is_numeric_dtype(cells) and not pd.api.types.is_bool_dtype(cells):
         values = cells.astype(float).where(np.isfinite)
+        if sort == "clock" and "throttl" not in key(name):  # 0 stands for no reading
+            values = values.where(values > 0)
         most = (
             _most_levels(len(values))
             if sort in BEYOND_THE_SHAPE
@@ -193,10 +209,18 @@ def _why_not(name: str, values: pd.Series, sort: Sort, rows: pd.DataFrame) -> st
     scale = values[own.index] if is_numeric else _by_speed(values[own.index], own)
     if not sort and _is_a_formula(scale, own):
         return COMPUTED
+    if not sort and _follows_the_classes(values, rows):
+        return OF_THE_SHAPE
     is_a_timing = timings.parse(name) or "wall" in key(name) or "per" in words(name)
     if is_a_timing or (not sort and _has(_OF_A_TIMING, name)):
         return COMPUTED if _closeness(scale, own) >= settings.LIKE_THE_TIME else RESULT
     return RESULT if _has(_OF_THE_CALL, name) and "throttl" not in key(name) else ""
+
+
+def _follows_the_classes(values: pd.Series, rows: pd.DataFrame) -> bool:
+    """As a flag for multiples of 8 does."""
+    classes = values.groupby([rows[f"align_{name}"] for name in DIMENSIONS])
+    return bool(classes.nunique().max() == 1 and len(values) >= 3 * classes.ngroups)
 
 
 def _by_speed(texts: pd.Series, rows: pd.DataFrame) -> pd.Series:

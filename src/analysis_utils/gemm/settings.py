@@ -75,6 +75,14 @@ CHANGED = 0.03
 """Two estimates of a loss that differ by less lead to the same decision."""
 SHOWN_CONTROL = 0.05
 """A column that the user named adjusts the times at this level. A guessed slope would add noise."""
+MOST_PER_CLOCK = 1.5
+"""Time is at most inversely proportional to a clock. The rest allows for a reading that lags."""
+STEADY_CLOCK = 0.1
+"""Within this range, assuming that time follows the clock can be wrong by only a few percent."""
+HOT = 78.0
+"""Degrees Celsius. GPUs throttle from about 83 on."""
+MOST_WHEN_COOL = 0.1
+"""Below that, a GPU gives up only a few steps of its boost clock."""
 LIKE_THE_TIME = 0.5
 """A column that is named like a timing is one from this rank correlation on."""
 FEWEST_FOR_A_FORMULA = 8

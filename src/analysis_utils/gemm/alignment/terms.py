@@ -188,7 +188,9 @@ def with_controls(shapes: pd.DataFrame) -> pd.DataFrame:
     if len(shapes) > _MOST_ROWS:
         classes = shapes.groupby([f"align_{name}" for name in DIMENSIONS]).ngroup()
         shapes = shapes.iloc[balanced_sample(classes, _MOST_ROWS)]
-    if HELD in shapes:  # the times as measured, so that the errors allow for the columns' slopes
+    if _held_terms(
+        shapes
+    ):  # the times as measured, so that the errors allow for the columns' slopes
         slower = np.exp(shapes[HELD])
         shapes = shapes.assign(seconds=shapes.seconds * slower, tflops=shapes.tflops / slower)
     work = np.log(flops(shapes).to_numpy())

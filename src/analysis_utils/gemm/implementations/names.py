@@ -60,6 +60,17 @@ def rival_groups(series: pd.DataFrame) -> Iterator[pd.DataFrame]:
                 yield _reference_first(group).assign(job=job)
 
 
+def of_unknown_type(series: pd.DataFrame) -> list[str]:
+    """For the same table: names that meet no rival, since only the others state their types."""
+    parts = pd.DataFrame(map(_parts, series.op, series.implementation), series.index)
+    found = []
+    for _, same_work in series.join(parts).groupby(["setup", "stem", "work"], sort=False):
+        types = _types(same_work)
+        if types.any() and (same_work.is_declared.all() or _name_makers(same_work.name)):
+            found += same_work.name[types == ""].tolist()
+    return list(dict.fromkeys(found))
+
+
 def _parts(op: str, implementation: str) -> dict[str, object]:
     """ "qkv cublas bias=1" has the name cublas, and the stem "qkv bias=1"."""
     settings = []

@@ -35,6 +35,8 @@ class Conditions:
     The `held_` ones are NaN where the class cannot be told from the columns."""
     effects: dict[str, pd.DataFrame] = field(default_factory=dict)
     """For each of those series, all its alignment effects with the columns held fixed."""
+    bystanders: Sequence[Column] = ()
+    """Those that go with the time, but cannot be its cause."""
 
 
 def examine(fit: Fit, columns: Sequence[Column], controls: Sequence[Column]) -> Conditions:
@@ -45,7 +47,7 @@ def examine(fit: Fit, columns: Sequence[Column], controls: Sequence[Column]) -> 
         return Conditions(columns)
     level = settings.SIGNIFICANCE / max(len(tried), 1) / len(fit.series)
     influences, held, compared = list[Influence](), list[Influence](), []
-    effects = {}
+    effects, bystanders = {}, []
     for series, rows in fit.rows.groupby("series", sort=False):
         left_over = LeftOver(fit, rows)
         found = left_over.influences(controls, tried, level)
@@ -58,9 +60,10 @@ def examine(fit: Fit, columns: Sequence[Column], controls: Sequence[Column]) -> 
             if own is asked and not any(np.isnan(change["held_effect"]) for change in changes):
                 held += asked
         influences += found
+        bystanders += left_over.bystanders
         compared += changes if found else []
     table = pd.DataFrame(compared, columns=COMPARED)
-    return Conditions(columns, controls, influences, held, table, effects)
+    return Conditions(columns, controls, influences, held, table, effects, bystanders)
 
 
 def by_row(influences: Sequence[Influence], index: pd.Index) -> pd.DataFrame:
@@ -146,12 +149,12 @@ def goes_with(conditions: Conditions, fit: Fit, rows: pd.DataFrame) -> pd.Series
             found[is_its], most[is_its] = each.column.name, lost[is_its]
     # That a clock sets the speed needs no proof, so here two rows will do.
     held = {each.column for each in conditions.held}
-    for clock in (c for c in conditions.columns if c.sort == "clock" and c.slower_when):
+    for clock in (c for c in conditions.columns if c.is_a_clock):
         if clock.why_not or clock in held:
             continue
         healthy = clock.values.where(rows.cause.isna()).groupby(rows.device)
         usual, lowest = healthy.transform("median"), healthy.transform("quantile", 0.05)
         is_low = clock.values < (1 - settings.MATERIAL) * lowest
-        is_enough = np.log(usual / clock.values.where(clock.values > 0)) >= excess / 2
+        is_enough = np.log(usual / clock.values).between(excess / 2, 4 * excess)
         found[is_open & is_low & is_enough & (found == "")] = clock.name
     return found

@@ -58,6 +58,8 @@ class LeftOver:
         self._time = (np.log(self._rows.seconds) - expected).to_frame()
         self._shape_basis = self._basis
         self._stems: set[str] = set()
+        self.bystanders: list[Column] = []
+        """The columns that go with the time, but in a way in which they cannot be its cause."""
 
     def _rest(self, terms: pd.DataFrame) -> Floats:
         """What neither the sweeps' levels nor the terms so far account for."""
@@ -77,16 +79,21 @@ class LeftOver:
     ) -> list[Influence]:
         """The controls, and then those columns that explain more, the strongest first."""
         chosen: dict[Column, tuple[pd.DataFrame, float]] = {}
+        assumed = []
         for column in filter(self._varies, controls):
             terms = self._terms(column)
             test = self._test(column, terms)
-            if test.is_possible:
-                is_shown = test.among_rows < settings.SHOWN_CONTROL
+            is_shown = test.among_rows < settings.SHOWN_CONTROL and test.is_within_reach
+            if not is_shown and self._is_a_steady_clock(column):
+                assumed.append(self._by_the_clock(column))
+            elif test.is_possible:
                 chosen[column] = self._accepted(column, terms, test.explained * is_shown)
         waiting = {column: self._terms(column) for column in filter(self._varies, tried)}
         for _ in range(_MOST_COLUMNS):
             tests = {column: self._test(column, terms) for column, terms in waiting.items()}
-            if not (passed := [column for column in tests if tests[column].passes(level)]):
+            linked = [column for column, test in tests.items() if test.shows_a_link(level)]
+            if not (passed := [c for c in linked if self._can_cause_it(c, tests[c])]):
+                self.bystanders += linked
                 break
             # Of a clock and a flag that says the same, the named condition is the better answer.
             best = max(passed, key=lambda c: (round(tests[c].explained, 2), bool(c.sort)))
@@ -97,27 +104,55 @@ class LeftOver:
             chosen |= {column: (waiting[column], 0.0) for column in hidden[:1]}
         lost = self._lost({column: terms for column, (terms, share) in chosen.items() if share})
         nothing = pd.Series(0.0, self._rows.index)
-        return [
+        return assumed + [
             Influence(column, self._series, terms, lost.get(column, nothing), share)
             for column, (terms, share) in chosen.items()
         ]
+
+    def _can_cause_it(self, column: Column, test: "_Test") -> bool:
+        """Less power is a slow kernel's doing, unless misaligned sizes run at full speed too."""
+        if not test.is_within_reach or test.has_the_right_sign:
+            return test.is_within_reach
+        time, cost = self._time.iloc[:, 0], self._shapes.misalignment
+        is_fast = time[cost >= settings.MATERIAL] < time[cost == 0].median() + settings.CHANGED
+        return column.sort == "heat" and is_fast.sum() >= max(3, len(is_fast) / 20)
+
+    def _is_a_steady_clock(self, column: Column) -> bool:
+        values = self._values(column)
+        return column.is_a_clock and values.max() <= (1 + settings.STEADY_CLOCK) * values.min()
+
+    def _by_the_clock(self, column: Column) -> Influence:
+        """Too little variation to fit a slope to, which would then take up any dip nearby."""
+        values = self._values(column)
+        lost = np.log(values.quantile(0.9, "higher") / values).fillna(0)
+        slope = np.linalg.lstsq(self._rest(lost.to_frame()), self._rest(self._time), NEGLIGIBLE)[0]
+        share = np.clip(slope.item(), 0, 1) if self._directions(lost.to_frame()).size else 1
+        return Influence(column, self._series, lost.to_frame()[[]], share * lost, 0.0)
+
+    def _values(self, column: Column) -> pd.Series:
+        """A clock that was read between two calls may be the idle one, and counts as missing."""
+        values = column.values[self._rows.index]
+        if not column.is_a_clock:
+            return values
+        drop, time = np.log(values.quantile(0.75) / values), self._time.iloc[:, 0]
+        return values.mask((drop > np.log(2)) & (time - time.quantile(0.25) < drop / 2))
 
     def is_same_for_classes(self, columns: Sequence[Column]) -> bool:
         return not any(map(self._goes_with_the_classes, filter(self._varies, columns)))
 
     def _varies(self, column: Column) -> bool:
-        return column.values[self._rows.index].nunique() > 1
+        return self._values(column).nunique() > 1
 
     def _accepted(
         self, column: Column, terms: pd.DataFrame, explained: float
     ) -> tuple[pd.DataFrame, float]:
-        if explained and not column.has_levels:
+        if explained and not column.has_levels and not column.is_a_clock:
             terms = terms.join(self._threshold(column, terms))
         self._take_out(terms)
         return terms, explained
 
     def _terms(self, column: Column) -> pd.DataFrame:
-        values, stem = column.values[self._rows.index], self._stem(column.name)
+        values, stem = self._values(column), self._stem(column.name)
         if column.has_levels:
             names = values.map("{:g}".format) if column.is_numeric else values
             levels = sorted(names.unique())
@@ -144,7 +179,7 @@ class LeftOver:
 
     def _threshold(self, column: Column, terms: pd.DataFrame) -> pd.DataFrame:
         """A step or a bend, as where a GPU throttles from 83 degrees on, if one clearly fits."""
-        values = column.values[self._rows.index]
+        values = self._values(column)
         values = values.fillna(values.median())
         if len(values) < settings.MANY_SHAPES:
             return terms[[]]
@@ -168,7 +203,7 @@ class LeftOver:
 
     def _test(self, column: Column, terms: pd.DataFrame) -> "_Test":
         # Repeats under the same condition share their shape's misfit, so they count once.
-        keys = pd.DataFrame({"shape": self._shape, "value": column.values[self._rows.index]})
+        keys = pd.DataFrame({"shape": self._shape, "value": self._values(column)})
         is_new = ~keys.duplicated().to_numpy()
         directions, time = self._directions(terms)[is_new], self._rest(self._time)[is_new, 0]
         used = self._basis.shape[1] + self._shapes.sweep.nunique()
@@ -178,19 +213,20 @@ class LeftOver:
         explained, among_rows, fitted = _f_test(time, directions, free)
         # Differences of independent errors are correlated, which makes F half again as large.
         in_changes = _f_test(np.diff(time), np.diff(directions, axis=0), free, inflation=1.5)[1]
-        is_plausible = True
-        if column.slower_when:
-            rest = self._rest(terms.iloc[:, :1] if not column.has_levels else self._scale(column))
-            is_plausible = column.slower_when * (rest[is_new, 0] @ fitted) > 0
-        return _Test(True, explained, among_rows, in_changes, is_plausible)
+        rest = self._rest(self._scale(column))[is_new, 0] if column.slower_when else 0 * fitted
+        has_the_right_sign = bool(column.slower_when * (rest @ fitted) >= 0)
+        values = self._values(column)
+        slopes = linalg.pinv(self._rest(terms)[is_new], atol=NEGLIGIBLE) @ fitted
+        is_within_reach = np.ptp(terms[values.notna()] @ slopes) <= column.most_lost(values)
+        return _Test(True, explained, among_rows, in_changes, has_the_right_sign, is_within_reach)
 
     def _scale(self, column: Column) -> pd.DataFrame:
-        values = column.values[self._rows.index]
+        values = self._values(column)
         return values.fillna(values.median()).to_frame()
 
     def _goes_with_the_classes(self, column: Column) -> bool:
         """Whether misaligned and aligned sizes mostly ran under different values."""
-        shapes, values = self._shapes, column.values[self._rows.index]
+        shapes, values = self._shapes, self._values(column)
         for name in alignable(shapes):
             is_slow = shapes[f"align_{name}"] < full_speed(shapes)
             slow, fast = values[is_slow].dropna(), values[~is_slow].dropna()
@@ -230,8 +266,17 @@ class LeftOver:
         # A term that the shapes already stand for gets no slope.
         to_slopes = linalg.pinv(self._rest(terms), atol=NEGLIGIBLE)
         slopes = pd.Series(to_slopes @ own @ found.x[: own.shape[1]], terms.columns)
-        fitted = {column: its @ slopes[its.columns] for column, its in chosen.items()}
-        return {column: its - its.quantile(0.1, "lower") for column, its in fitted.items()}
+        # An adjusted row may not become far faster than the others: all would be dips beside it.
+        too_fast = pd.Series(found.fun, terms.index)
+        too_fast = too_fast.where(too_fast > settings.DIP_SIGMAS * max(spread, self._noise), 0)
+        lost = {}
+        for column, its in chosen.items():
+            fitted = (its @ slopes[its.columns]).where(
+                self._values(column).notna() | column.has_levels
+            )
+            fitted = (fitted - fitted.quantile(0.1, "lower")).fillna(0)
+            lost[column] = fitted - np.minimum(too_fast, fitted.clip(lower=0))
+        return lost
 
 
 @dataclass(frozen=True)
@@ -241,11 +286,13 @@ class _Test:
     explained: float = 0.0
     among_rows: float = 1.0
     in_changes: float = 1.0
-    is_plausible: bool = True
+    has_the_right_sign: bool = True
     """A slow kernel draws less power and so runs at a higher clock. Neither is its cause."""
+    is_within_reach: bool = True
+    """A clock that is 1% lower is not why a call takes half again as long."""
 
-    def passes(self, level: float) -> bool:
-        return self.is_plausible and max(self.among_rows, self.in_changes) < level
+    def shows_a_link(self, level: float) -> bool:
+        return max(self.among_rows, self.in_changes) < level
 
 
 def _f_test(

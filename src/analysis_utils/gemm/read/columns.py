@@ -46,6 +46,8 @@ _A_SIZE = "batch|[mnkbgle]"
 _A_LIST = re.compile(
     f"(?:{_AROUND_A_LIST})*((?:{_A_SIZE})(?:x?(?:{_A_SIZE})){{2,3}})(?:{_AROUND_A_LIST})*"
 )
+_A_SENSOR = re.compile(r"\s*(temperature|utilization|clocks|power|memory)\.", re.IGNORECASE)
+"""nvidia-smi's temperature.gpu names no GPU, as env.gpu does."""
 _POSITION = re.compile(r"^(?:#|\$|column)(\d{1,4})$")
 _MAPPABLE = [
     role for role in _ALIASES if role not in ("library", "size", "shape", *MEASURE_COLUMNS)
@@ -56,7 +58,8 @@ def by_role(names: Iterable[str]) -> dict[str, list[str]]:
     """For each role, the columns that have one of its usual names."""
     by_key: dict[str, list[str]] = {}
     for name in names:
-        by_key.setdefault(key(name.rpartition(".")[2]) or key(name), []).append(name)
+        last = "" if _A_SENSOR.match(name) else name.rpartition(".")[2]
+        by_key.setdefault(key(last) or key(name), []).append(name)
     found = {
         role: [name for alias in aliases for name in by_key.get(alias, [])]
         for role, aliases in _ALIASES.items()

@@ -30,6 +30,7 @@ from analysis_utils.wording import (
 )
 
 _MOST_FINDINGS = 2
+_BYSTANDER = "goes with the time, but not in a way in which it could slow a call so much"
 
 
 def held_names(conditions: Conditions) -> list[str]:
@@ -42,7 +43,17 @@ def description(conditions: Conditions) -> str:
         return ""
     if not any(each.lost.any() for each in conditions.held):
         return f"The regression holds {names} fixed, which changes no time."
-    return f"Each time is adjusted to what it would be at the better values of {names}."
+    adjusted = f"Each time is adjusted to what it would be at the better values of {names}"
+    empty = {row for each in conditions.held for row in _without_a_value(each)}
+    return (
+        f"{adjusted}, except in {count(len(empty), 'row')} with no value."
+        if empty
+        else f"{adjusted}."
+    )
+
+
+def _without_a_value(each: Influence) -> pd.Index:
+    return each.lost.index[each.column.values[each.lost.index].isna()]
 
 
 def _names(names: Sequence[str]) -> str:
@@ -330,9 +341,8 @@ def _is_notable(each: Influence) -> bool:
 
 
 def _worst(each: Influence) -> float:
-    """The share of the throughput that is lost at the column's worse values."""
-    share = 1.0 if each.column.has_levels or len(each.lost) < settings.MANY_SHAPES else 0.95
-    return float(-np.expm1(-each.lost.quantile(share, "higher")))
+    """The share of the throughput that is lost at the column's worst value."""
+    return float(-np.expm1(-each.lost.max()))
 
 
 def _of_all_rows(fit: Fit, conditions: Conditions, each: Influence) -> Finding:
@@ -400,11 +410,14 @@ def uses(conditions: Conditions, rows: pd.DataFrame) -> list[dict[str, Any]]:
     for column in conditions.columns:
         own = [each for each in conditions.influences if each.column is column and each.explained]
         is_tried = not column.why_not or column in conditions.controls
+        why = "" if is_tried and column.why_not != CONSTANT else column.why_not
+        if column in conditions.bystanders and not own:
+            why = _BYSTANDER
         found.append(
             {
                 "column": column.name,
                 "use": "held" if column.name in held else "tried" if is_tried else "kept",
-                "why": "" if is_tried and column.why_not != CONSTANT else column.why_not,
+                "why": why,
                 "loss": max(map(_worst, own), default=None),
                 "dips": int((rows.goes_with == column.name).sum()),
             }
@@ -428,7 +441,7 @@ def _outcome(use: dict[str, Any]) -> str:
         return f"It {use['why']}."
     return (
         sentences(
-            f"Its worse values cost {percent(use['loss'])}." if use["loss"] else "",
+            f"Its worst value costs {percent(use['loss'])}." if use["loss"] else "",
             f"It goes with {count(use['dips'], 'dip')}." if use["dips"] else "",
         )
         or "No link with the time shows, beyond the shapes."

@@ -5,6 +5,7 @@ import pandas as pd
 
 from analysis_utils.all_clear import Unjudged, important
 from analysis_utils.gemm import kernel_names, settings
+from analysis_utils.gemm.implementations.names import of_unknown_type
 from analysis_utils.gemm.model import blind_spots
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.read import assumed_order
@@ -68,6 +69,7 @@ def of(results: GemmResults) -> list[Unjudged]:
         *outrun_kernels(results.run.table),
         *conditions.not_held(results.model.internals, results.model.conditions),
         *unequal_rivals.gaps(results),
+        *_untyped_rivals(results),
         *_blind_spots(results),
         *([] if has_a_loss(results) else _noise(results.model.internals)),
     ]
@@ -98,6 +100,14 @@ def _skipped_files(results: GemmResults) -> list[Unjudged]:
     what = f"the file{'s' if names[1:] else ''} {listing(names, limit=4)}"
     why = "The notes say why no timing could be read there."
     return [Unjudged(what, why, "Mend or remove each file that was skipped.")]
+
+
+def _untyped_rivals(results: GemmResults) -> list[Unjudged]:
+    if not (names := of_unknown_type(results.model.internals.rows.drop_duplicates("series"))):
+        return []
+    why = "The other names state their data types, and two data types are never rivals."
+    remedy = "Put the data type into each name, or into a column."
+    return [Unjudged(f"{listing(map(shorten, names), limit=3)} against the others", why, remedy)]
 
 
 def outrun_kernels(table: pd.DataFrame) -> list[Unjudged]:

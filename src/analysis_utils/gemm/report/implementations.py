@@ -9,6 +9,7 @@ import pandas as pd
 from analysis_utils.all_clear import AllClear
 from analysis_utils.gemm.implementations.contest import Contest
 from analysis_utils.gemm.implementations.paired import Estimate
+from analysis_utils.gemm.report import unequal_rivals
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.settings import MATERIAL
 from analysis_utils.gemm.shapes import shape_text
@@ -23,11 +24,11 @@ _TIME_AGAIN = "time both again, in turns, on more shapes"
 
 
 def by_weight(results: GemmResults) -> list[Contest]:
-    """Differences first: a change of the lead, and then the challenger that does best."""
+    """Differences first: the challenger that does best, and then the others."""
     contests = [contest for field in results.fields for contest in field.contests]
     return sorted(
         contests,
-        key=lambda c: (not c.differs, c.is_a_tie, not c.lead_changes, round(c.estimate.mean, 9)),
+        key=lambda c: (not c.differs, c.is_a_tie, round(c.estimate.mean, 9)),
     )
 
 
@@ -38,6 +39,8 @@ def findings(results: GemmResults) -> list[Finding]:
     first, *others = contests
     found = _finding(first)
     found = replace(found, detail=sentences(found.detail, _assumed_type(results, first)))
+    if difference := unequal_rivals.of(results, first):
+        found = replace(found, title=f"{found.title}, but they ran at unequal {difference.column}")
     return [*_many_kernels(results), found, *([_the_others(others)] if others else [])]
 
 
@@ -71,12 +74,22 @@ def title(contest: Contest) -> str:
             winner, loser = contest.leader(contest.winner), contest.leader(-contest.winner)
             return f"{winner} is faster than {loser} {_where(contest, contest.winner)}{place}"
         ratio = _ratio(np.exp(contest.pairs.log_ratio[~contest.is_set_apart].mean()))
+        if aligned:
+            apart = _ratio(np.exp(contest.pairs.log_ratio[contest.is_set_apart].mean()))
+            aligned += f", and {apart} times at misaligned ones"
         return f"{name} takes {ratio} times as long as {against}{aligned}{place}"
     if contest.differs:
         return f"{name} and {against} differ at misaligned sizes{place}"
     if contest.is_a_tie:
         but = "" if contest.exceptions.empty else " on average"
         return f"{name} and {against} are within {MATERIAL:.0%} of each other{but}{place}"
+    if len(contest.exceptions):
+        worst = next(contest.exceptions.itertuples())
+        return (
+            f"{contest.leader(worst.log_ratio)} is far faster than "
+            f"{contest.leader(-worst.log_ratio)} at {shape_text(worst)}{place}, but not clearly "
+            "on the whole"
+        )
     return f"These timings cannot tell whether {name} or {against} is clearly faster{place}"
 
 
@@ -140,9 +153,16 @@ def advice(results: GemmResults) -> list[str]:
     fields = sorted(results.fields, key=lambda field: min(map(order.index, field.contests)))
     texts = []
     for field in fields:
-        text = _choice(field.deciding)
+        text = _not_yet(results, field.deciding) or _choice(field.deciding)
         texts.append(f"In {field.job}, {text}" if field.job else capital(text))
     return texts
+
+
+def _not_yet(results: GemmResults, contests: list[Contest]) -> str:
+    for contest in contests:
+        if (difference := unequal_rivals.of(results, contest)) and difference.is_decisive:
+            return f"do not choose between {contest.name} and {contest.against} yet."
+    return ""
 
 
 def _choice(contests: list[Contest]) -> str:
@@ -175,6 +195,8 @@ def _choice_of_two(contest: Contest) -> str:
         return f"choose between {both} shape by shape: no one size parts their wins."
     if contest.winner:
         where = "" if _wins_throughout(contest) else f" {_where(contest, contest.winner)}"
+        if sign == -contest.winner:
+            where += " at aligned sizes"
         but = count(len(contest.exceptions), "shape")
         return sentences(
             f"use {contest.leader(contest.winner)}{where}, and not "
@@ -279,7 +301,7 @@ def _exceptions(contest: Contest) -> str:
     worst, *others = contest.exceptions.itertuples()
     more = f" The run has {count(len(others), 'more such shape')}." if others else ""
     return (
-        f"But at {shape_text(worst)}, {contest.leader(worst.log_ratio)} is "
+        f"At {shape_text(worst)}, {contest.leader(worst.log_ratio)} is "
         f"{_ratio(np.exp(abs(worst.log_ratio)))} times as fast.{more}"
     )
 

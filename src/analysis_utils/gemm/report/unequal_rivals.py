@@ -1,5 +1,7 @@
 """Implementations that ran under different conditions, so that their ratio is not theirs alone."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 
@@ -12,49 +14,59 @@ from analysis_utils.gemm.results import GemmResults
 from analysis_utils.wording import listing, shorten
 
 
+@dataclass(frozen=True)
+class Difference:
+    column: str
+    why: str
+    is_decisive: bool
+    """Whether the other one might win, or neither, at equal values."""
+
+
+def of(results: GemmResults, contest: Contest) -> Difference | None:
+    """The first column in which the two sides differ."""
+    conditions = results.model.conditions
+    if len(set(contest.series)) < 2:
+        return None
+    usable = (c for c in conditions.columns if not c.why_not or c in conditions.controls)
+    return next(filter(None, (_difference(results, contest, c) for c in usable)), None)
+
+
 def gaps(results: GemmResults) -> list[Unjudged]:
     """For each column, the first contest in which the two sides differ in it."""
-    conditions = results.model.conditions
-    contests = [c for field in results.fields for c in field.contests if len({*c.series}) == 2]
-    found = []
-    for column in conditions.columns:
-        if not column.why_not or column in conditions.controls:
-            whys = ((contest, _difference(results, contest, column)) for contest in contests)
-            found += [_gap(contest, column, why) for contest, why in whys if why][:1]
-    return found
+    found: dict[str, Unjudged] = {}
+    for contest in (contest for field in results.fields for contest in field.contests):
+        if (difference := of(results, contest)) and difference.column not in found:
+            what = f"{contest.name} against {contest.against} at equal {difference.column}"
+            remedy = f"Time both in turns with the same {difference.column}."
+            found[difference.column] = Unjudged(what, difference.why, remedy)
+    return list(found.values())
 
 
-def _gap(contest: Contest, column: Column, why: str) -> Unjudged:
+def _difference(results: GemmResults, contest: Contest, column: Column) -> Difference | None:
     name = shorten(column.name)
-    return Unjudged(
-        f"{contest.name} against {contest.against} at equal {name}",
-        why,
-        f"Before you choose, time both in turns with the same {name}.",
-    )
-
-
-def _difference(results: GemmResults, contest: Contest, column: Column) -> str:
-    """How the two differ in this column, in words; empty if they do not."""
     (own, own_lost), (other, other_lost) = (_side(results, s, column) for s in contest.series)
     if own.empty or other.empty:
-        return ""
+        return None
     shift = own_lost - other_lost
-    if column.sort == "clock" and column.slower_when and min(own.min(), other.min()) > 0:
+    if column.is_a_clock:
         shift += np.log(other).mean() - np.log(own).mean()
     if abs(shift) >= settings.CHANGED:
         ratio = np.exp(contest.estimate.mean - shift)
         how = "if time follows the clock" if column.sort == "clock" else "by its effect within each"
-        return (
-            f"{contest.leader(-shift)} ran at worse values of {shorten(column.name)}. At equal "
+        why = (
+            f"{contest.leader(-shift)} ran at worse values of {name}. At equal "
             f"values, {how}, the ratio of {np.exp(contest.estimate.mean):.2f} would be {ratio:.2f}."
         )
+        margin = np.sign(contest.estimate.mean) * np.log(ratio)
+        return Difference(name, why, not contest.winner or margin < settings.MATERIAL)
     if column.sort == "place" and column.has_levels and set(own).isdisjoint(other):
         first, second = (
             listing((value_text(column, value) for value in side.unique()), limit=3)
             for side in (own, other)
         )
-        return f"{contest.name} ran with {first}, and {contest.against} with {second}."
-    return ""
+        why = f"{contest.name} ran with {first}, and {contest.against} with {second}."
+        return Difference(name, why, is_decisive=True)
+    return None
 
 
 def _side(results: GemmResults, series: str, column: Column) -> tuple[pd.Series, float]:
