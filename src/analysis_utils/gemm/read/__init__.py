@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis_utils import wording
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.errors import Hint, InputError
 from analysis_utils.files import records
@@ -135,8 +134,8 @@ def _read_one(
         cause = "a size or a timing is missing, or is no positive, finite number"
         is_kept = table.line.isin(table.line[valid])  # for another timing on that line
         notes += dropped(table.line[~is_kept], cause)
-        if len(partly := table.line[is_kept & ~valid]):
-            notes.append(f"Left out some of the timings on {wording.lines(set(partly))}: {cause}.")
+        partly = "a timing is no positive, finite number; those beside it are kept"
+        notes += dropped(table.line[is_kept & ~valid], partly)
         table = table[valid.to_numpy()]
     if table.empty:
         raise source.error(" ".join(["holds no GEMM measurement.", *notes]))

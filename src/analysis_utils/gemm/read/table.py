@@ -1,6 +1,7 @@
 """Any table of GEMM timings: m, n, k, and a time or a throughput."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 import pandas as pd
@@ -16,7 +17,9 @@ from analysis_utils.gemm.read import (
     cutlass,
     kept,
     row_rates,
+    side_by_side,
     sizes,
+    timing_cells,
     timings,
     unstated_units,
 )
@@ -80,8 +83,11 @@ def _read_one(
             (u for u, in_file in mapping.items() if in_file == found.open_end), found.open_end
         ),
     )
-    found = sizes.completed(found, roles, unit, source)
+    with_a_role = {name for names in roles.values() for name in names}
     named = [name for name in chosen if timings.is_any(name)]
+    found = timing_cells.tidied(found, named or [n for n in others if n not in with_a_role], source)
+    others = [name for name in found.cells if name not in chosen]
+    found = sizes.completed(found, roles, unit, source)
     counts = [name for name in others if _counts_the_work(found, name, roles, source)]
     if not named:
         timed = sizes.agreeing(
@@ -154,11 +160,28 @@ def _timings(
     if not unit and not row_rates.find(found, names, None, source):
         work_per_row = row_rates.work_per_row(shapes, size_names)[0]
         unit, notes = unstated_units.of_a_throughput(found, names, shapes, work_per_row, source)
-    if rates := row_rates.find(found, names, unit, source):
-        converted, how = row_rates.as_tflops(found, rates, shapes, size_names, source)
-        return converted, rates, notes + how
-    chosen = timings.choose(found, names, unit, source)
-    return found, timings.without_restated(found, chosen, flops(shapes), source), notes
+    work, rivals = flops(shapes), side_by_side.may_be_rivals(names)
+    named: list[Timing] = []
+    if chosen := row_rates.find(found, names, unit, source):
+        if not chosen[0].subject:
+            with suppress(InputError):  # the plain timing can be read without them
+                named = row_rates.find(found, rivals, unit, source)
+        found, how = row_rates.as_tflops(found, chosen + named, shapes, size_names, source)
+        notes += how
+    else:
+        chosen = timings.without_restated(
+            found, timings.choose(found, names, unit, source), work, source
+        )
+        if rivals and not chosen[0].subject:
+            with suppress(InputError):
+                named = timings.choose(found, rivals, unit, source)
+                named = timings.without_restated(found, named, work, source)
+    side = side_by_side.Columns(found, work, source)
+    if named:
+        chosen, why = side_by_side.with_rivals(chosen[0], named, side)
+    else:
+        chosen, why = side_by_side.without_derived(chosen, side)
+    return found, chosen, notes + why
 
 
 def _shown(table: pd.DataFrame, found: Table, roles: sizes.Roles, used: list[str]) -> set[str]:

@@ -1,6 +1,7 @@
 """Which columns of a GEMM table hold its timings, and in what unit."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, replace
 
 import pandas as pd
@@ -106,10 +107,25 @@ def _described(name: str, unit: str | None, parts: list[str]) -> Timing | None:
     if any(map(_NO_TIMING.fullmatch, parts)):
         return None
     rank = max((_STATISTICS[word] for word in parts if word in _STATISTICS), default=1)
-    subject = " ".join(word for word in parts if word not in _FILLER and word not in _STATISTICS)
+    subject = _as_spelt(name, [w for w in parts if w not in _FILLER and w not in _STATISTICS])
     if subject and key(before := re.split(r"[(\[\uff08]", name)[0].strip()) == key(subject):
-        subject = before  # as the user spelt it
+        subject = before  # with any signs at its ends, as in C++
     return Timing(name, unit, subject, rank)
+
+
+def _as_spelt(name: str, wanted: list[str]) -> str:
+    """These words as the name has them, with what joins them there: cuBLAS, v2.10, my_kernel."""
+    rest, spelt, follows = unicodedata.normalize("NFKC", name), "", False
+    left = list(wanted)
+    for word in words(name):
+        if not left or not (found := re.search(re.escape(word), rest, re.IGNORECASE)):
+            break
+        gap, rest = rest[: found.start()], rest[found.end() :]
+        if word == left[0]:
+            spelt += (gap if follows and not set(gap) & set("()[],") else " ") + found[0]
+        if follows := word == left[0]:
+            left.pop(0)
+    return " ".join(wanted) if left else spelt.strip()
 
 
 def is_plain(name: str) -> bool:
