@@ -19,6 +19,7 @@ _TIMERS = (
     "If it logs each rank's timers, put them into a table with the columns rank, step, op and "
     "duration_ms."
 )
+_LIKE_A_SWEEP = "has a row for each size, like a sweep. If these are requests, add --kind latency."
 _NCCL_TESTS = (
     "It is the output of nccl-tests, which is not supported. To see where a job waits, save a "
     "profiler trace from each of its ranks instead."
@@ -50,6 +51,12 @@ def kind_of(
         hung += [source for source in others if reader("collectives").bears_on(hung, source)]
     if "trace" in found:
         found.pop("gemm", None)  # such as the profiler's own table of that trace
+    if found.keys() == {"latency"} and all(
+        reader("gemm").may_be_squares(source, known) for source in found["latency"]
+    ):
+        source = found["latency"][0]
+        text, hints = reader("gemm").hints(source, known)
+        raise source.error(f"{_LIKE_A_SWEEP} {text}", hints=hints)
     if len(found) == 1:
         return found.popitem()
     if found:

@@ -210,7 +210,7 @@ def test_squares_with_many_columns(load):
     assert table.k.tolist() == [1024, 2048, 4096]
     assert table.seconds.tolist() == pytest.approx(SQUARES.mean_ms / 1e3)
     with pytest.raises(au.InputError, match="m=size,n=size,k=size"):
-        load(SQUARES.to_csv(index=False))
+        load(SQUARES.assign(mean_ms=[0.4, 0.8, 1.6]).to_csv(index=False))
     with pytest.raises(au.InputError):
         load(SQUARES.drop(columns="mean_ms").assign(tflops=150, loss=2.5).to_csv(index=False))
 

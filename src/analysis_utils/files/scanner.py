@@ -223,6 +223,7 @@ def sections(source: Source, first: Section, is_header: IsHeader | None = None) 
     above = (prefixes.strip(text, first.is_prefixed) for text in lines[: max(first.line - 1, 0)])
     first.above, found = list(filter(str.strip, above)), [first]
     while following := _filled(source, lines, found[-1], is_header):
+        _recover_title(found[-1], lines)
         following.above = found[-1].footer
         found.append(following)
     # Too little of the last row may be left to look like one.
@@ -230,6 +231,18 @@ def sections(source: Source, first: Section, is_header: IsHeader | None = None) 
     if len(lines) in last.others and len(lines) - 1 in last.rows and last.separator == SPACES:
         last.cut_short.append(len(lines))
     return found
+
+
+def _recover_title(section: Section, lines: list[str]) -> None:
+    """After rows that begin with a number, "RTX 4090" heads the next table, and is no cut row."""
+    last = max(section.rows, default=0)
+    if not last or not _STARTS_A_NUMBER.match(section.rows[last][0]):
+        return
+    for line in [line for line in section.cut_short if line > last]:
+        text = prefixes.strip(lines[line - 1], section.is_prefixed)
+        if not _STARTS_A_NUMBER.match(text.lstrip("| ")):
+            section.cut_short.remove(line)
+            section.others = dict(sorted((section.others | {line: text}).items()))
 
 
 def marked_sections(source: Source, mark: re.Pattern[str], is_header: IsHeader) -> list[Section]:

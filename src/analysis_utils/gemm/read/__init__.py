@@ -12,7 +12,16 @@ from analysis_utils.errors import Hint, InputError
 from analysis_utils.files import records
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import join_files
-from analysis_utils.gemm.read import kept, kernel_types, log, plausibility, sizes, suggestions
+from analysis_utils.gemm.read import (
+    kept,
+    kernel_types,
+    layouts,
+    log,
+    plausibility,
+    sizes,
+    squares,
+    suggestions,
+)
 from analysis_utils.gemm.read import table as tables
 from analysis_utils.gemm.read.columns import by_role, parse_mapping
 from analysis_utils.gemm.read.layouts import TableOptions, find_tables, has_table
@@ -35,10 +44,23 @@ _SMS = re.compile(r"multi_processor_count=([1-9]\d{0,3})\b")  # as PyTorch print
 def recognises(source: Source, options: Mapping[str, Any]) -> bool:
     if log.recognises(source):
         return True
-    is_for_requests = "group" in options or "phases" in options
-    return not is_for_requests and has_table(
-        source, _table_options(options), options["kind"] == "gemm"
-    )
+    if _is_for_requests(options):
+        return False
+    if has_table(source, given := _table_options(options), options["kind"] == "gemm"):
+        return True
+    return options["kind"] is None and layouts.has_squares(source, given)
+
+
+def may_be_squares(source: Source, options: Mapping[str, Any]) -> bool:
+    """Whether a table that would pass for requests has a row for each of some growing sizes."""
+    if options["kind"] or _is_for_requests(options):
+        return False
+    found = layouts.with_a_lone_size(source, _table_options(options))
+    return found is not None and squares.is_a_sweep(*found, source)
+
+
+def _is_for_requests(options: Mapping[str, Any]) -> bool:
+    return "group" in options or "phases" in options
 
 
 def hints(source: Source, options: Mapping[str, Any]) -> tuple[str, list[Hint]]:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.files.tables import Table
-from analysis_utils.gemm.read import timings
+from analysis_utils.gemm.read import headings, timings
 
 _NEAREST = 3
 """Lines further from the table may be about anything."""
@@ -71,9 +71,9 @@ def with_operations(tables: list[Table]) -> list[Table]:
         for table in tables
         for line, lines in table.titles.items()
     }
-    distinct = set(titles.values())
+    distinct = set(map(headings.without_device_or_count, titles.values()))
     if len(distinct) == len({tuple(facts([title]).items()) for title in distinct}):
-        return tables  # they differ only in sizes, types or units, which have their own columns
+        return tables  # they differ only in a count of runs, or in what has a column of its own
     ops = pd.Series(titles).sort_index()
     named = (
         {"op": ops.reindex(table.cells.index, method="ffill").to_numpy()} | dict(table.cells)

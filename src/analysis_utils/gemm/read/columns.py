@@ -20,7 +20,8 @@ _USUAL = {
             DIMENSIONS, ["tokens numtokens", "outfeatures", "infeatures"], strict=True
         )
     },
-    "size": "size matrixsize matsize dim dimension",
+    "size": "size matrixsize matsize dim dimension matrixdim matrixdims matrixdimension "
+    "matrixdimensions matrixsizen matrixsizenxn matrixsizenn sizenxn sizenn nxn matrix",
     "shape": "shape gemmshape problemsize problemshape",
     "batch": "batch b batchsize batchcount batches bs bsz l numgroups groups",
     "op": "op opname operation operator function layer name",
@@ -48,6 +49,8 @@ _A_LIST = re.compile(
 )
 _A_SENSOR = re.compile(r"\s*(temperature|utilization|clocks|power|memory)\.", re.IGNORECASE)
 """nvidia-smi's temperature.gpu names no GPU, as env.gpu does."""
+_AROUND_A_PAIR = f"(?:{_AROUND_A_LIST}|weights?|layer|output)*"
+_A_PAIR = re.compile(rf"{_AROUND_A_PAIR}([mnk])x?(?!\1)([mnk]){_AROUND_A_PAIR}")
 _POSITION = re.compile(r"^(?:#|\$|column)(\d{1,4})$")
 _MAPPABLE = [
     role for role in _ALIASES if role not in ("library", "size", "shape", *MEASURE_COLUMNS)
@@ -77,6 +80,12 @@ def _listed(short: str) -> list[str]:
     found = _A_LIST.fullmatch(short)
     letters = re.findall(_A_SIZE, found[1]) if found else []
     return letters if all(letters.count(size) == 1 for size in DIMENSIONS) else []
+
+
+def paired_sizes(name: str) -> list[str]:
+    """For "N x K", these two letters. Only its cells can show that it is no km or the like."""
+    found = _A_PAIR.fullmatch(key(name))
+    return list(found.groups()) if found else []
 
 
 def states_a_size(name: str) -> bool:
@@ -113,7 +122,8 @@ def is_by_position(mapping: dict[str, str]) -> bool:
 
 
 def _is_usual(name: str) -> bool:
-    return name.lower() in _MAPPABLE or timings.is_plain(name) or bool(listed_sizes(name))
+    is_a_list = bool(listed_sizes(name) or paired_sizes(name))
+    return name.lower() in _MAPPABLE or timings.is_plain(name) or is_a_list
 
 
 def mapped(table: Table, mapping: dict[str, str], source: Source) -> tuple[pd.DataFrame, list[str]]:

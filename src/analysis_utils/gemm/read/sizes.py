@@ -11,13 +11,13 @@ from analysis_utils import wording
 from analysis_utils.errors import Hint, InputError
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table, key, labels, numbers
-from analysis_utils.gemm.read import columns, timings
+from analysis_utils.gemm.read import columns, squares, timings
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES
 from analysis_utils.runs import premise
 
 Roles = dict[str, list[str]]
 _ABBREVIATED = re.compile(r"^(\d{1,9}(?:\.\d{1,3})?) ?([kKM])$")
-_BOTH_SIDES = re.compile(r"^(\d{1,12}) ?[x×] ?\1$")
+_TWO_SIZES = r"[(\[]?\d[\d,]*[kK]?(?: ?[x×X*] ?|, )\d[\d,]*[kK]?[)\]]?|[(\[]\d+,\d+[)\]]"
 _AGREEMENT = 0.01
 """How near a time times its throughput comes to the work, given their rounding."""
 _ROUGH_AGREEMENT = 0.05
@@ -37,14 +37,18 @@ def completed(table: Table, roles: Roles, unit: str | None, source: Source) -> T
     elif known == ["n", "k"] and "batch" in roles and not _COUNTS.search(key(roles["batch"][0])):
         roles["m"] = roles.pop("batch")
         table = _noted(table, f"Took {roles['m'][0]} for m, the rows of a layer's input.")
-    elif lone := {(): roles.get("size"), ("n",): roles.get("n")}.get(tuple(known)):
+    elif (lone := squares.lone_size(roles)) and not (known and _unnamed_pairs(table)):
         units = {unit, *(timing.unit for timing in timings.named(table, list(table.cells)))}
-        if units & timings.TFLOPS_PER.keys():  # a time alone fits any sizes
-            table = _as_squares(table, roles, lone[0], source)
+        if units & timings.TFLOPS_PER.keys() or squares.are_shown(table, lone, unit, source):
+            table = _as_squares(table, roles, lone, source)
     if any(size not in roles for size in DIMENSIONS):
         lacking, hints = question(table, roles)
         raise source.error(lacking, table.header_line, hints)
-    return _spelt_out(table, [roles[size][0] for size in DIMENSIONS], source)
+    names = [roles[size][0] for size in DIMENSIONS]
+    if all(table.cells[name].equals(table.cells[names[0]]) for name in names):
+        sides = squares.sides(table.cells[names[0]]).to_numpy()
+        table = replace(table, cells=table.cells.assign(**dict.fromkeys(names, sides)))
+    return _spelt_out(table, names, source)
 
 
 def agreeing(table: Table, roles: Roles, source: Source) -> Table:
@@ -133,10 +137,18 @@ def _noted(table: Table, note: str) -> Table:
 def _taken_apart(table: Table, roles: Roles, source: Source) -> Table:
     """A column such as "4096x512x1024" as m, n and k, if its name or a mapping gives the order."""
     if "size" in roles and "shape" not in roles:
-        texts = labels(table.cells[roles["size"][0]].head(10)).astype(str)
-        if texts.str.contains(r"\d ?[x×] ?\d+ ?[x×] ?\d").any():
+        texts = labels(table.cells[roles["size"][0]]).drop_duplicates().astype(str)
+        if texts.str.contains(r"\d ?[x×] ?[\d,]+ ?[x×] ?\d|\d(?:³|\^3)").any():
             roles["shape"] = roles.pop("size")
-    if roles.keys() >= {*DIMENSIONS} or not roles.keys() & {columns.LISTED, "shape"}:
+    if roles.keys() >= {*DIMENSIONS}:
+        return table
+    pairs = _pairs(table)
+    if columns.LISTED not in roles and (named := list(filter(columns.paired_sizes, pairs))):
+        roles[columns.LISTED] = named
+    if columns.LISTED not in roles and ("shape" not in roles or roles["shape"][0] in pairs):
+        return table
+    if columns.LISTED not in roles and squares.are_cubes(table.cells[roles["shape"][0]]):
+        roles |= dict.fromkeys(DIMENSIONS, roles["shape"][:1])  # in any order
         return table
     if columns.LISTED not in roles:
         name = roles["shape"][0]
@@ -150,8 +162,10 @@ def _taken_apart(table: Table, roles: Roles, source: Source) -> Table:
         cause = f"the column {name} does not say which size is the reduction, k."
         raise source.error(cause, table.header_line, hints)
     name = roles[columns.LISTED][0]
-    letters = columns.listed_sizes(name)
+    letters = columns.listed_sizes(name) or columns.paired_sizes(name)
     texts = labels(table.cells[name]).astype(str).str.replace("<br.*", "", regex=True)
+    if len(letters) <= len(DIMENSIONS):
+        table, texts = _with_equal_sizes(table, texts, len(letters))
     # Where something else stands between the sizes, a bare comma marks thousands.
     is_grouped = texts.str.contains(r"\d ?[x×*] ?\d|, ")
     texts = texts.mask(is_grouped, texts.str.replace(r",(\d{3})", r"\1", regex=True))
@@ -169,15 +183,39 @@ def _taken_apart(table: Table, roles: Roles, source: Source) -> Table:
     return replace(table, cells=table.cells.assign(**added))
 
 
+def _with_equal_sizes(table: Table, texts: pd.Series, count: int) -> tuple[Table, pd.Series]:
+    """256² and 256³ written out as so many sizes."""
+    forms = [squares.SQUARE, squares.CUBE][: count - 1]
+    found = {text: side[1] for text in texts.unique() for f in forms if (side := f.match(text))}
+    full = {text: "x".join([side] * count) for text, side in found.items()}
+    if count == len(DIMENSIONS) and (short := next(filter(squares.SQUARE.match, full), None)):
+        table = _noted(table, f"Read {short} as {full[short]}, and so on.")
+    return table, texts.replace(full)
+
+
+def _pairs(table: Table) -> list[str]:
+    """The columns that have two sizes in a cell."""
+    top = table.cells.iloc[:20, :_MOST_COLUMNS]
+    form = rf"{_TWO_SIZES}|\d+(?:²|\^2)"
+    return [
+        name
+        for name in top
+        if labels(top[name]).astype(str).str.fullmatch(form).mean() > 0.5
+        and not labels(top[name]).astype(str).str.contains(r"[x×].*[x×]").any()
+    ]
+
+
+def _unnamed_pairs(table: Table) -> list[str]:
+    """Those that may be the sizes of a matrix, and not of a kernel's tile."""
+    return [name for name in _pairs(table) if not re.search("tile|block|grid|cluster", key(name))]
+
+
 def _as_squares(table: Table, roles: Roles, name: str, source: Source) -> Table:
     """Unless the size never changes, or a time beside the throughput says otherwise."""
     if labels(table.cells[name]).nunique() < 2:
         return table
-    if table.cells[name].dtype.kind == "O":
-        sides = labels(table.cells[name]).map(lambda text: _BOTH_SIDES.sub(r"\1", text))
-        table = replace(table, cells=table.cells.assign(**{name: sides.to_numpy()}))
     if (work := _work(table, source)) is not None:
-        side = numbers(table.cells[name], source, whole=True)
+        side = numbers(squares.sides(table.cells[name]), source, whole=True)
         if _disagreement(work, [side] * 3) > _CONTRADICTION:
             return table
     roles |= {size: [name] for size in DIMENSIONS}
@@ -187,7 +225,15 @@ def _as_squares(table: Table, roles: Roles, name: str, source: Source) -> Table:
 def question(table: Table, roles: Roles) -> tuple[str, list[Hint]]:
     """What the table lacks, and the option that gives it."""
     missing = [size for size in DIMENSIONS if size not in roles]
-    lone = next((roles[role][0] for role in ("size", *DIMENSIONS, "batch") if role in roles), None)
+    known = wording.listing(table.cells.columns, limit=30)
+    lacking = f"has no column {wording.listing(missing, 'or')}. It has {known}."
+    if len(missing) == 2 and (pairs := _unnamed_pairs(table)):  # constants would merge its shapes
+        return lacking, [
+            Hint(f"If {pairs[0]} is {a} by {b}, add", {"columns": f"{a}{b}={pairs[0]}"})
+            for a, b in (missing, missing[::-1])
+        ]
+    sized = ("size", *DIMENSIONS, "batch", "shape")
+    lone = next((roles[role][0] for role in sized if role in roles), None)
     given = dict.fromkeys(missing, "4096")
     if len(missing) == 3 and lone:
         given["m"] = lone
@@ -195,10 +241,9 @@ def question(table: Table, roles: Roles) -> tuple[str, list[Hint]]:
     yours = ", with your own size or a column's name in place of 4096."
     hints = [Hint("Add", {"columns": option}, yours)]
     if len(missing) > 1 and lone:
-        squares = ",".join(f"{size}={lone}" for size in DIMENSIONS)
-        hints.append(Hint("If the matrices are square, add", {"columns": squares}, " instead."))
-    known = wording.listing(table.cells.columns, limit=30)
-    return f"has no column {wording.listing(missing, 'or')}. It has {known}.", hints
+        equal = ",".join(f"{size}={lone}" for size in DIMENSIONS)
+        hints.append(Hint("If the matrices are square, add", {"columns": equal}))
+    return lacking, hints
 
 
 def _spelt_out(table: Table, names: list[str], source: Source) -> Table:

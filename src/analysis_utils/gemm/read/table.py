@@ -15,6 +15,7 @@ from analysis_utils.gemm.read import (
     captions,
     columns,
     cutlass,
+    headings,
     kept,
     row_rates,
     side_by_side,
@@ -47,7 +48,7 @@ _LABELS = ["op", "library", "dtype", "layout", "contiguous", "device", "sms", "k
 
 def read(source: Source, options: TableOptions) -> tuple[pd.DataFrame, list[str]]:
     found = find_tables(source, options)
-    filled = [table for table in found if not table.cells.empty]
+    filled = headings.inherited([table for table in found if not table.cells.empty])
     if not filled:
         raise source.error(" ".join(["holds no GEMM measurement.", *found[0].notes]))
     tables, notes = zip(
@@ -56,7 +57,8 @@ def read(source: Source, options: TableOptions) -> tuple[pd.DataFrame, list[str]
     )
     table = pd.concat(tables).sort_values("line", kind="stable")
     table = table.fillna({name: "" for name in [*_LABELS, "implementation"] if name in table})
-    return table, list(dict.fromkeys(note for of_table in notes for note in of_table))
+    table, apart = headings.kept_apart(table, filled)
+    return table, list(dict.fromkeys(note for of_table in (*notes, apart) for note in of_table))
 
 
 def _read_one(
