@@ -154,3 +154,9 @@ def test_sizes_as_columns(load):
     assert (ours.k.tolist(), ours.tflops.tolist()) == (SIDES, rows[1][1:])
     text = markdown(["Kernel (us)", 1, 2, 4, 8, 16], rows)
     assert load(text, columns=suggested(load, text)[0]).table.m.max() == 16
+
+
+@pytest.mark.parametrize("header", ["kernel,m,n,k,tflops", "kernel,size,warps,stages,tflops"])
+def test_a_row_of_whole_numbers_is_no_header(load, header):
+    table = load(f"{header}\nfast,512,64,32,90\nfast,1024,64,32,95\n").table
+    assert table.tflops.tolist() == [90, 95]

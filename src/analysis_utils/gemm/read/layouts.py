@@ -101,15 +101,15 @@ def _reader(source: Source, options: TableOptions, is_settled: bool) -> Reader |
         return lambda: [tool.read(source)]
     if (frame := source.frame) is not None and options.mapping:
         return lambda: [Table(frame)]
-    is_asked_for = is_settled or bool(options.mapping)
-    turned = sideways.find(source, options.unit)
-    if turned and (is_asked_for or turned[1] in timings.TFLOPS_PER):
-        return lambda: sideways.tables(source, *turned)
     own_names = [name for name in options.mapping.values() if not name.isdecimal()]
     if read := _by_header(source, _whole_header(source, own_names)):
         return read
     if columns.is_by_position(options.mapping) and (unnamed := scanner.no_header(source)):
         return lambda: scanner.tables(source, unnamed)
+    is_asked_for = is_settled or bool(options.mapping)
+    turned = sideways.find(source, options.unit)
+    if turned and (is_asked_for or turned[1] in timings.TFLOPS_PER):
+        return lambda: sideways.tables(source, *turned)
     text = source.top if source.frame is None else " ".join(source.frame)
     if not (is_settled or options.unit or _A_RATE.search(text) or captions.state_sizes(text)):
         return None

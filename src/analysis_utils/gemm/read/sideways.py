@@ -21,6 +21,8 @@ def find(source: Source, unit: str | None) -> tuple[scanner.Section, str] | None
     if source.frame is not None or not (header := scanner.find_header(source, _is_header, False)):
         return None
     above = list(filter(str.strip, source.top.split("\n")[: header.line - 1]))
+    if any(len(scanner.split(text, header.separator)) >= len(header.names) for text in above):
+        return None  # it is a row of whole numbers, under a header of its own
     corner = next(filter(None, header.names))
     unit = unit or captions.facts([*above[-_NEAREST:], corner]).get("unit")
     return (header, unit) if unit else None
@@ -28,7 +30,7 @@ def find(source: Source, unit: str | None) -> tuple[scanner.Section, str] | None
 
 def _is_header(names: list[str]) -> bool:
     is_named = bool(names) and names[0][0].isalpha()
-    return len(names) > 3 and is_named and all(map(_A_SIZE.fullmatch, names[1:]))
+    return len(set(names)) == len(names) > 3 and is_named and all(map(_A_SIZE.fullmatch, names[1:]))
 
 
 def tables(source: Source, header: scanner.Section, unit: str) -> list[Table]:
