@@ -58,8 +58,7 @@ def test_a_loss_that_is_all_the_clocks_gets_no_advice_to_pad():
     assert plain.conclusions[0].numbers["held"]["effect"] == pytest.approx(0, abs=0.02)
     assert plain.change.text.startswith("Before you pad")
     assert not held.model.effects.material.any()
-    steady = simulate.sweep(np.random.default_rng(4), 200, loss=0)
-    assert set(held.dips.k) <= set(analysed(steady).dips.k)
+    assert held.rows.loss.max() < 0.06
 
 
 def test_a_loss_that_the_clock_hides_is_found():

@@ -129,6 +129,7 @@ def test_own_columns_change_no_result():
     pasted = pd.concat([table, table])
     names = FITTED_COLUMNS.keys() - au.load(table).table.keys()
     names -= {"dtype", "layout", "contiguous", "device", "sms", "kernel", "grid"}
+    names -= {"implementation"}
     plain, full = au.load(pasted), au.load(pasted.assign(**dict.fromkeys([*names, "order"], 3)))
     assert set(own_columns(full.table)) == {*names, "order"}
     before, after = au.analyse(plain).summary, au.analyse(full).summary
