@@ -94,10 +94,10 @@ def test_an_empty_column_loses_no_row():
     assert "dropped" not in run.context and "No value is given for other us." in run.notes
 
 
-def test_only_a_line_with_no_timing_at_all_is_said_to_be_dropped(write):
+def test_a_line_without_a_timing_and_a_timing_that_failed_count_as_dropped(write):
     run = au.load(write("m,n,k,a (us),b (us)\n8,8,8,1,2\n16,8,8,1,OOM\n32,8,8,-,None\n"))
-    assert (len(run.table), run.context["dropped"]["rows"]) == (3, 1)
-    assert "Dropped line 4" in " ".join(run.notes) and "timings on line 3" in " ".join(run.notes)
+    assert (len(run.table), run.context["dropped"]["rows"]) == (3, 2)
+    assert "Dropped line 4" in " ".join(run.notes) and "line 3" in " ".join(run.notes)
 
 
 @pytest.mark.parametrize(

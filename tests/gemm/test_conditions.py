@@ -283,3 +283,67 @@ def test_a_rival_of_no_stated_type_is_not_left_out_in_silence():
     table = squares().drop(columns="tflops")
     table = table.assign(**{name: time * (table.m / 1e3) ** 3 for name, time in times.items()})
     assert "cublas against the others" in [part.what for part in analysed(table).unjudged]
+
+
+def few_shapes(**columns):
+    """Every odd k takes 1.4 times as long, and has each column's first value."""
+    k = np.array([2047, 2048, 4095, 4096, 8191, 8192])
+    values = {name: np.where(k % 2, *pair) for name, pair in columns.items()}
+    times = {"time_us": k / 7 * np.where(k % 2, 1.4, 1)}
+    return pd.DataFrame({"m": 4096, "n": 4096, "k": k} | times | values)
+
+
+@pytest.mark.parametrize("controls", [None, "sm_clock"])
+def test_a_few_misaligned_shapes_at_a_low_clock_are_not_blamed(controls):
+    analysis = analysed(few_shapes(sm_clock=(1005, 1410)), controls=controls)
+    assert keys(analysis)[0] == "low_clock" and not analysis.model.conditions.held
+
+
+def test_a_few_misaligned_shapes_on_another_day_are_not_judged_at_an_equal_one():
+    analysis = analysed(few_shapes(date=("2026-03-09", "2026-03-02")))
+    assert "the shapes at equal date" in [part.what for part in analysis.unjudged]
+
+
+def test_a_clock_that_drifts_along_the_sweep_is_not_said_to_be_held():
+    table = simulate.sweep(np.random.default_rng(0), loss=0)
+    clock = np.linspace(1410, 900, len(table)).round()
+    analysis = analysed(
+        table.assign(seconds=table.seconds * 1410 / clock, clk=clock), controls="clk"
+    )
+    assert "the shapes at equal clk" in [part.what for part in analysis.unjudged]
+
+
+def test_each_rival_of_a_wide_table_may_have_its_own_clock():
+    table = simulate.sweep(np.random.default_rng(0), loss=0)
+    us = table.pop("seconds") * 1e6
+    wide = table.assign(
+        cublas_us=1.4 * us, triton_us=1.1 * us, cublas_clock=1005, triton_clock=1410
+    )
+    (gap,) = analysed(wide, controls="cublas_clock,triton_clock").unjudged
+    assert "would be 1.10" in gap.why
+
+
+def test_repeats_at_a_lower_clock_are_no_operation_of_their_own():
+    rng = np.random.default_rng(0)
+    table = simulate.sweep(rng, 16, loss=0, repeats=3)
+    clock = np.where(rng.random(len(table)) < 0.25, 990, 1410)
+    analysis = analysed(table.assign(seconds=table.seconds * 1410 / clock, sm_clock=clock))
+    assert_finding(analysis, "low_clock", at=0, worst_loss=pytest.approx(0.3, abs=0.03))
+
+
+def test_a_remark_is_no_cause():
+    assert keys(analysed(with_a_dip(notes=("see to it", ""))))[0] == "unexplained_dips"
+
+
+def test_two_speeds_do_not_make_an_interval_absurd():
+    table = au.load(confounded(count=160, noise=0.002).drop(columns="sm_clock")).table
+    predicted = gemm.fit(table).predict(table)
+    assert (predicted.high / predicted.low).max() < 4
+
+
+def test_a_loss_that_no_regression_can_estimate_is_not_taken_for_noise():
+    k = np.add.outer(np.arange(4096, 8193, 256), [0, 1]).ravel()
+    seconds = k / 7e6 * np.where(k % 2, 3, 1) * np.random.default_rng(0).normal(1, 0.01, len(k))
+    analysis = analysed(pd.DataFrame({"m": 4096, "n": 4096, "k": k, "seconds": seconds}))
+    assert keys(analysis)[0] in ("misalignment", "misaligned_pairs")
+    assert (analysis.model.noise or 0) < 0.03

@@ -156,7 +156,7 @@ def test_the_best_of_three_is_advised():
     factors = {"cublas": "1", "a": "0.9 - 0.5 * (m < 1500)", "b": "0.6"}
     analysis = analyse(*(timed(f, seed=i, impl=n) for i, (n, f) in enumerate(factors.items())))
     assert pairs(analysis) == [("a", "cublas"), ("b", "cublas")]
-    assert "Use b" in analysis.change.text and "a up to m = 1,408" in analysis.change.text
+    assert analysis.change.text == "Use a where m ≤ 1,408, and otherwise b."
 
 
 def test_many_kernels_are_ranked():
@@ -181,3 +181,51 @@ def test_compare_estimates_the_same_ratio():
     change = au.compare(au.load(old), au.load(new)).summary["change"]
     (found,) = against_cublas("1.2").summary["implementations"]
     assert 1 / (1 + change) == pytest.approx(found["ratio"], rel=0.002)
+
+
+def layers(**factors):
+    """A model's layers at several m. Each rival takes cuBLAS's time, times its function's value."""
+    rng = np.random.default_rng(0)
+    weights = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336)]
+    table = pd.DataFrame(
+        [(m, n, k) for n, k in weights for m in 2 ** np.arange(12)], columns=["m", "n", "k"]
+    )
+    cublas = 5 + table.n * table.k * np.maximum(table.m, 150) / 2e8
+    for name, factor in {"cublas": lambda shapes: 1, **factors}.items():
+        table[f"{name}_us"] = cublas * factor(table) * rng.normal(1, 0.01, len(table))
+    return au.analyse(au.load(table))
+
+
+@pytest.mark.parametrize(
+    ("factors", "advice"),
+    [
+        (
+            {"ours": lambda t: np.where(t.k == 14336, 1.1, 0.8)},
+            "Use ours up to k = 4,096, and cublas from k = 14,336 on.",
+        ),
+        (
+            {"ours": lambda t: np.where((t.m <= 64) & (t.n == 4096), 1.4, 0.8)},
+            "Use cublas where m ≤ 64 and n = 4,096, and otherwise ours.",
+        ),
+        (
+            {"gemv": lambda t: np.where(t.m <= 16, 0.5, np.nan), "triton": lambda t: 0.9},
+            "Use gemv where m ≤ 16, and otherwise triton.",
+        ),
+        (
+            {"gemv": lambda t: np.where(t.m <= 16, 0.5, np.nan)},
+            "Use gemv where m ≤ 16, and otherwise cublas.",
+        ),
+        (
+            {"ours": lambda t: np.where(t.k == 14336, 1.2, 0.7), "triton": lambda t: 0.88},
+            "Use triton where k = 14,336, and otherwise ours.",
+        ),
+    ],
+)
+def test_the_advice_names_the_sizes_at_which_each_is_fastest(factors, advice):
+    assert layers(**factors).next_steps[0] == advice
+
+
+def test_equal_rivals_on_a_grid_get_no_ranges():
+    assert [pair["differs"] for pair in layers(ours=lambda t: 1).summary["implementations"]] == [
+        False
+    ]

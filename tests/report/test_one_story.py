@@ -20,7 +20,7 @@ from analysis_utils.trace.figures import where_the_time_goes
 
 def test_each_class_has_its_own_gain():
     text = repr(analysed("h200-vocabulary").change)
-    gains = re.findall(r"([\d.]+) times as fast. That is the median gain of (\d+)", text)
+    gains = re.findall(r"([\d.]+) times as fast, the median gain of (\d+)", text)
     assert [(round(float(gain)), int(shapes)) for gain, shapes in gains] == [(8, 128), (3, 96)]
 
 

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from analysis_utils.all_clear import AllClear, Unjudged, important
 from analysis_utils.gemm.read.plausibility import exchanged_operations
-from analysis_utils.gemm.report import alignment, conditions, findings, gaps, implementations
+from analysis_utils.gemm.report import (
+    alignment,
+    conditions,
+    findings,
+    gaps,
+    implementations,
+    which_to_use,
+)
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import copies
 from analysis_utils.report.analysis import Analysis
@@ -78,16 +85,16 @@ class GemmAnalysis(GemmResults, Analysis):
     def _next_steps(self) -> list[str]:
         from analysis_utils.gemm.report import changes
 
-        return implementations.advice(self) + changes.next_steps(self)
+        return which_to_use.advice(self) + changes.next_steps(self)
 
     def _change(self) -> Change | None:
         from analysis_utils.gemm.report import changes
 
-        choices = implementations.advice(self)
+        choices = which_to_use.advice(self)
         if not choices or self.conclusions[0].key == "impossible_speed":
             return changes.first_change(self, self.conclusions)
         more = f"What to do, below, has {count(len(choices) - 2, 'more choice')}."
-        can_gain = len(self.instead) or alignment.costly(self._fit)
+        can_gain = len(self._fit.matches) or alignment.costly(self._fit)
         sizes = changes.first_change(self, self.conclusions) if can_gain else None
         return Change(
             sentences(*choices[:2], more * bool(choices[2:]), sizes.text if sizes else "")

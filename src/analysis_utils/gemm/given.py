@@ -6,8 +6,7 @@ the node or the date. A speed-up or a spread is none, since it is computed from 
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -19,6 +18,7 @@ from analysis_utils.errors import InputError
 from analysis_utils.files.tables import key, words
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.read import timings
+from analysis_utils.gemm.read.condition_names import Sort, has_word, sort_of
 from analysis_utils.gemm.shapes import (
     DIMENSIONS,
     FITTED_COLUMNS,
@@ -31,12 +31,12 @@ from analysis_utils.gemm.shapes import (
     own_columns,
 )
 
-Sort = Literal["clock", "heat", "place", "date", ""]
 BEYOND_THE_SHAPE = ("place", "date")
 """No shape can change these, as it can the clock."""
 
 COMPUTED = "is computed from the time"
 RESULT = "may be a result of the call"
+REMARK = "may be a remark on the time"
 CONSTANT = "never changes"
 OF_THE_SHAPE = "says no more than the alignment does"
 UNIQUE = "has too many different values"
@@ -60,12 +60,7 @@ _OF_THE_CALL = re.compile(
     r"util\w*|occupancy|active|hits?|miss|misses|regs|registers|smem|stalls?|ipc|bytes|[gm]i?b"
     r"|err|error|diff|mse|[ar]?tol|passed|correct|intensity"
 )
-_SORTS: dict[Sort, re.Pattern[str]] = {
-    "clock": re.compile(r"(sm|mem|gpu)?(clocks?|[sm]?clk|freq|frequency)|[mg]hz"),
-    "heat": re.compile(r"temp|temperature|celsius|power|watts?|throttl\w*|pstate|fan|voltage"),
-    "place": re.compile(r"(node|host|machine|server|rack|job|gpu)(name|id)?|driver|cuda|session"),
-    "date": re.compile("date|day|timestamp"),
-}
+_A_REMARK = re.compile(r"notes?|comments?|remarks?|slow(er)?|dip|outlier|weird|odd|check|rerun")
 _DEGREES = re.compile("temp|temperature|celsius")
 _A_LIMIT = re.compile("limit|cap")
 _MOST_LEVELS = 64
@@ -79,11 +74,13 @@ class Column:
     values: pd.Series
     """By row: numbers, with NaN for an empty cell, or text."""
     sort: Sort
-    """What its name says that it is. A place is a machine, or what is installed on it."""
+    """What its name says that it is."""
     has_levels: bool
     """Whether each value is a group of its own, and no point on a scale."""
     why_not: str
     """Why it is not tried as a condition; empty if it is."""
+    parts: tuple[str, ...] = ()
+    """In a wide table, the columns of the implementations that it was joined from."""
 
     @property
     def is_numeric(self) -> bool:
@@ -96,7 +93,7 @@ class Column:
             return 0
         if "throttl" in key(self.name):  # flags and bit masks
             return 0
-        return -1 if self.sort == "clock" or _has(_A_LIMIT, self.name) else 1
+        return -1 if self.sort == "clock" or has_word(_A_LIMIT, self.name) else 1
 
     @property
     def is_a_clock(self) -> bool:
@@ -107,29 +104,49 @@ class Column:
         if self.is_a_clock:
             return settings.MOST_PER_CLOCK * float(np.log(values.max() / values.min()))
         is_cool = self.is_numeric and values.max() < settings.HOT
-        return settings.MOST_WHEN_COOL if is_cool and _has(_DEGREES, self.name) else np.inf
+        return settings.MOST_WHEN_COOL if is_cool and has_word(_DEGREES, self.name) else np.inf
 
 
 def for_formulas(table: pd.DataFrame) -> pd.DataFrame:
     """The user's columns on a fresh index. A name that the regression needs gets a prefix."""
-    given = table[_names(table)].reset_index(drop=True).rename(columns=str)
+    given = _own(table)
     is_taken = [name in _TAKEN or bool(_TAKEN_STEMS.match(name)) for name in given]
     given.columns = given.columns.where(~np.array(is_taken, bool), "given_" + given.columns)
     return given.loc[:, ~given.columns.duplicated()]
 
 
-def _names(table: pd.DataFrame) -> list[str]:
-    return list(dict.fromkeys([*filter(table.__contains__, MEASURE_COLUMNS), *own_columns(table)]))
+def _own(table: pd.DataFrame) -> pd.DataFrame:
+    names = dict.fromkeys([*filter(table.__contains__, MEASURE_COLUMNS), *own_columns(table)])
+    own = table[list(names)].reset_index(drop=True).rename(columns=str)
+    return own.loc[:, ~own.columns.duplicated()]
+
+
+def _of_each_implementation(own: pd.DataFrame, rows: pd.DataFrame) -> dict[str, dict[str, str]]:
+    """Such as sm_clock, for cublas_sm_clock and ours_sm_clock: by implementation, its column."""
+    found: dict[str, dict[str, str]] = {}
+    for maker in filter(None, rows.implementation.unique()):
+        for name in own:
+            rest = [word for word in words(name) if word not in words(maker)]
+            if rest and set(words(maker)) <= set(words(name)) and sort_of(name):
+                found.setdefault("_".join(rest), {})[maker] = name
+    return {name: parts for name, parts in found.items() if len(parts) > 1 and name not in own}
 
 
 def columns(table: pd.DataFrame, rows: pd.DataFrame) -> list[Column]:
     """Each of the user's columns. `rows` are the table's `measurements`."""
-    return [_column(str(name), table[name].reset_index(drop=True), rows) for name in _names(table)]
+    own, joined = _own(table), []
+    for name, parts in _of_each_implementation(own, rows).items():
+        cells = pd.concat(own[part][rows.implementation == maker] for maker, part in parts.items())
+        column = _column(name, cells.reindex(own.index), rows)
+        joined.append(replace(column, parts=tuple(parts.values())))
+    taken = {part for column in joined for part in column.parts}
+    return [_column(name, own[name], rows) for name in own if name not in taken] + joined
 
 
 def named(controls: object, found: Sequence[Column]) -> list[Column]:
     """The columns that the user asked to hold fixed: a list of names, or text with commas."""
     by_name = {key(c.name.removeprefix("given_")): c for c in found} | {c.name: c for c in found}
+    by_name |= {part: column for column in found for part in column.parts}
     if isinstance(controls, str) and controls not in by_name:
         asked = [name.strip() for name in controls.split(",") if name.strip()]
     elif isinstance(controls, Iterable) and not isinstance(controls, str):
@@ -155,7 +172,7 @@ def named(controls: object, found: Sequence[Column]) -> list[Column]:
 
 
 def _column(name: str, cells: pd.Series, rows: pd.DataFrame) -> Column:
-    sort: Sort = next((sort for sort, pattern in _SORTS.items() if _has(pattern, name)), "")
+    sort = sort_of(name)
     if (dates := _dates(cells)) is not None:
         days = dates.dt.strftime("%Y-%m-%d").fillna("")
         if 1 < days.nunique() <= _most_levels(len(cells)):
@@ -171,14 +188,10 @@ def _column(name: str, cells: pd.Series, rows: pd.DataFrame) -> Column:
             if sort in BEYOND_THE_SHAPE
             else min(_FEW_NUMBERS, len(values) // 6)
         )
-        has_levels = values.nunique() <= max(most, 2) and not _has(_SORTS["clock"], name)
+        has_levels = values.nunique() <= max(most, 2) and sort != "clock"
     else:
         values, has_levels = cells.astype(str).where(cells.notna(), "").str.strip(), True
     return Column(name, values, sort, has_levels, _why_not(name, values, sort, rows))
-
-
-def _has(pattern: re.Pattern[str], name: str) -> bool:
-    return any(map(pattern.fullmatch, words(name)))
 
 
 def _most_levels(rows: int) -> int:
@@ -202,7 +215,7 @@ def _why_not(name: str, values: pd.Series, sort: Sort, rows: pd.DataFrame) -> st
         return CONSTANT
     if not is_numeric and values.nunique() > _most_levels(len(values)):
         return UNIQUE
-    if _has(_OF_THE_TIME, name):
+    if has_word(_OF_THE_TIME, name):
         return COMPUTED
     series = rows.series[values.notna()].mode()[0]
     own = rows[(rows.series == series) & values.notna()].head(_MOST_CHECKED)
@@ -211,10 +224,12 @@ def _why_not(name: str, values: pd.Series, sort: Sort, rows: pd.DataFrame) -> st
         return COMPUTED
     if not sort and _follows_the_classes(values, rows):
         return OF_THE_SHAPE
+    if not sort and not is_numeric and has_word(_A_REMARK, " ".join([name, *values.unique()])):
+        return REMARK
     is_a_timing = timings.parse(name) or "wall" in key(name) or "per" in words(name)
-    if is_a_timing or (not sort and _has(_OF_A_TIMING, name)):
+    if is_a_timing or (not sort and has_word(_OF_A_TIMING, name)):
         return COMPUTED if _closeness(scale, own) >= settings.LIKE_THE_TIME else RESULT
-    return RESULT if _has(_OF_THE_CALL, name) and "throttl" not in key(name) else ""
+    return RESULT if has_word(_OF_THE_CALL, name) and "throttl" not in key(name) else ""
 
 
 def _follows_the_classes(values: pd.Series, rows: pd.DataFrame) -> bool:

@@ -10,13 +10,14 @@ import pandas as pd
 from scipy.spatial import KDTree
 
 from analysis_utils.gemm import settings
-from analysis_utils.gemm.implementations import leads, paired
+from analysis_utils.gemm.implementations import choices, leads, paired
 from analysis_utils.gemm.shapes import DIMENSIONS, SIZES, flops, round_up, vector_length
 
 _FEWEST_TO_SHOW_NOISE = 6
 _WORTH_A_CHANGE = 0.015  # which the whole interval must exceed
 _NEARBY = 0.1
-_CLEAR_ALONE = 0.15
+_SIGMAS_ALONE = 4
+_CLEAR_ALONE = (0.1, 0.15)  # the least log ratio by which one shape stands out, by the noise
 _STRETCH = ["sweep", "dimension", "sign", "first", "last", "ratio", "shapes"]
 
 
@@ -42,7 +43,8 @@ class Contest:
         self.name, self.against, self.job = name, against, job
         self.series = (own.series.iloc[0], other.series.iloc[0])
         pairs = other.merge(own[[*SIZES, "seconds", "rounding"]], on=SIZES, suffixes=("", "_own"))
-        self.unpaired = len(own) + len(other) - 2 * len(pairs)
+        self.unpaired = {name: len(own) - len(pairs), against: len(other) - len(pairs)}
+        """By name, the number of shapes that only this one ran."""
         pairs["log_ratio"] = np.log(pairs.seconds_own / pairs.seconds)
         pairs["rounding"] = np.hypot(pairs.rounding, pairs.rounding_own) / np.sqrt(12)
         self.pairs = _on_lines(pairs)
@@ -110,6 +112,21 @@ class Contest:
         lines = [line.to_numpy() for line in self._lines.values()]
         return leads.Noise(lines, self.pairs.rounding.median())
 
+    @property
+    def noise(self) -> float:
+        """Of one log ratio. Between unlike shapes, what looks like more is mostly their own."""
+        return min(self._noise.of(1), 2 * leads.USUAL_NOISE)
+
+    @cached_property
+    def choice(self) -> choices.Choice | None:
+        """Where the shapes lie on no single line, the ranges of sizes in which each one wins."""
+        pairs = self.pairs[~self.is_set_apart]
+        if pairs.sweep.nunique() == 1 and pairs.moving.iloc[0]:
+            return None
+        sides = {self.against: pairs, self.name: pairs.assign(seconds=pairs.seconds_own)}
+        found = choices.choose(sides, self.noise)
+        return found if found.ranges else None
+
     @cached_property
     def stretches(self) -> pd.DataFrame:
         """Where one is clearly faster: from the size `first` to `last`, by a typical `ratio`."""
@@ -150,14 +167,15 @@ class Contest:
 
     @property
     def differs(self) -> bool:
-        return bool(self.winner or self.lead_changes or self.unequal_misalignment)
+        return bool(self.winner or self.lead_changes or self.unequal_misalignment or self.choice)
 
     @cached_property
     def exceptions(self) -> pd.DataFrame:
         """Single shapes with a large difference that goes against their stretch, worst first."""
         pairs = self.pairs
         expected = self.signs if self.lead_changes else self.winner
-        is_large = pairs.log_ratio.abs() > np.maximum(_CLEAR_ALONE, 3 * pairs.rounding)
+        least = np.clip(_SIGMAS_ALONE * self.noise, *_CLEAR_ALONE)
+        is_large = pairs.log_ratio.abs() > np.maximum(least, 3 * pairs.rounding)
         odd = pairs[is_large & (np.sign(pairs.log_ratio) != expected) & ~self.is_set_apart]
         if self.lead_changes:  # inside a bracket, either may lead
             odd = odd[self.signs[odd.index] != 0]

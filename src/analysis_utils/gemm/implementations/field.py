@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from analysis_utils.gemm.implementations.choices import Choice, choose
 from analysis_utils.gemm.implementations.contest import Contest
 from analysis_utils.gemm.implementations.names import rival_groups
 from analysis_utils.gemm.shapes import SHAPE, SIZES
@@ -35,13 +36,14 @@ class Field:
         return found
 
     @cached_property
-    def deciding(self) -> list[Contest]:
-        """The others against the one that is fastest on the whole, which tell what to use where."""
-        best = min(self.contests, key=lambda contest: round(contest.estimate.mean, 9))
-        if len(self.contests) == 1 or best.estimate.mean >= 0:
-            return [each for each in self.contests if each.against == best.against]
-        others = (name for name in self.shapes if name != best.name)
-        return [self._contest(name, best.name) for name in others if self._meet(name, best.name)]
+    def choice(self) -> Choice:
+        """Which to use where."""
+        return choose(self.shapes, float(np.median([each.noise for each in self.contests])))
+
+    def close_to(self, name: str) -> list[str]:
+        """The others that are not shown to differ from this one."""
+        others = (other for other in self.shapes if other != name and self._meet(other, name))
+        return [other for other in others if not self._contest(other, name).differs]
 
     def _meet(self, first: str, second: str) -> bool:
         return not self.shapes[first][SIZES].merge(self.shapes[second][SIZES]).empty

@@ -58,7 +58,7 @@ def examine(fit: Fit, columns: Sequence[Column], controls: Sequence[Column]) -> 
             is_balanced = left_over.is_same_for_classes([each.column for each in own])
             changes = _changes(fit, own, effects[str(series)], is_balanced)
             if own is asked and not any(np.isnan(change["held_effect"]) for change in changes):
-                held += asked
+                held += [each for each in asked if each.is_separable]
         influences += found
         bystanders += left_over.bystanders
         compared += changes if found else []

@@ -38,6 +38,8 @@ class Influence:
     """By row, the log time lost against the column's better values; all 0 if none shows."""
     explained: float
     """Its share of the variance that the shapes leave over."""
+    is_separable: bool = True
+    """False if the column all but follows the size or the class, so that its slope is open."""
 
 
 class LeftOver:
@@ -49,9 +51,11 @@ class LeftOver:
         self._rows, self._shape = rows.iloc[order], position[order]
         self._shapes = shapes = fit.shapes.iloc[self._shape].set_axis(self._rows.index)
         self._series, self._noise = str(rows.series.iloc[0]), fit.noise.judged
-        self._is_costly = (
-            fit.alignment.effects.material & (fit.alignment.effects.series == self._series)
-        ).any()
+        effects = fit.alignment.effects
+        self._is_costly = self._series in {
+            *effects.series[effects.material],
+            *fit.shapes.series[fit.matches.index],
+        }
         self._basis = np.empty((len(rows), 0))
         self._take_out(_shape_terms(shapes))
         expected = shapes.ideal + shapes.tile + shapes.wave
@@ -79,7 +83,7 @@ class LeftOver:
     ) -> list[Influence]:
         """The controls, and then those columns that explain more, the strongest first."""
         chosen: dict[Column, tuple[pd.DataFrame, float]] = {}
-        assumed = []
+        assumed, open_ones = [], set[Column]()
         for column in filter(self._varies, controls):
             terms = self._terms(column)
             test = self._test(column, terms)
@@ -87,6 +91,8 @@ class LeftOver:
             if not is_shown and self._is_a_steady_clock(column):
                 assumed.append(self._by_the_clock(column))
             elif test.is_possible:
+                if not is_shown and not self._is_separable(terms):
+                    open_ones.add(column)
                 chosen[column] = self._accepted(column, terms, test.explained * is_shown)
         waiting = {column: self._terms(column) for column in filter(self._varies, tried)}
         for _ in range(_MOST_COLUMNS):
@@ -102,10 +108,18 @@ class LeftOver:
         if self._is_costly and not chosen.keys() - set(controls):
             hidden = [c for c in waiting if c.sort and self._goes_with_the_classes(c)]
             chosen |= {column: (waiting[column], 0.0) for column in hidden[:1]}
+            open_ones |= set(hidden)
         lost = self._lost({column: terms for column, (terms, share) in chosen.items() if share})
         nothing = pd.Series(0.0, self._rows.index)
         return assumed + [
-            Influence(column, self._series, terms, lost.get(column, nothing), share)
+            Influence(
+                column,
+                self._series,
+                terms,
+                lost.get(column, nothing),
+                share,
+                column not in open_ones,
+            )
             for column, (terms, share) in chosen.items()
         ]
 
@@ -116,6 +130,12 @@ class LeftOver:
         time, cost = self._time.iloc[:, 0], self._shapes.misalignment
         is_fast = time[cost >= settings.MATERIAL] < time[cost == 0].median() + settings.CHANGED
         return column.sort == "heat" and is_fast.sum() >= max(3, len(is_fast) / 20)
+
+    def _is_separable(self, terms: pd.DataFrame) -> bool:
+        """Whether every combination of the terms varies enough beside the shapes."""
+        whole = linalg.orth((terms - terms.mean()).to_numpy(), RANK_TOLERANCE)
+        least = linalg.svdvals(self._rest(pd.DataFrame(whole, terms.index))).min()
+        return bool(least**2 >= 1 / settings.MOST_INFLATION)
 
     def _is_a_steady_clock(self, column: Column) -> bool:
         values = self._values(column)

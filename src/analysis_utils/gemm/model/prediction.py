@@ -167,6 +167,7 @@ _COUNTS = (3, 5, 9, 17, 33)
 _BLEND = 6
 _OWN_BLEND = 30
 _TAIL = 0.05
+_BEYOND_THE_WORST = 1.25
 
 # Shapes are alike in three ways: by what they lose to alignment, by their alignments, and by their
 # number of tiles. Six further ways did not lower the held-out error on nine sweeps.
@@ -204,13 +205,17 @@ class Smoother:
         self._bounds = _bounds(
             errors / self._spread(shapes, leave_out=True)[row_shape], len(shapes)
         )
+        # Under two speeds, a scale from quiet shapes times the spread of noisy ones is absurd.
+        is_many = len(shapes) >= settings.MANY_SHAPES
+        self._widest = _BEYOND_THE_WORST * np.abs(errors).max() + 1e-4 if is_many else np.inf
         if len(shapes) == 1:  # nothing to leave out, so nothing is known: a factor of two
             self._bounds = np.log([0.5, 2.0]) / self._typical_error
 
     def predict(self, shapes: pd.DataFrame) -> tuple[Floats, Floats]:
         """The residual, and the offsets from it of a 90% interval for one new measurement."""
         residual = self._combine(shapes, self._estimates(shapes, leave_out=False))
-        return residual, np.outer(self._spread(shapes, leave_out=False), self._bounds)
+        offsets = np.outer(self._spread(shapes, leave_out=False), self._bounds)
+        return residual, offsets.clip(-self._widest, self._widest)
 
     def _place(self, shapes: pd.DataFrame, likeness: Callable[..., list[pd.Series]]) -> Floats:
         kind = 2 * self._series.get_indexer(shapes.series) + shapes.starts_tile.to_numpy()

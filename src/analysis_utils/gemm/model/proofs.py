@@ -14,8 +14,19 @@ from scipy.stats import norm
 from analysis_utils import wording
 from analysis_utils.gemm import settings, sweeps
 from analysis_utils.gemm.alignment.terms import full_speed
-from analysis_utils.gemm.shapes import LINEAR, SHAPE, SIZES, Floats, alignment, flops, padding
+from analysis_utils.gemm.shapes import (
+    DIMENSIONS,
+    LINEAR,
+    SHAPE,
+    SIZES,
+    Floats,
+    alignment,
+    flops,
+    padding,
+)
 from analysis_utils.stats import median_interval
+
+_USUAL_VECTOR = 8
 
 
 @dataclass(frozen=True)
@@ -67,17 +78,28 @@ def _scatter(rows: pd.DataFrame, shapes: pd.DataFrame) -> dict[str, _Scatter]:
     differences, is_second = log_time.diff().to_numpy(), log_time.cumcount().to_numpy() == 1
     rows_of = distinct.groupby("series").indices
 
-    inside = shapes[~shapes.starts_tile]
-    strata = [inside.sweep, inside.penalty]
-    is_near = inside["size"].groupby(strata).pct_change() < settings.NEIGHBOURING
-    changes = inside.residual.groupby(strata).diff().where(is_near)
-    bends = changes.groupby(strata).diff().reindex(shapes.index).to_numpy()
+    bends = _bends(shapes[~shapes.starts_tile]).reindex(shapes.index).to_numpy()
 
     found = {}
     for series, own in shapes.groupby("series").indices.items():
         known = (values[~np.isnan(values)] for values in (differences[rows_of[series]], bends[own]))
         found[str(series)] = _Scatter(len(own), is_second[rows_of[series]].sum(), *known)
     return found
+
+
+def _bends(shapes: pd.DataFrame) -> pd.Series:
+    """Second differences of the residuals, between neighbours that lose alike to alignment."""
+    strata = [shapes.sweep, shapes.penalty]
+    is_near = shapes["size"].groupby(strata).pct_change() < settings.NEIGHBOURING
+    bends = shapes.residual.groupby(strata).diff().where(is_near).groupby(strata).diff()
+    typical = bends.abs().groupby(shapes.series).transform("median")
+    if not (is_rough := typical > 2 * settings.MATERIAL).any():
+        return bends
+    # Sizes such as 2,048, 2,049, 2,304, 2,305 give no regression, and their zigzag is no noise.
+    strata += [shapes[f"align_{name}"] < _USUAL_VECTOR for name in DIMENSIONS]
+    by_class = shapes.residual.groupby(strata).diff().groupby(strata).diff()
+    is_smooth = by_class.abs().groupby(shapes.series).transform("median") < typical / 3
+    return bends.mask(is_rough & is_smooth, by_class)
 
 
 def _noise(scatter: _Scatter) -> Noise:

@@ -24,6 +24,7 @@ from analysis_utils.gemm.read import (
     timings,
     unstated_units,
 )
+from analysis_utils.gemm.read.condition_names import sort_of
 from analysis_utils.gemm.read.layouts import TableOptions, find_tables
 from analysis_utils.gemm.read.plausibility import speed_offsets
 from analysis_utils.gemm.read.timings import Timing
@@ -408,7 +409,8 @@ def _further_setups(table: pd.DataFrame, found: Table, spare: list[str]) -> dict
             continue
         offset, shared = speed_offsets(tflops, values, keys)
         if shared > 0.25:
-            setups[name] = offset.max() - offset.min() > _OTHER_SPEED
+            # The analysis says what a clock or a node costs, which it cannot for two operations.
+            setups[name] = offset.max() - offset.min() > _OTHER_SPEED and not sort_of(name)
         if setups.get(name):
             keys.append(values)
     return setups

@@ -240,10 +240,14 @@ def doubts(fit: Fit, conditions: Conditions) -> list[Unjudged]:
     """For advice that is priced by these timings."""
     rows, held = open_questions(conditions), held_names(conditions)
     names = [name for row in rows for name in row.columns]
-    names += [each.column.name for each in conditions.influences if _is_notable(each)]
+    names += [
+        each.column.name
+        for each in conditions.influences
+        if _is_notable(each) or not each.is_separable
+    ]
     if not (names := [name for name in dict.fromkeys(names) if name not in held]):
         return []
-    why = f"{title(fit, rows[0])}." if rows else "The run's times depend on it, beside the shape."
+    why = f"{title(fit, rows[0])}." if rows else "In this run, it changes along with the time."
     remedy = f"To hold that fixed, make a profile with analysis-utils fit RUN {_flag(names)}."
     return [Unjudged(f"how much of each gain is due to {_names(names)}", why, remedy)]
 
@@ -386,18 +390,24 @@ def held_and_costly(conditions: Conditions) -> str:
 
 
 def not_held(fit: Fit, conditions: Conditions) -> list[Unjudged]:
-    """Where the user asked to hold a column fixed, and the rows do not allow it."""
-    found = []
-    for column in conditions.controls:
-        varies = column.values.groupby(fit.rows.series).nunique() > 1
-        held = {each.series for each in conditions.held if each.column is column}
-        if series := [name for name in varies.index[varies] if name not in held]:
+    """Where the rows do not allow a column to be held fixed, though it is asked for or may be
+    why a few misaligned shapes are slow.
+    """
+    found, in_pairs = [], set(fit.shapes.series[fit.matches.index])
+    for column in conditions.columns:
+        own = [each for each in conditions.influences if each.column is column]
+        series = [each.series for each in own if not each.is_separable and each.series in in_pairs]
+        if column in conditions.controls:
+            varies = column.values.groupby(fit.rows.series).nunique() > 1
+            held = {each.series for each in own if each in conditions.held}
+            series = [name for name in varies.index[varies] if name not in held]
+        if series:
             found.append(
                 Unjudged(
                     f"the shapes{within(fit, series)} at equal {shorten(column.name)}",
-                    f"Too few rows tell {shorten(column.name)} from the shape, so their times "
+                    f"These rows cannot tell {shorten(column.name)} from the shape, so their times "
                     "stand as measured.",
-                    f"Time more shapes, each under several values of {shorten(column.name)}.",
+                    f"Time them again with the same {shorten(column.name)}, or in shuffled order.",
                     float(fit.rows.series.isin(series).mean()),
                 )
             )

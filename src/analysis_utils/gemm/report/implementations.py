@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils.all_clear import AllClear
+from analysis_utils.gemm.implementations.choices import Choice
 from analysis_utils.gemm.implementations.contest import Contest
 from analysis_utils.gemm.implementations.paired import Estimate
 from analysis_utils.gemm.report import unequal_rivals
@@ -14,13 +15,12 @@ from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.settings import MATERIAL
 from analysis_utils.gemm.shapes import shape_text
 from analysis_utils.runs import Finding
-from analysis_utils.wording import capital, count, listing, number, percent, sentences
+from analysis_utils.wording import count, listing, number, percent, sentences
 
 _MOST_STATED = 3
 _MOST_STRETCHES = 4
-_EVERYWHERE = 0.8
+EVERYWHERE = 0.8
 _USELESS_SPAN = 100
-_TIME_AGAIN = "time both again, in turns, on more shapes"
 
 
 def by_weight(results: GemmResults) -> list[Contest]:
@@ -41,7 +41,7 @@ def findings(results: GemmResults) -> list[Finding]:
     found = replace(found, detail=sentences(found.detail, _assumed_type(results, first)))
     if difference := unequal_rivals.of(results, first):
         found = replace(found, title=f"{found.title}, but they ran at unequal {difference.column}")
-    return [*_many_kernels(results), found, *([_the_others(others)] if others else [])]
+    return [*_many_kernels(results), found, *([_the_others(first, others)] if others else [])]
 
 
 def misalignment_findings(results: GemmResults) -> list[Finding]:
@@ -63,16 +63,20 @@ def title(contest: Contest) -> str:
     """It starts with a name, which keeps its letter case."""
     name, against, place = contest.name, contest.against, _within(contest)
     aligned = " at aligned sizes" if contest.is_set_apart.any() else ""
+    if contest.choice and not (contest.lead_changes and regions_of(contest)):
+        return f"{_by_ranges(contest.choice)}{aligned}{place}"
     if contest.lead_changes:
-        if not (regions := _regions(contest)):
+        if not (regions := regions_of(contest)):
             return f"{name} is faster than {against} at some shapes and slower at others{place}"
         (first, where), *rest = regions
         others = listing(f"{leader} {there}" for leader, there in rest)
         return f"{first} is faster {where}, and {others}{aligned}{place}"
     if contest.winner:
-        if not _wins_throughout(contest):
+        if not wins_throughout(contest):
             winner, loser = contest.leader(contest.winner), contest.leader(-contest.winner)
-            return f"{winner} is faster than {loser} {_where(contest, contest.winner)}{place}"
+            return (
+                f"{winner} is faster than {loser} {where_it_leads(contest, contest.winner)}{place}"
+            )
         ratio = _ratio(np.exp(contest.pairs.log_ratio[~contest.is_set_apart].mean()))
         if aligned:
             apart = _ratio(np.exp(contest.pairs.log_ratio[contest.is_set_apart].mean()))
@@ -93,6 +97,18 @@ def title(contest: Contest) -> str:
     return f"These timings cannot tell whether {name} or {against} is clearly faster{place}"
 
 
+def _by_ranges(choice: Choice) -> str:
+    """For the choice between two."""
+    other, usual = choice.ranges[0].name, choice.usual
+    inside = np.any([each.inside for each in choice.ranges], axis=0)
+    gap = choice.times[other] - choice.times[usual]
+    wheres = ", or where ".join(each.where for each in choice.ranges)
+    return (
+        f"{other} takes {_ratio(np.exp(gap[inside].mean()))} times as long as {usual} where "
+        f"{wheres}, and {_ratio(np.exp(gap[~inside].mean()))} times elsewhere"
+    )
+
+
 def _finding(contest: Contest) -> Finding:
     pairs = contest.pairs
     ratios = np.exp(pairs.log_ratio)
@@ -104,7 +120,11 @@ def _finding(contest: Contest) -> Finding:
         extremes if len(pairs) > 1 else "",
         _at_misaligned_sizes(contest),
         _exceptions(contest),
-        f"Only one of them ran {count(contest.unpaired, 'more shape')}." * bool(contest.unpaired),
+        *(
+            f"Only {name} ran {count(more, 'more shape')}."
+            for name, more in contest.unpaired.items()
+            if more
+        ),
     )
     numbers = contest.record()
     if contest.differs:
@@ -116,15 +136,29 @@ def _finding(contest: Contest) -> Finding:
     return Finding("implementations_unclear", title(contest), detail, numbers)
 
 
-def _the_others(contests: list[Contest]) -> Finding:
+def _is_one_ratio(contest: Contest) -> bool:
+    """Whether its title states the very ratio that has an interval."""
+    is_split = contest.lead_changes or contest.choice or contest.is_set_apart.any()
+    return bool(contest.winner and wins_throughout(contest) and not is_split)
+
+
+def _the_others(first: Contest, contests: list[Contest]) -> Finding:
+    """Those that end the other way than the first lead, since they are the news."""
+    pair = (first.name, first.against)
+    reversals = [c for c in contests if (c.name, c.against) == pair and c.winner * first.winner < 0]
+    contests = reversals + [each for each in contests if each not in reversals]
     stated = [
         f"{title(each)}: the ratio of {each.name} to {each.against} is {_interval(each.estimate)}."
-        if each.lead_changes or not each.winner or not _wins_throughout(each)
+        if not _is_one_ratio(each)
         else f"{title(each)} ({_ends(each.estimate)})."
         for each in contests[:_MOST_STATED]
     ]
     rest = "The table of implementations has the rest." if contests[_MOST_STATED:] else ""
     heading = f"The run compares {count(len(contests), 'more pair')} of implementations"
+    if reversals:
+        heading = (
+            f"In {listing((each.job for each in reversals), limit=4)}, it is the other way round"
+        )
     return Finding("more_pairs", heading, sentences(*stated, rest), {"pairs": len(contests)})
 
 
@@ -147,85 +181,15 @@ def _many_kernels(results: GemmResults) -> Iterator[Finding]:
     yield Finding("best_kernel", heading, detail, numbers)
 
 
-def advice(results: GemmResults) -> list[str]:
-    """For each job, which implementation to use where. The weightiest comes first."""
-    order = by_weight(results)
-    fields = sorted(results.fields, key=lambda field: min(map(order.index, field.contests)))
-    texts = []
-    for field in fields:
-        text = _not_yet(results, field.deciding) or _choice(field.deciding)
-        texts.append(f"In {field.job}, {text}" if field.job else capital(text))
-    return texts
-
-
-def _not_yet(results: GemmResults, contests: list[Contest]) -> str:
-    for contest in contests:
-        if (difference := unequal_rivals.of(results, contest)) and difference.is_decisive:
-            return f"do not choose between {contest.name} and {contest.against} yet."
-    return ""
-
-
-def _choice(contests: list[Contest]) -> str:
-    """The contests share their `against`. With several, that is the fastest on the whole."""
-    first = contests[0]
-    if len(contests) == 1:
-        return _choice_of_two(first)
-    better = [
-        f"{each.name} {_where(each, -1)}" for each in contests if (each.stretches.sign < 0).any()
-    ]
-    better += [
-        f"{each.name} at misaligned sizes" for each in contests if _misaligned_sign(each) < 0
-    ]
-    close = [each.name for each in contests if not each.differs]
-    return sentences(
-        f"use {first.against}{', except where another is faster' if better else ''}.",
-        f"That is {'; '.join(better[:_MOST_STATED])}." if better else "",
-        f"It is not clearly faster than {listing(close, 'or', _MOST_STATED)}." if close else "",
-    )
-
-
-def _choice_of_two(contest: Contest) -> str:
-    both = f"{contest.name} and {contest.against}"
-    sign = _misaligned_sign(contest)
-    odd = f"At misaligned sizes, use {contest.leader(sign)}." if sign else ""
-    if contest.lead_changes:
-        if regions := _regions(contest):
-            uses = [f"{leader} {where}" for leader, where in regions]
-            return sentences(f"use {', '.join(uses[:-1])}, and {uses[-1]}.", odd)
-        return f"choose between {both} shape by shape: no one size parts their wins."
-    if contest.winner:
-        where = "" if _wins_throughout(contest) else f" {_where(contest, contest.winner)}"
-        if sign == -contest.winner:
-            where += " at aligned sizes"
-        but = count(len(contest.exceptions), "shape")
-        return sentences(
-            f"use {contest.leader(contest.winner)}{where}, and not "
-            f"{contest.leader(-contest.winner)}.",
-            odd if sign != contest.winner else "",
-            f"Time again the {but} where it lost." if len(contest.exceptions) else "",
-        )
-    if sign:
-        return f"use {contest.leader(sign)} at misaligned sizes."
-    if contest.is_a_tie and contest.exceptions.empty:
-        return f"use either of {both}."
-    return f"to choose between {both}, {_TIME_AGAIN}."
-
-
-def _misaligned_sign(contest: Contest) -> int:
-    """Of the one that is faster at nearly all the misaligned shapes that were set apart; or 0."""
-    signs = np.sign(contest.pairs.log_ratio[contest.is_set_apart])
-    return int(np.sign(signs.mean())) if abs(signs.mean()) >= _EVERYWHERE else 0
-
-
-def _wins_throughout(contest: Contest) -> bool:
+def wins_throughout(contest: Contest) -> bool:
     pairs = contest.pairs[~contest.is_set_apart]
     is_led = contest.signs[pairs.index] != 0
-    if is_led.mean() >= _EVERYWHERE or not is_led.any():
+    if is_led.mean() >= EVERYWHERE or not is_led.any():
         return True
-    return bool((np.sign(pairs.log_ratio[~is_led]) == contest.winner).mean() >= _EVERYWHERE)
+    return bool((np.sign(pairs.log_ratio[~is_led]) == contest.winner).mean() >= EVERYWHERE)
 
 
-def _regions(contest: Contest) -> list[tuple[str, str]]:
+def regions_of(contest: Contest) -> list[tuple[str, str]]:
     """Each leader with its sizes, if they can be said in a sentence."""
     stretches = contest.stretches
     if contest.pairs.sweep.nunique() == 1 and len(stretches) <= _MOST_STRETCHES:
@@ -253,11 +217,11 @@ def _ranges(contest: Contest, stretches: pd.DataFrame) -> list[str]:
     return texts
 
 
-def _where(contest: Contest, sign: int) -> str:
+def where_it_leads(contest: Contest, sign: int) -> str:
     own = contest.stretches[contest.stretches.sign == sign]
     if contest.pairs.sweep.nunique() == 1 and len(own) <= _MOST_STATED:
         return listing(_ranges(contest, own))
-    if regions := dict(_regions(contest)):
+    if regions := dict(regions_of(contest)):
         return regions[contest.leader(sign)]
     led = contest.pairs[contest.signs == sign]
     best = next(led.loc[[(sign * led.log_ratio).round(9).idxmax()]].itertuples())
