@@ -24,7 +24,7 @@ NO_DIP = "no dip"
 CAUSE_NAMES = {cause: cause.replace("_", " ") for cause in CAUSES}
 _CAUSE_COLOURS = [style.ORANGE, style.BLUE, style.GREEN, style.PINK, style.RED, style.INK]
 REGIME = "slow regime"
-CONDITION = "a condition of the run"
+CONDITION = "run condition"
 ERRATIC = ["not_reproducible", "unexplained"]
 """Inside a slow regime, these two causes go by its name."""
 # Colour and marker both carry the class, so that neither has to be told apart alone.

@@ -14,12 +14,15 @@ from analysis_utils.report.tables import Lookup, Table, lookup, table
 from analysis_utils.wording import number, percent
 
 _DIPS_PER_CAUSE = 3
+_MOST_OWN = 2
 
 
 @of_a_sweep
 def timings(analysis: GemmResults) -> Table | None:
     """The tidy table, of which the first rows are displayed."""
-    return table(analysis.run.table.filter(["file", *TIDY_COLUMNS, "dtype"]), most_rows=5)
+    tried = [column.name for column in analysis.model.conditions.columns if not column.why_not]
+    shown = ["file", *TIDY_COLUMNS, "dtype", *tried[:_MOST_OWN]]
+    return table(analysis.run.table.filter(shown), most_rows=5)
 
 
 @of_a_sweep

@@ -374,9 +374,9 @@ def advice(conditions: Conditions, rows: pd.DataFrame) -> list[str]:
     names += [each.column.name for each in conditions.influences if _is_notable(each)]
     names = [name for name in dict.fromkeys(names) if name not in held_names(conditions)]
     return [
-        "Lock the clocks or let the GPU cool, and measure again before you change a size."
+        "Lock the clocks or let the GPU cool, and measure again."
         if _column(conditions, name).sort == "clock"
-        else f"Measure again with {shorten(name)} the same for all, before you change a size."
+        else f"Measure again with {shorten(name)} the same for all shapes."
         for name in names[:_MOST_FINDINGS]
     ]
 
