@@ -18,6 +18,8 @@ _UNIT = r"[A-Za-zµμ°℃%×/]{0,12}"
 _QUANTITY = rf"^({_NUMBER}){_GAP}?({_UNIT})$"
 _MULTIPLES = {"k", "K", "M"}
 _FIRST_ROWS = 100
+# Nobody writes "about 4" with three decimals.
+_THOUSANDS = re.compile(r"^[-+−]?\d{1,3}(?:,\d{3})+\.\d|^[~≈] ?[1-9]\d{0,2},000(?!\d)", re.M)
 
 
 def typed(cells: pd.Series, source: Source, decimal_mark: str = "") -> pd.Series:
@@ -44,8 +46,12 @@ def decimal_mark(cells: pd.DataFrame) -> str:
     """A point or a comma, if the first rows show which; else empty."""
     text = "\n".join(cell for name in cells for cell in labels(cells[name].head(_FIRST_ROWS)))
     # Exactly three digits after the mark could also be thousands.
-    decimals = re.findall(r"^(?:\d+([.,])(?:\d{1,2}|\d{4,})|0([.,])\d+)(?![\d.,])", text, re.M)
+    decimals = re.findall(
+        r"^[-+−~≈]?(?:\d+([.,])(?:\d{1,2}|\d{4,})|0([.,])\d+)(?![\d.,])", text, re.M
+    )
     marks = {first or second for first, second in decimals}
+    if _THOUSANDS.search(text):
+        marks.add(".")
     return marks.pop() if len(marks) == 1 else ""
 
 

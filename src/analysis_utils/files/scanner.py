@@ -24,6 +24,7 @@ from analysis_utils.files.tables import (
     Table,
     check_names,
     key,
+    one_line,
     words,
 )
 from analysis_utils.runs import dropped
@@ -110,6 +111,12 @@ class Section:
     def footer(self) -> list[str]:
         last = max([*self.rows, *self.foreign[-1:]], default=0)
         return [text for line, text in self.others.items() if line > last]
+
+    @property
+    def lost(self) -> list[int]:
+        """The lines of text that may have been rows. In Markdown, a row has a bar."""
+        is_markdown = self.separator == "|" and self.text.lstrip().startswith("|")
+        return [line for line, text in self.others.items() if not is_markdown or "|" in text]
 
     def records(self) -> dict[int, dict[str, str]]:
         return {line: dict(zip(self.names, row, strict=False)) for line, row in self.rows.items()}
@@ -314,7 +321,7 @@ def tables(
 
 def _table(source: Source, names: list[str], alike: list[Section], may_repeat: bool) -> Table:
     """From the sections that repeat one header."""
-    notes, start = [], alike[0].line
+    notes, start, names = [], alike[0].line, list(map(one_line, names))
     rows = {line: cells for section in alike for line, cells in section.rows.items()}
     if _holds_units(rows.get(start + 1, [])):
         names = list(map(_with_unit, names, rows.pop(start + 1)))
@@ -328,7 +335,7 @@ def _table(source: Source, names: list[str], alike: list[Section], may_repeat: b
     if alike[0].separator != SPACES and start:  # or else a program printed it among other things
         if repeats := [section.line for section in alike[1:]]:
             notes.append(f"Skipped the repeated header on {wording.lines(repeats)}.")
-        if others := [line for section in alike for line in section.others]:
+        if others := [line for section in alike for line in section.lost]:
             notes.append(f"Dropped {wording.lines(others)}: cut short, or no row of the table.")
     cells = pd.DataFrame(list(rows.values()), list(rows), names, dtype=str)
     return _framed(source, cells[list(filter(None, names))], alike, notes)

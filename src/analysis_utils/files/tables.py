@@ -69,6 +69,11 @@ def labels(cells: pd.Series) -> pd.Series:
     return pd.Series(np.array([*texts, ""], object)[codes], cells.index, name=cells.name)
 
 
+def one_line(name: str) -> str:
+    """Markdown breaks a long name with <br>."""
+    return re.sub(r"(?i) ?<br ?/?> ?", " ", name).strip()
+
+
 def is_blank(cells: pd.Series) -> pd.Series:
     return labels(cells).astype(str).str.lower().isin(BLANKS)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from analysis_utils.gemm import kernel_names
-from analysis_utils.gemm.read.kernel_types import named_type
+from analysis_utils.gemm.read.kernel_types import QUANTIZED, named_type
 from analysis_utils.gemm.shapes import element_bytes
 
 
@@ -18,7 +18,7 @@ _OTHER_WORK = _any_word(
     r"fwd forward fprop bwd backward bprop [dw]?grad dx dw train(?:ing)? inference prefill decode "
     r"qkv mlp ffn attn attention proj gate up down fc\d head bias relu gelu silu softmax norm "
     r"(?:de)?quant\w* cast copy transpose h2d d2h comm allreduce allgather e2e wall launch "
-    r"overhead cold warm hot sparse w\da\d+ awq gptq nf4 "
+    rf"(?<!reduce.)overhead cold warm hot sparse {QUANTIZED} "
     r"[ahbv][12]00 mi\d{3}x? l40s? rtx\d*"
 )
 """Names that differ in one of these did different work, or did it under other conditions."""
@@ -32,7 +32,7 @@ _REFERENCES = [
 """The likeliest reference comes first."""
 _CHALLENGER = _any_word(
     r"my(?:kernel|gemm|matmul)? mine ours? custom new after opt(?:imi[sz]ed)? tuned patched "
-    r"compiled? inductor"
+    r"compiled? autotuned? inductor"
 )
 _OTHER_MAKER = _any_word(
     r"triton cuda cute tilelang deep_?gemm flashinfer fbgemm tvm kernel impl tiled v\d+"

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from analysis_utils import wording
 from analysis_utils.all_clear import Unjudged
 from analysis_utils.errors import Hint, InputError
 from analysis_utils.files import records
@@ -21,6 +22,7 @@ from analysis_utils.gemm.read import (
     sizes,
     squares,
     suggestions,
+    versions,
 )
 from analysis_utils.gemm.read import table as tables
 from analysis_utils.gemm.read.columns import by_role, parse_mapping
@@ -108,19 +110,24 @@ def read(
 
     def read_one(source: Source) -> tuple[pd.DataFrame, list[str]]:
         try:
-            table, notes, is_order_assumed = _read_one(source, order, given)
+            table, notes, is_order_assumed, rivals = _read_one(source, order, given)
         except InputError:
             context.setdefault("skipped_files", []).append(source.name)
             raise
         if is_order_assumed and (table.n != table.k).any():
             context["is_order_assumed"] = True
+        for name, why in rivals.items():
+            context.setdefault("uncompared_columns", []).append({"column": name, "why": why})
         return table, notes
 
     table, notes = join_files(sources, read_one, skip_bad=True)
     if "file" in table:
         table = table.fillna({name: "" for name in _LABELS if name in table})
-        table, note = plausibility.files_apart(table)
+        table, note = versions.from_files(table)
+        if not note:
+            table, note = plausibility.files_apart(table)
         notes.insert(0, note)
+    notes += kernel_types.no_rivals(table)
     return kept.after_ours(table), notes, context
 
 
@@ -136,14 +143,21 @@ def assumed_order(run: Run) -> list[Unjudged]:
     return [Unjudged("which size is n and which is k", why, remedy)]
 
 
+def uncompared_columns(run: Run) -> list[Unjudged]:
+    """For columns that may hold a rival's timings, or imply them, and are no series."""
+    found = {each["column"]: each["why"] for each in run.context.get("uncompared_columns", [])}
+    remedy = "Give each implementation a column with its name and unit, as in ours_ms and ref_ms."
+    return [Unjudged(f"the column {wording.shorten(n)}", why, remedy) for n, why in found.items()]
+
+
 def _read_one(
     source: Source, order: str | None, given: TableOptions
-) -> tuple[pd.DataFrame, list[str], bool]:
-    is_order_assumed = False
+) -> tuple[pd.DataFrame, list[str], bool, dict[str, str]]:
+    is_order_assumed, rivals = False, dict[str, str]()
     if given.pattern or not log.recognises(source):
         if order:
             raise source.error("a table names its m, n and k, so `order` does not apply.")
-        table, notes = tables.read(source, given)
+        table, notes, rivals = tables.read(source, given)
     elif given.mapping or given.unit:
         raise source.error("a log has no columns, so `columns` and `unit` do not apply.")
     else:
@@ -177,4 +191,4 @@ def _read_one(
     notes[1:1] = plausibility.misleading_names(table)  # after the note on how it was read
     notes += plausibility.pasted_again(table)
     notes += plausibility.beyond_the_peak(table) + plausibility.second_setup(table)
-    return table, notes, is_order_assumed
+    return table, notes, is_order_assumed, rivals

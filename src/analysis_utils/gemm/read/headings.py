@@ -65,7 +65,7 @@ def kept_apart(table: pd.DataFrame, tables: list[Table]) -> tuple[pd.DataFrame, 
         return pd.Series(np.array(["", *values], object)[places], table.index)
 
     notes = []
-    devices = by_row([_device(lines) for lines in titles.values()])
+    devices = by_row([device(lines) for lines in titles.values()])
     if "device" not in table and devices.nunique() > 1:
         table = table.assign(device=devices)
         notes.append(f"Took the device ({_listed(devices)}) from the headings.")
@@ -91,7 +91,7 @@ def _listed(names: pd.Series) -> str:
     return wording.listing(filter(None, names.unique()))
 
 
-def _device(lines: list[str]) -> str:
+def device(lines: list[str]) -> str:
     """From the lowest heading that names one GPU, or else from the nearest such line."""
     for text in reversed([*lines[-_NEAREST:], *filter(_LEVEL.match, lines)]):
         if len(found := set(_GPU.findall(text[:_LONGEST]))) == 1:

@@ -7,7 +7,7 @@ import pandas as pd
 from analysis_utils.files import cell_types
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table, labels
-from analysis_utils.gemm.read import columns, timings
+from analysis_utils.gemm.read import columns, timings, versions
 from analysis_utils.gemm.shapes import OUR_COLUMNS, TIDY_COLUMNS, own_columns
 
 _OF_A_LOG = ["heads", "hidden_size"]
@@ -50,7 +50,10 @@ def typed(given: Table, used: set[str], was_tidy: bool, source: Source) -> pd.Da
         free = name
         while free in ours or (free != name and free in own):
             free = f"given_{free}"
-        kept[free] = cell_types.typed(cells, source, mark).reset_index(drop=True)
+        values = cell_types.typed(cells, source, mark)
+        if versions.is_a_version(name) and values.dtype.kind == "f" and values.notna().any():
+            values = labels(cells).astype(str)
+        kept[free] = values.reset_index(drop=True)
     return pd.DataFrame(kept, pd.RangeIndex(len(given.cells)))
 
 

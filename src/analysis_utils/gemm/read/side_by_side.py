@@ -23,7 +23,9 @@ _REFERENCE = _any_word(
     r"(?:cu|roc|hip|open)?blas\w* cudnn mkl onednn (?:py)?torch aten native numpy jax xla cutlass"
 )
 _OWN = _any_word("my mine ours? custom new after optimi[sz]ed")
-_OTHER_MAKER = _any_word(r"triton tilelang deep_?gemm flashinfer fbgemm tvm inductor v\d+")
+_OTHER_MAKER = _any_word(
+    r"triton tilelang deep_?gemm flashinfer fbgemm tvm inductor compiled? autotuned? v\d+"
+)
 _OTHER_THING = _any_word(
     r"h2d d2h [hd]to[hd] (?:mem)?copy memcpy memset transfer upload download load(?:ing)? store io "
     r"m?alloc\w* free init\w* setup prep\w* (?:pre|post)(?:proc\w*)? pack\w* cast convert\w* "
@@ -59,15 +61,15 @@ class Columns:
         values = timings.in_base_unit(self.table, timing, self.source)
         if timing.is_rate != other.is_rate:
             values = self.work / values / 1e12
-        return self._some(values.where(np.isfinite)) / (TFLOPS_PER | SECONDS_PER)[other.unit or ""]
+        return self.some(values.where(np.isfinite)) / (TFLOPS_PER | SECONDS_PER)[other.unit or ""]
 
     def rounding(self, timing: Timing) -> np.ndarray:
         """As a share of each value."""
-        texts = self._some(labels(self.table.cells[timing.column]))
+        texts = self.some(labels(self.table.cells[timing.column]))
         digits = (re.sub(r"[eE][-+]?\d.*|\D", "", text).lstrip("0")[:15] for text in texts)
         return np.array([0.51 / int(text or 1) for text in digits])
 
-    def _some(self, values: pd.Series) -> np.ndarray:
+    def some(self, values: pd.Series) -> np.ndarray:
         return values.to_numpy()[:: len(values) // _MOST_ROWS + 1]
 
 
@@ -93,10 +95,7 @@ def with_rivals(
         return (named if len(named) > 1 else [plain]), notes
     rivals = [t for t in named if _names_a_maker(t) or _is_alike(plain, t, columns)]
     if unknown := [timing.column for timing in named if timing not in rivals]:
-        notes.append(
-            f"Did not compare {plain.column} with {wording.listing(unknown)}. If these are "
-            "implementations, name one in each timing's column, as in ours_ms."
-        )
+        notes.append(f"Did not compare {plain.column} with {wording.listing(unknown)}.")
     if not rivals:
         return [plain], notes
     subjects = " ".join(timing.subject for timing in rivals)
@@ -109,7 +108,26 @@ def with_rivals(
 
 
 def _names_a_maker(timing: Timing) -> bool:
-    return any(pattern.search(timing.subject) for pattern in (_REFERENCE, _OWN, _OTHER_MAKER))
+    return names_a_maker(timing.subject)
+
+
+def names_a_maker(text: str) -> bool:
+    return any(pattern.search(text) for pattern in (_REFERENCE, _OWN, _OTHER_MAKER))
+
+
+def may_be_another(timing: Timing) -> bool:
+    """Whether its name leaves room for a rival. That of a statistic or a part does not."""
+    if timing.is_total or _THE_CALL.fullmatch(key(timing.subject)):
+        return False
+    return _names_a_maker(timing) or not _OTHER_THING.search(timing.subject)
+
+
+def unaccounted(named: list[Timing], measured: list[Timing], columns: Columns) -> list[Timing]:
+    """Those that neither restate the measured timings, add up to one, nor follow from them."""
+    if not named or any(_is_their_sum(timing, named, columns) for timing in measured):
+        return []
+    kept = without_derived([*measured, *named], columns)[0]
+    return [t for t in named if t in kept and not any(_restates(m, t, columns) for m in measured)]
 
 
 def _plain_ones(columns: Columns) -> list[Timing]:

@@ -4,25 +4,37 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.errors import Hint, InputError
 from analysis_utils.files import cell_types
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import Table, is_blank, key, labels, numbers, one_spelling
+from analysis_utils.files.tables import (
+    Table,
+    is_blank,
+    key,
+    labels,
+    numbers,
+    one_line,
+    one_spelling,
+)
 from analysis_utils.gemm.read import (
     captions,
     columns,
     cutlass,
+    failures,
     headings,
     kept,
+    left_out,
     row_rates,
     side_by_side,
     sizes,
     timing_cells,
     timings,
     unstated_units,
+    versions,
 )
 from analysis_utils.gemm.read.condition_names import sort_of
 from analysis_utils.gemm.read.layouts import TableOptions, find_tables
@@ -47,24 +59,26 @@ _ROW = "row"
 _LABELS = ["op", "library", "dtype", "layout", "contiguous", "device", "sms", "kernel", "grid"]
 
 
-def read(source: Source, options: TableOptions) -> tuple[pd.DataFrame, list[str]]:
+def read(source: Source, options: TableOptions) -> tuple[pd.DataFrame, list[str], dict[str, str]]:
+    """The tidy table, notes, and each column that may be a rival's but is no series, with why."""
     found = find_tables(source, options)
     filled = headings.inherited([table for table in found if not table.cells.empty])
     if not filled:
         raise source.error(" ".join(["holds no GEMM measurement.", *found[0].notes]))
-    tables, notes = zip(
+    tables, notes, rivals = zip(
         *(_read_one(table, options, source) for table in captions.with_operations(filled)),
         strict=True,
     )
     table = pd.concat(tables).sort_values("line", kind="stable")
     table = table.fillna({name: "" for name in [*_LABELS, "implementation"] if name in table})
     table, apart = headings.kept_apart(table, filled)
-    return table, list(dict.fromkeys(note for of_table in (*notes, apart) for note in of_table))
+    distinct = dict.fromkeys(note for of_table in (*notes, apart) for note in of_table)
+    return table, list(distinct), {name: why for each in rivals for name, why in each.items()}
 
 
 def _read_one(
     found: Table, options: TableOptions, source: Source
-) -> tuple[pd.DataFrame, list[str]]:
+) -> tuple[pd.DataFrame, list[str], dict[str, str]]:
     mapping, unit = options.mapping, options.unit
     found = _a_row_per_sample(found)
     was_tidy = kept.is_tidy(found.cells)
@@ -88,7 +102,10 @@ def _read_one(
     )
     with_a_role = {name for names in roles.values() for name in names}
     named = [name for name in chosen if timings.is_any(name)]
-    found = timing_cells.tidied(found, named or [n for n in others if n not in with_a_role], source)
+    unknown = [name for name in others if name not in with_a_role]
+    mark = timing_cells.decimal_mark(found.cells[named + unknown])
+    found = timing_cells.tidied(found, named or unknown, source)
+    found = timing_cells.with_commas_settled(found, mark)
     others = [name for name in found.cells if name not in chosen]
     found = sizes.completed(found, roles, unit, source)
     counts = [name for name in others if _counts_the_work(found, name, roles, source)]
@@ -99,6 +116,10 @@ def _read_one(
         found = replace(found, notes=timed.notes)
     table, used, notes = _shapes(found, roles, source)
     used += roles.get(columns.LISTED, [])[:1]
+    if not was_tidy:
+        table, origin = versions.from_a_column(table, found.cells.filter(unknown))
+        notes += [f"Took the values of {name} for implementations." for name in origin]
+        used += origin
     shown = _shown(table, found, roles, used)
     table[_ROW] = range(len(table))
     used += [name for role in MEASURE_COLUMNS for name in roles.get(role, [])]
@@ -111,12 +132,22 @@ def _read_one(
         spare = [name for name in spare if name not in empty]
         notes.append(f"No value is given for {wording.listing(empty)}.")
     size_names = {size: mapping.get(size, roles[size][0]) for size in DIMENSIONS}
-    converted, measured, why = _timings(found, table, named, spare, size_names, unit, source)
+    side = side_by_side.Columns(found, flops(table), source)
+    one_off = left_out.one_off_times(spare, unit, side)
+    spare = [name for name in spare if name not in one_off]
+    converted, measured, why, rivals = _timings(
+        found, table, named, spare, size_names, unit, source
+    )
     notes += why
     parts = [_timed(table, converted, timing, len(measured) > 1, source) for timing in measured]
     untimed = table.line[~table.line.isin(pd.concat(parts).line)]
     notes += dropped(untimed, "no timing is given")
     spare = [name for name in spare if name not in {timing.column for timing in measured}]
+    if not named and not was_tidy:
+        series = " ".join([*table.op.unique(), *(timing.column for timing in measured)])
+        rivals |= left_out.ratios_to_absent_rivals(spare, series, side)
+    failed = [failures.marked(found.cells[spare], timing) for timing in measured]
+    spare = [name for name in spare if not any(name in marks for marks in failed)]
     if len(measured) == 1:
         notes += _per_call(found, measured[0])
         notes += _contradictions(parts[0], found, spare, source)
@@ -130,6 +161,8 @@ def _read_one(
     if found.open_end in [timing.column for timing in measured] and _is_cut(found):
         notes += dropped([table.line.iloc[-1]], "the file seems truncated inside it")
         parts = [part.iloc[:-1] for part in parts]
+    parts, why = _without_failed(parts, failed)
+    notes += why
     table = pd.concat(parts).sort_values("line", kind="stable")
     rows = table.pop(_ROW).to_numpy()
     for role in filter(roles.get, MEASURE_COLUMNS):
@@ -142,7 +175,25 @@ def _read_one(
     shown = (shown | {timing.column for timing in measured}) - set(chosen) | set(taken)
     own = kept.typed(given, shown, was_tidy, source)
     table = pd.concat([table, own.iloc[rows].set_axis(table.index)], axis=1)
-    return table, [_reading(measured, mapping, list(own), source), *found.notes, *notes]
+    return table, [_reading(measured, mapping, list(own), source), *found.notes, *notes], rivals
+
+
+def _without_failed(
+    parts: list[pd.DataFrame], failed: list[dict[str, np.ndarray]]
+) -> tuple[list[pd.DataFrame], list[str]]:
+    """Each timing's rows, less those that `failures.marked` found for it, and notes."""
+    left, lines = [], []
+    for part, marks in zip(parts, failed, strict=True):
+        for rows in marks.values():
+            is_failed = rows[part[_ROW].to_numpy()]
+            lines += part.line[is_failed].tolist()
+            part = part[~is_failed]
+        left.append(part)
+    names = wording.listing(dict.fromkeys(name for marks in failed for name in marks))
+    notes = dropped(lines, f"marked as failed or incorrect under {names}")
+    if lines and all(part.empty for part in left):
+        notes.append(f"To analyse such timings anyway, remove {names} from the table.")
+    return left, notes
 
 
 def _timings(
@@ -153,13 +204,13 @@ def _timings(
     size_names: dict[str, str],
     unit: str | None,
     source: Source,
-) -> tuple[Table, list[Timing], list[str]]:
-    """The table with any rows a second as TFLOP/s, the timings to read from it, and notes."""
+) -> tuple[Table, list[Timing], list[str], dict[str, str]]:
+    """The table with any rows a second as TFLOP/s, the timings to read, notes, and rivals left."""
     names, notes = mapped or spare, list[str]()
     if not mapped and not unit:
         unit, notes = unstated_units.of_triton(found, spare, flops(shapes), source)
     if not unit and (rates := unstated_units.plain_flops(found, spare, flops(shapes), source)):
-        return found, rates, notes
+        return found, rates, notes, {}
     if not unit and not row_rates.find(found, names, None, source):
         work_per_row = row_rates.work_per_row(shapes, size_names)[0]
         unit, notes = unstated_units.of_a_throughput(found, names, shapes, work_per_row, source)
@@ -184,7 +235,10 @@ def _timings(
         chosen, why = side_by_side.with_rivals(chosen[0], named, side)
     else:
         chosen, why = side_by_side.without_derived(chosen, side)
-    return found, chosen, notes + why
+    others = {timing.column: timing for timing in [*timings.named(found, names), *named]}
+    for timing in chosen:
+        others.pop(timing.column, None)
+    return found, chosen, notes + why, left_out.possible_rivals([*others.values()], chosen, side)
 
 
 def _shown(table: pd.DataFrame, found: Table, roles: sizes.Roles, used: list[str]) -> set[str]:
@@ -340,6 +394,7 @@ def _per_call(found: Table, timing: Timing) -> list[str]:
 def _label(cells: pd.DataFrame, names: list[str], role: str) -> tuple[pd.Series, list[str]]:
     """The first column's text. Any other is added only if it tells rows apart that share that."""
     label, used = one_spelling(labels(cells[names[0]])), names[:1]
+    label = label.map({text: one_line(text) for text in label.unique()})
     if role == "layout" and len(names) == 2 and all("trans" in key(name) for name in names):
         letters = {"false": "N", "0": "N", "true": "T", "1": "T"}
         first, second = (labels(cells[name]).str.lower().replace(letters) for name in names)

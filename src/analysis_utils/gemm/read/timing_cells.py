@@ -6,9 +6,10 @@ from dataclasses import replace
 import pandas as pd
 
 from analysis_utils import wording
+from analysis_utils.files import cell_types
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table, is_blank, labels
-from analysis_utils.gemm.read import timings
+from analysis_utils.gemm.read import timings, versions
 
 _NUMBER = r"[-+−]?(?:\d{1,3}(?:[ '\u2019]\d{3})++[.,]?\d*+|\.?\d(?:[.,]?\d)*+)(?:[eE][-+]?\d++)?"
 # Any sign but those that make a number a bound, a share, a range, a sum or one of two.
@@ -38,6 +39,7 @@ _TWO_NAMES = [
 _UNIT_IN_A_NAME = re.compile(r"(?<![^\W_])(?:[ptgm]flops?(?:/s)?|[mnuµμ]?s)(?![^\W_])", re.I)
 _A_SHARE = re.compile(r"[^\w(]*[\d.,]+ ?[%x×].*")
 _LONGEST = 200
+_ONE_COMMA = r"^([-+]?[1-9]\d{0,2}),(\d{3})($|[^\d,.])"
 
 
 def tidied(table: Table, names: list[str], source: Source) -> Table:
@@ -65,6 +67,27 @@ def tidied(table: Table, names: list[str], source: Source) -> Table:
         elif name in named or (_mostly(filled, _CELL) and filled.nunique() > len(filled) / 2):
             cells[name] = texts.map({text: _bare(text, name) for text in texts.unique()})
     return replace(table, cells=pd.DataFrame(cells, table.cells.index))
+
+
+def decimal_mark(cells: pd.DataFrame) -> str:
+    """As the table's numbers show it. A version's point is none."""
+    return cell_types.decimal_mark(cells[[n for n in cells if not versions.is_a_version(n)]])
+
+
+def with_commas_settled(table: Table, mark: str) -> Table:
+    """A timing such as 19,233 that its own column leaves open follows the table's `mark`."""
+    settled = {}
+    for name in filter(timings.is_any, table.cells) if mark else ():
+        texts = labels(table.cells[name]).astype(str)
+        telling = texts[texts.str.contains("[,.]")]
+        if len(telling) and telling.str.match(_ONE_COMMA).all():
+            plain = r"\1\2\3" if mark == "." else r"\1.\2\3"
+            settled[name] = texts.str.replace(_ONE_COMMA, plain, regex=True)
+    if not settled:
+        return table
+    meaning = "thousands" if mark == "." else "decimals"
+    note = f"Took the commas under {wording.listing(settled)} for {meaning}, as other cells show."
+    return replace(table, cells=table.cells.assign(**settled), notes=[*table.notes, note])
 
 
 def _is_plain(cells: pd.Series) -> bool:

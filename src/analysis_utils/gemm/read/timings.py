@@ -44,7 +44,7 @@ _STATISTICS = {"median": 0, "med": 0, "p50": 0, "mean": 2, "avg": 2, "average": 
 _STATISTICS["total"] = 4
 _CALLS = {n + c for n in ("", "n", "num") for c in ("iters", "iterations", "reps", "runs", "calls")}
 _NO_TIMING = re.compile(
-    r"std.*|var|variance|err|error|ci|iqr|max|p(?!50$)\d+|q\d+|cpu|host|compile|warmup|\w*tun(?:e|ing)|build|jit|peak|sol"
+    r"std.*|var|variance|err|error|ci|iqr|max|p(?!50$)\d+|q\d+|cpu|host|warmup|peak|sol"
     r"|theoretical|roofline|expected|predicted|gb|gib|tb|mb|bytes|tokens|timestamp|start|end"
     r"|speedup|up|ratio"
 )
@@ -102,9 +102,14 @@ def is_any(name: str) -> bool:
     return bool(parse(name) or parse_row_rate(name))
 
 
+def _is_no_timing(parts: list[str]) -> bool:
+    """The max of torch.compile's max-autotune is no statistic."""
+    return any(map(_NO_TIMING.fullmatch, " ".join(parts).replace("max autotune", "").split()))
+
+
 def _described(name: str, unit: str | None, parts: list[str]) -> Timing | None:
     """From the words of its name, less the unit."""
-    if any(map(_NO_TIMING.fullmatch, parts)):
+    if _is_no_timing(parts):
         return None
     rank = max((_STATISTICS[word] for word in parts if word in _STATISTICS), default=1)
     subject = _as_spelt(name, [w for w in parts if w not in _FILLER and w not in _STATISTICS])
@@ -165,7 +170,7 @@ def named(table: Table, names: list[str]) -> list[Timing]:
     found = [timing for name in names if (timing := parse(name))]
     if not found:
         with_units = [n for n in names if split_units(table.cells[n])[1] is not None]
-        with_units = [n for n in with_units if not any(map(_NO_TIMING.fullmatch, words(n)))]
+        with_units = [n for n in with_units if not _is_no_timing(words(n))]
         found = [t for n in with_units if _unit_in_cells(table, t := Timing(n, None, n))]
     return [t if t.unit else replace(t, unit=_unit_in_cells(table, t)) for t in found]
 
@@ -220,7 +225,7 @@ def may_be_timings(table: Table, names: list[str], source: Source) -> list[str]:
     measured, whole = [], []
     for name in names:
         values = numbers(table.cells[name], source)
-        is_named_otherwise = any(map(_NO_TIMING.fullmatch, words(name))) or key(name) in _CALLS
+        is_named_otherwise = _is_no_timing(words(name)) or key(name) in _CALLS
         if is_named_otherwise or not values.notna().mean() > 0.5:
             continue
         if (values.dropna() % 1 != 0).any() or values.nunique() > max(len(values) / 2, 10):

@@ -8,7 +8,7 @@ from analysis_utils.gemm import kernel_names, settings
 from analysis_utils.gemm.implementations.names import of_unknown_type
 from analysis_utils.gemm.model import blind_spots
 from analysis_utils.gemm.model.fitting import Fit
-from analysis_utils.gemm.read import assumed_order
+from analysis_utils.gemm.read import assumed_order, uncompared_columns
 from analysis_utils.gemm.read.kernel_types import named_type
 from analysis_utils.gemm.report import alignment, conditions, unequal_rivals
 from analysis_utils.gemm.report.phrases import within
@@ -66,6 +66,7 @@ def of(results: GemmResults) -> list[Unjudged]:
     return [
         *(assumed_order(results.run) if order_matters(results) else []),
         *_skipped_files(results),
+        *uncompared_columns(results.run),
         *outrun_kernels(results.run.table),
         *conditions.not_held(results.model.internals, results.model.conditions),
         *unequal_rivals.gaps(results),

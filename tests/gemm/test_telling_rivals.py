@@ -1,0 +1,128 @@
+"""What is a rival, what has failed, and what a comma means. The timings are invented."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import analysis_utils as au
+
+M = 2 ** np.arange(4, 13)
+US = (9 + M * 0.05).round(2)
+FAST = (US * 0.7 + np.resize([0.1, -0.1, 0.2], 9)).round(2)
+
+
+def frame(columns):
+    return pd.DataFrame({"M": M, "N": 2048, "K": 2048} | columns)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def loaded(*tables):
+        pd.concat(map(frame, tables)).to_csv(tmp_path / "t.csv", index=False, sep=";")
+        return au.load(tmp_path / "t.csv")
+
+    return loaded
+
+
+@pytest.mark.parametrize("name", ["compile", "torch.compile", "max_autotune", "jit"])
+def test_a_compiled_call_is_a_rival_and_compiling_is_not(load, name):
+    assert set(load({"eager_us": US, f"{name}_us": FAST}).table.op) == {"eager", name}
+    for once in (np.resize([31.5, 29.5, 33.5], 9), US * 900):
+        run = load({"a_us": US, "b_us": FAST, f"{name}_us": once})
+        assert set(run.table.op) == {"a", "b"}
+        assert "uncompared_columns" not in run.context
+
+
+@pytest.mark.parametrize(("name", "values"), [("marlin_us", FAST), ("% of cuBLAS", 76.5)])
+def test_a_rival_that_is_no_series_is_not_judged(load, name, values):
+    unjudged = au.analyse(load({"time_us": US, name: values})).unjudged
+    assert [part.is_important for part in unjudged if name in part.what] == [True]
+
+
+@pytest.mark.parametrize("name", ["min_us", "h2d_us", "kernel_us", "p99_us", "% of peak"])
+def test_a_statistic_or_a_part_is_no_gap(load, name):
+    assert "uncompared_columns" not in load({"time_us": US, name: FAST}).context
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "expected"),
+    [
+        ("torch_version", ["2.1", "2.10"], {"torch 2.1", "torch 2.10"}),
+        ("branch", ["main", "fix"], {"main", "fix"}),
+        ("mode", ["eager", "compile"], {"eager", "compile"}),
+        ("node", ["a", "b"], {"gemm"}),
+    ],
+)
+def test_versions_in_long_form(load, name, values, expected):
+    run = load({name: values[0], "us": US}, {name: values[1], "us": US * 1.02})
+    assert set(run.table.op) == expected
+    assert set(run.table.get("implementation", ["gemm"])) == expected
+
+
+def test_a_choice_for_each_shape_is_no_implementation(load):
+    assert "implementation" not in load({"us": US, "algo": np.where(M > 99, "a", "b")}).table
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (["out_cublas", "out_triton"], {"cublas", "triton"}),
+        (["torch-2.9", "torch-2.10"], {"torch 2.9", "torch 2.10"}),
+        (["cublas_1", "cublas_2"], {"gemm"}),
+        (["cublas_a100", "triton_h100"], {"gemm"}),
+    ],
+)
+def test_files_that_name_their_makers(tmp_path, files, expected):
+    for name, times in zip(files, (US, FAST), strict=True):
+        frame({"us": times}).to_csv(tmp_path / f"{name}.csv", index=False)
+    assert set(au.load(tmp_path).table.op) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad", "lost"),
+    [
+        ("status", "PASS", "FAIL", 9),
+        ("is_correct", True, False, 9),
+        ("passed", 1, 0, 9),
+        ("failed", "no", "yes", 9),
+        ("status", "done", "cached", 0),
+        ("status", 1, 0, 0),
+        ("cache_valid", True, False, 0),
+    ],
+)
+def test_failed_rows_are_dropped(load, name, good, bad, lost):
+    run = load({"impl": "a", "us": US, name: good}, {"impl": "b", "us": FAST, name: bad})
+    assert len(run.table) == 18 - lost
+    assert run.context.get("dropped", {}).get("rows", 0) == lost
+
+
+def test_a_verdict_on_one_column_and_on_all_rows(load):
+    run = load({"a_us": US, "b_us": FAST, "b_correct": M < 4096})
+    assert run.table.op.value_counts().to_dict() == {"a": 9, "b": 8}
+    with pytest.raises(au.InputError, match="remove status"):
+        load({"us": US, "status": "FAILED"})
+
+
+@pytest.mark.parametrize(("other", "scale"), [("-4.5%", 1e-9), ("4,5", 1e-12), ("7", None)])
+def test_other_cells_settle_a_comma(load, other, scale):
+    nanos = (US * 1000).round().astype(int)
+    table = {"time (ns)": [f"{n:,}" for n in nanos], "change": other, "cuda_version": "12.4"}
+    if scale:
+        assert load(table).table.seconds.tolist() == pytest.approx(nanos * scale)
+    else:
+        with pytest.raises(au.InputError, match="comma"):
+            load(table)
+
+
+def test_markdown_breaks_and_headings(tmp_path):
+    rows = "".join(f"| {m} | 64 | 64 | {a} | {b} |\n" for m, a, b in zip(M, US, FAST, strict=True))
+    table = "| M | N | K | a<br>(us) | b<br/>(us) |\n|-|-|-|-|-|\n" + rows
+    (tmp_path / "t.md").write_text(f"## Run 1\n\n{table}\n## Run 2\n\n{table}")
+    run = au.load(tmp_path / "t.md")
+    assert set(run.table.op) == {"a", "b"}
+    assert not any("Dropped" in note for note in run.notes)
+
+
+def test_other_types_get_their_ratio(load):
+    run = load({"torch_bf16_us": US, "marlin_w4a16_us": US * 1.25})
+    assert any("1.25" in note and "0.80" in note for note in run.notes)
