@@ -87,6 +87,7 @@ def test_files_that_name_their_makers(tmp_path, files, expected):
         ("failed", "no", "yes", 9),
         ("status", "done", "cached", 0),
         ("status", 1, 0, 0),
+        ("result", "ok", "error: 1e-3", 0),
         ("cache_valid", True, False, 0),
     ],
 )

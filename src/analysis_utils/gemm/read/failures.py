@@ -16,9 +16,10 @@ _NAME = re.compile(
     rf"(?:^| )(?:(?P<good>{_GOOD})|(?P<bad>{_BAD})|{_NEUTRAL}|accuracy)"
     rf"(?: (?:{_NEUTRAL}|passed|fail|ref|reference|torch|cublas))?"
 )
+# "error: 1e-3" is a measure, and no verdict.
 _FAILED = re.compile(
-    r"\W*(?:fail(?:ed|ure|s)?|error|incorrect|wrong|mismatch|invalid|crash(?:ed)?|oom|timeout)"
-    r"(?![a-z]).*|[❌✗✘].*"
+    r"\W*(?:fail(?:ed|ure|s)?|incorrect|wrong|invalid|crash(?:ed)?|oom|timeout"
+    r"|(?:error|mismatch)(?!\W*\d))(?![a-z]).*|[❌✗✘].*"
 )
 
 
