@@ -46,7 +46,7 @@ def test_the_two_repeats_of_a_real_sweep_pass(name):
         second.table.set_index(["m", "n", "k"]).tflops
         / first.table.set_index(["m", "n", "k"]).tflops
     )
-    assert comparison.summary["change"] == pytest.approx(ratios.median() - 1, abs=0.005)
+    assert comparison.summary["change"] == pytest.approx(ratios.median() - 1)
 
 
 @pytest.mark.slow

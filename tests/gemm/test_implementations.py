@@ -180,7 +180,7 @@ def test_compare_estimates_the_same_ratio():
     old, new = timed(seed=2), timed("1.2", seed=1)
     change = au.compare(au.load(old), au.load(new)).summary["change"]
     (found,) = against_cublas("1.2").summary["implementations"]
-    assert 1 / (1 + change) == pytest.approx(found["ratio"], rel=0.002)
+    assert 1 / (1 + change) == pytest.approx(found["ratio"], rel=0.01)
 
 
 def layers(**factors):

@@ -82,7 +82,8 @@ def _spread(gain: pd.Series) -> float:
 def overall(rows: pd.DataFrame, alpha: float = 0.05) -> dict[str, float]:
     """The typical change, with an interval where the rows bear one.
 
-    Sweeps get the paired regression that compares the implementations of one run.
+    Neighbouring shapes share errors, which order statistics ignore. So a sweep's interval is at
+    least as wide as that of the paired regression, which also compares implementations.
     """
     gain, margin = np.sort(rows.gain), np.array([-1, 1]) * stats.norm.isf(alpha / 2)
     centre, bounds = np.median(gain), median_interval(gain, alpha)
@@ -90,7 +91,8 @@ def overall(rows: pd.DataFrame, alpha: float = 0.05) -> dict[str, float]:
         # Strays and parts that changed on their own are judged apart, by `slower_parts`.
         reach = _TYPICAL * max(stats.median_abs_deviation(gain, scale="normal"), _LEAST_NOISE)
         typical = paired.regress(rows.gain[(rows.gain - centre).abs() <= reach], alpha)
-        centre, bounds = typical.mean, (typical.low, typical.high)
+        low, high = centre + np.array([typical.low, typical.high]) - typical.mean
+        bounds = (min(bounds[0], low), max(bounds[1], high))
     # The mean is more precise, but it is typical of a group only if the rows agree with it.
     agree = ((rows.gain - gain.mean()).abs() < 4 * rows.error).all()
     if rows.error.notna().all() and (agree or rows.group.is_unique or np.isnan(bounds[0])):
