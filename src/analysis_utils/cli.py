@@ -278,10 +278,14 @@ def fit_command(
     run: str, output: Path, tile: str | None, sms: int | None, controls: str | None, **reading: Any
 ) -> None:
     """Make a profile of your own from the GEMM timings in RUN, for advise --gpu."""
+    from analysis_utils.gemm.report.conditions import doubts
+
     loaded = load(run, kind="gemm", **reading)
     check_output(output, loaded.files)
-    check = gemm.fit(loaded.table, tile=tile, sms=sms, controls=controls).save(output)
-    _say(repr(check))
+    model = gemm.fit(loaded.table, tile=tile, sms=sms, controls=controls)
+    _say(repr(model.save(output)))
+    for doubt in doubts(model.internals, model.conditions):
+        _say(f"Not judged: {doubt.what}. {doubt.why} {doubt.remedy}")
     click.echo(f"Wrote {output}", err=True)
 
 

@@ -347,3 +347,44 @@ def test_a_loss_that_no_regression_can_estimate_is_not_taken_for_noise():
     analysis = analysed(pd.DataFrame({"m": 4096, "n": 4096, "k": k, "seconds": seconds}))
     assert keys(analysis)[0] in ("misalignment", "misaligned_pairs")
     assert (analysis.model.noise or 0) < 0.03
+
+
+def from_memory_to_compute():
+    """A third of the rows ran at a low clock, which only the arithmetic feels."""
+    rng = np.random.default_rng(0)
+    m = np.unique(np.geomspace(8, 8192, 300) // 8 * 8).astype(int)
+    clock = np.where(rng.random(len(m)) < 0.3, 1005, 1410)
+    seconds = np.maximum(2.5e-5, 2 * m * 4096**2 / 250e12 * 1410 / clock) + 4e-6
+    noisy = seconds * rng.normal(1, 0.01, len(m))
+    return pd.DataFrame({"m": m, "n": 4096, "k": 4096, "seconds": noisy, "sm_clock": clock})
+
+
+def test_a_clock_is_not_taken_out_of_shapes_that_wait_for_memory():
+    table = from_memory_to_compute()
+    analysis = analysed(table, controls="sm_clock")
+    adjusted = analysis.rows.seconds / table.seconds
+    assert adjusted[table.m <= 64].min() > 0.95
+    assert adjusted[(table.m >= 1024) & (table.sm_clock == 1005)].median() == pytest.approx(
+        0.72, abs=0.02
+    )
+    assert len(analysis.dips) <= 3
+
+
+def test_every_row_that_a_column_slowed_is_its_dip_however_many_there_are():
+    table = confounded("node", loss=0, shares=(0.5, 0.5))
+    analysis = analysed(table)
+    assert ((analysis.rows.goes_with == "node") == (table.node == "node-17")).all()
+    assert any("--controls node" in part.remedy for part in analysis.unjudged)
+
+
+def test_padding_is_not_credited_with_a_clock_that_slows_all_classes_alike():
+    analysis = analysed(confounded(shares=(0.15, 0.15), count=200))
+    assert analysis.instead.speedup.max() < 1.4
+
+
+def test_a_label_of_the_size_is_no_cause():
+    table = simulate.sweep(np.random.default_rng(0), loss=0)
+    is_large = table.k >= table.k.median()
+    table["seconds"] *= np.where(is_large, 1.3, 1)
+    labelled = table.assign(size_class=np.where(is_large, "large", "small"))
+    assert analysed(labelled).findings == analysed(table).findings

@@ -229,3 +229,18 @@ def test_equal_rivals_on_a_grid_get_no_ranges():
     assert [pair["differs"] for pair in layers(ours=lambda t: 1).summary["implementations"]] == [
         False
     ]
+
+
+def test_rivals_that_share_no_shape_or_no_work_are_not_judged():
+    m = 1024 + 128 * np.arange(16)
+    table = pd.DataFrame({"m": m, "n": 4096, "k": 4096})
+    in_turns = table.assign(impl=["cublas", "ours"] * 8, time_us=m / 8)
+    more_work = table.assign(torch_us=m / 8, triton_us=m / 9, ours_with_copy_us=m / 6)
+    for run, names in ((in_turns, "cublas and ours"), (more_work, "ours_with_copy")):
+        gaps = [part.what for part in au.analyse(au.load(run)).unjudged]
+        assert gaps == [f"{names} against the others"]
+
+
+def test_a_part_of_a_timing_is_no_rival():
+    analysis = layers(ours=lambda t: 1.2, ours_kernel_only=lambda t: 0.8)
+    assert analysis.next_steps[0] == "Use cublas, and not ours." and not analysis.unjudged

@@ -34,7 +34,8 @@ from analysis_utils.gemm.shapes import (
 BEYOND_THE_SHAPE = ("place", "date")
 """No shape can change these, as it can the clock."""
 
-COMPUTED = "is computed from the time"
+COMPUTED = "seems to be computed from the time"
+OF_THE_SIZE = "only follows the sizes"
 RESULT = "may be a result of the call"
 REMARK = "may be a remark on the time"
 CONSTANT = "never changes"
@@ -61,6 +62,7 @@ _OF_THE_CALL = re.compile(
     r"|err|error|diff|mse|[ar]?tol|passed|correct|intensity"
 )
 _A_REMARK = re.compile(r"notes?|comments?|remarks?|slow(er)?|dip|outlier|weird|odd|check|rerun")
+_OF_THE_TILES = re.compile("waves?|tiles?|pad|padding")
 _DEGREES = re.compile("temp|temperature|celsius")
 _A_LIMIT = re.compile("limit|cap")
 _MOST_LEVELS = 64
@@ -215,11 +217,13 @@ def _why_not(name: str, values: pd.Series, sort: Sort, rows: pd.DataFrame) -> st
         return CONSTANT
     if not is_numeric and values.nunique() > _most_levels(len(values)):
         return UNIQUE
-    if has_word(_OF_THE_TIME, name):
+    if has_word(_OF_THE_TIME, name) and not has_word(_OF_THE_TILES, name):
         return COMPUTED
     series = rows.series[values.notna()].mode()[0]
     own = rows[(rows.series == series) & values.notna()].head(_MOST_CHECKED)
     scale = values[own.index] if is_numeric else _by_speed(values[own.index], own)
+    if not sort and (has_word(_OF_THE_TILES, name) or _follows_a_size(values[own.index], own)):
+        return OF_THE_SIZE
     if not sort and _is_a_formula(scale, own):
         return COMPUTED
     if not sort and _follows_the_classes(values, rows):
@@ -230,6 +234,24 @@ def _why_not(name: str, values: pd.Series, sort: Sort, rows: pd.DataFrame) -> st
     if is_a_timing or (not sort and has_word(_OF_A_TIMING, name)):
         return COMPUTED if _closeness(scale, own) >= settings.LIKE_THE_TIME else RESULT
     return RESULT if has_word(_OF_THE_CALL, name) and "throttl" not in key(name) else ""
+
+
+def _follows_a_size(values: pd.Series, rows: pd.DataFrame) -> bool:
+    """As "small" and "large" do, or the weights' bytes: each value holds one range of a size."""
+    if len(values) < settings.FEWEST_FOR_A_FORMULA:
+        return False
+    is_numeric, counts = pd.api.types.is_float_dtype(values), values.value_counts()
+    if len(counts) <= _FEW_NUMBERS and counts.min() < settings.PLATEAU:  # a few slow rows
+        return False
+    for size in (*(rows[name] for name in SIZES), rows.n * rows.k):
+        if values.groupby(size).nunique().max() > 1:
+            continue
+        along = values.groupby(size).first()
+        if is_numeric and (along.is_monotonic_increasing or along.is_monotonic_decreasing):
+            return True
+        if not is_numeric and (along != along.shift()).sum() == len(counts):
+            return True
+    return False
 
 
 def _follows_the_classes(values: pd.Series, rows: pd.DataFrame) -> bool:

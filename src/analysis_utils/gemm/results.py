@@ -10,6 +10,7 @@ import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.errors import InputError
+from analysis_utils.gemm import settings
 from analysis_utils.gemm.implementations import field
 from analysis_utils.gemm.model import blind_spots, causes, conditions, cost
 from analysis_utils.gemm.model.fitted_model import fit
@@ -53,8 +54,9 @@ class GemmResults(Results):
         if "tflops" not in extras or self.model.conditions.held:
             extras["tflops"] = flops(rows) / rows.seconds / 1e12
         split = causes.split(self._fit, rows.assign(nearest=rows["shape"], distance=0.0))
-        rows = rows.join([extras, split])
-        rows["goes_with"] = conditions.goes_with(self.model.conditions, self._fit, rows)
+        rows = conditions.with_their_dips(
+            self.model.conditions, self._fit, rows.join([extras, split])
+        )
         return causes.without_their_shape(rows, rows.goes_with != "")
 
     @cached_property
@@ -107,9 +109,7 @@ class GemmResults(Results):
         """By position among the shapes: why a loss would not have shown there; else empty."""
         is_dip, shape = self.rows.cause.notna(), self.rows["shape"]
         is_known = is_dip & (self.rows.cause != "unexplained")
-        is_told = conditions.is_slowed(self.model.conditions, shape.index) | (
-            self.rows.goes_with != ""
-        )
+        is_told = (self._lost_to_columns >= settings.MATERIAL) | (self.rows.goes_with != "")
         has_dip, has_a_cause = (
             (rows | is_told).groupby(shape).any().to_numpy() for rows in (is_dip, is_known)
         )
@@ -119,7 +119,16 @@ class GemmResults(Results):
     def instead(self) -> pd.DataFrame:
         """By position among the shapes: for a dip, the faster sizes and their `speedup`."""
         of_the_shape = self.dips[self.dips.goes_with == ""]
-        return remedies.instead(self._fit, np.unique(of_the_shape["shape"]))
+        found = remedies.instead(self._fit, np.unique(of_the_shape["shape"]))
+        # A column that slows every class alike is no part of what padding gains.
+        is_open = self.rows.series.isin(self.model.conditions.compared.series)
+        lost = self._lost_to_columns.mask(is_open, 0).groupby(self.rows["shape"]).min()
+        found = found.assign(speedup=found.speedup / np.exp(lost[found.index]))
+        return found[found.speedup > 1]
+
+    @cached_property
+    def _lost_to_columns(self) -> pd.Series:
+        return conditions.lost_to_columns(self.model.conditions, self._explained.index).time
 
     @cached_property
     def by_shape(self) -> pd.DataFrame:

@@ -17,7 +17,7 @@ def _any_word(words: str) -> re.Pattern[str]:
 _OTHER_WORK = _any_word(
     r"fwd forward fprop bwd backward bprop [dw]?grad dx dw train(?:ing)? inference prefill decode "
     r"qkv mlp ffn attn attention proj gate up down fc\d head bias relu gelu silu softmax norm "
-    r"(?:de)?quant\w* cast copy transpose h2d d2h comm allreduce allgather e2e wall launch "
+    r"(?:de)?quant\w* cast copy transpose h2d d2h comm allreduce allgather e2e wall launch only "
     rf"(?<!reduce.)overhead cold warm hot sparse {QUANTIZED} "
     r"[ahbv][12]00 mi\d{3}x? l40s? rtx\d*"
 )
@@ -35,7 +35,7 @@ _CHALLENGER = _any_word(
     r"compiled? autotuned? inductor"
 )
 _OTHER_MAKER = _any_word(
-    r"triton cuda cute tilelang deep_?gemm flashinfer fbgemm tvm kernel impl tiled v\d+"
+    r"triton cuda cute tilelang deep_?gemm flashinfer fbgemm tvm kernel(?!.only) impl tiled v\d+"
 )
 _SETTING = re.compile(r"(?<!\S)(\S+)=(\S+)")
 _NAMES_A_MAKER = re.compile("method|algo|variant|impl|kernel|engine|commit|branch", re.IGNORECASE)
@@ -60,15 +60,24 @@ def rival_groups(series: pd.DataFrame) -> Iterator[pd.DataFrame]:
                 yield _reference_first(group).assign(job=job)
 
 
-def of_unknown_type(series: pd.DataFrame) -> list[str]:
-    """For the same table: names that meet no rival, since only the others state their types."""
+def left_out(series: pd.DataFrame, compared: set[str]) -> list[str]:
+    """For the same table: implementations beside a rival, with which no series was `compared`."""
     parts = pd.DataFrame(map(_parts, series.op, series.implementation), series.index)
-    found = []
-    for _, same_work in series.join(parts).groupby(["setup", "stem", "work"], sort=False):
-        types = _types(same_work)
-        if types.any() and (same_work.is_declared.all() or _name_makers(same_work.name)):
-            found += same_work.name[types == ""].tolist()
-    return list(dict.fromkeys(found))
+    found = [group.name[~group.series.isin(compared)] for group in rival_groups(series)]
+    series = series.join(parts).assign(maker=parts.name.map(maker))
+    for _, job in series[series.maker != ""].groupby(["setup", "stem"], sort=False):
+        is_compared = job.series.isin(compared).groupby(job.maker).transform("any")
+        # Where each name states its own data type, the notes say that they are no rivals.
+        is_typed = (job.named_type != "") | job.name.str.lower().str.contains(QUANTIZED)
+        if job.maker.nunique() > 1 and (job.is_declared.all() or is_compared.any()):
+            found.append(job.name[~is_compared & ~is_typed])
+    return list(dict.fromkeys(name for names in found for name in names))
+
+
+def maker(name: str) -> str:
+    """The words of a name that tell who made it, such as triton in triton_bwd."""
+    patterns = [*_REFERENCES, _CHALLENGER, _OTHER_MAKER]
+    return " ".join(word for pattern in patterns for word in pattern.findall(name.lower()))
 
 
 def _parts(op: str, implementation: str) -> dict[str, object]:
@@ -103,12 +112,7 @@ def _types(group: pd.DataFrame) -> pd.Series:
 
 def _name_makers(names: pd.Series) -> bool:
     """Whether names of operations differ in who made them: torch.mm and torch.bmm do not."""
-    patterns = [*_REFERENCES, _CHALLENGER, _OTHER_MAKER]
-    makers = {
-        (kernel_names.written_tile(name), *(tuple(p.findall(name.lower())) for p in patterns))
-        for name in names
-    }
-    return len(makers) > 1
+    return len({(kernel_names.written_tile(name), maker(name)) for name in names}) > 1
 
 
 def _reference_first(group: pd.DataFrame) -> pd.DataFrame:

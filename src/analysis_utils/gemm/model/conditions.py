@@ -122,16 +122,36 @@ def _differs(one: pd.Series, other: pd.Series, is_balanced: bool, is_measured: b
     return bool(abs(one.effect - other.effect) >= settings.CHANGED)
 
 
-def is_slowed(conditions: Conditions, index: pd.Index) -> pd.Series:
-    """Whether each row lost a material part of its time to a column that is not held fixed."""
-    slowed = pd.Series(False, index)
+def lost_to_columns(conditions: Conditions, index: pd.Index) -> pd.DataFrame:
+    """By row: the `column` that is not held fixed and cost it most, and that log `time`."""
+    found = pd.DataFrame({"column": "", "time": 0.0}, index)
     for each in conditions.influences:
-        if each not in conditions.held:
-            slowed[each.lost.index] |= each.lost >= settings.MATERIAL
-    return slowed
+        if each not in conditions.held and each.explained >= settings.NOTABLE_SHARE:
+            worse = each.lost[each.lost > found.time[each.lost.index]]
+            found.loc[worse.index, "column"] = each.column.name
+            found.loc[worse.index, "time"] = worse
+    return found
 
 
-def goes_with(conditions: Conditions, fit: Fit, rows: pd.DataFrame) -> pd.Series:
+def with_their_dips(conditions: Conditions, fit: Fit, rows: pd.DataFrame) -> pd.DataFrame:
+    """The fit's explained rows, with the column that each dip `goes_with`.
+
+    A column that slows many rows passes for noise in the fit. Its regression still shows them.
+    """
+    rows = rows.assign(goes_with=_goes_with(conditions, fit, rows))
+    lost = lost_to_columns(conditions, rows.index)
+    is_missed = rows.cause.isna() & (lost.time >= 2 * settings.MATERIAL)
+    loss = np.maximum(rows.loss, -np.expm1(-lost.time)).where(is_missed, rows.loss)
+    return rows.assign(
+        attainable=rows.attainable.mask(is_missed, rows.tflops / (1 - loss)),
+        unexplained=rows.unexplained + loss - rows.loss,
+        loss=loss,
+        cause=rows.cause.mask(is_missed, "unexplained"),
+        goes_with=rows.goes_with.mask(is_missed, lost.column),
+    )
+
+
+def _goes_with(conditions: Conditions, fit: Fit, rows: pd.DataFrame) -> pd.Series:
     """For the fit's explained rows: the column that is a dip's likely cause; else empty."""
     found = pd.Series("", rows.index, object)
     is_estimated = rows.series.isin(fit.alignment.effects.series) & (rows.cause == "alignment")

@@ -24,6 +24,8 @@ _MOST_COLUMNS = 3
 _MOST_KNOTS = 200
 _MOST_SEARCHED = 3000
 _FEWEST_FREE = 2
+_MUCH_WAITING = 0.4  # of a call's time, for the launch or for memory
+_WAITING = "__when_waiting"
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,6 +170,8 @@ class LeftOver:
     ) -> tuple[pd.DataFrame, float]:
         if explained and not column.has_levels and not column.is_a_clock:
             terms = terms.join(self._threshold(column, terms))
+        if explained:
+            terms = terms.join(self._where_it_waits(column, terms))
         self._take_out(terms)
         return terms, explained
 
@@ -220,6 +224,33 @@ class LeftOver:
         return options[[best]].set_axis(
             [f"{stem}_{how}_{_word(f'{knots[best % len(knots)]:g}')}"], axis=1
         )
+
+    def _where_it_waits(self, column: Column, terms: pd.DataFrame) -> pd.DataFrame:
+        """A call that waits for memory hardly feels the clock, so the slope may differ there."""
+        speed = flops(self._shapes) / np.exp(self._shapes.ideal)
+        waiting = 1 - speed / speed.max()
+        if waiting.max() < _MUCH_WAITING or len(waiting) < settings.FEWEST_DENSE:
+            return terms[[]]
+        time = self._rest(self._time)[:, 0]
+        slopes = linalg.pinv(self._rest(terms), atol=NEGLIGIBLE) @ time
+        lost = self._above_the_best(column, terms @ slopes)
+        stem = f"{terms.columns[0]}{_WAITING}"
+        # A broken line in the share of waiting, since a roofline has a knee.
+        ramps = {
+            f"{stem}_{start}": (waiting - start / 100).clip(0, 0.2) for start in (0, 20, 40, 60)
+        }
+        more = pd.DataFrame(ramps).mul(lost, axis=0)
+        left = [
+            max(time @ time - ((self._directions(each).T @ time) ** 2).sum(), NEGLIGIBLE)
+            for each in (terms, terms.join(more))
+        ]
+        is_better = len(time) * np.log(left[0] / left[1]) > len(ramps) * np.log(len(time))
+        return more if is_better else terms[[]]
+
+    def _above_the_best(self, column: Column, fitted: pd.Series) -> pd.Series:
+        """Against the column's better values. A row without a value stays as it is."""
+        known = fitted.where(self._values(column).notna() | column.has_levels)
+        return (known - known.quantile(0.1, "lower")).fillna(0)
 
     def _test(self, column: Column, terms: pd.DataFrame) -> "_Test":
         # Repeats under the same condition share their shape's misfit, so they count once.
@@ -291,10 +322,10 @@ class LeftOver:
         too_fast = too_fast.where(too_fast > settings.DIP_SIGMAS * max(spread, self._noise), 0)
         lost = {}
         for column, its in chosen.items():
-            fitted = (its @ slopes[its.columns]).where(
-                self._values(column).notna() | column.has_levels
-            )
-            fitted = (fitted - fitted.quantile(0.1, "lower")).fillna(0)
+            parts = its * slopes[its.columns]
+            is_extra = parts.columns.str.contains(_WAITING, regex=False)
+            fitted = self._above_the_best(column, parts.loc[:, ~is_extra].sum(axis=1))
+            fitted += parts.loc[:, is_extra].sum(axis=1)
             lost[column] = fitted - np.minimum(too_fast, fitted.clip(lower=0))
         return lost
 

@@ -11,7 +11,9 @@ Sort = Literal["clock", "heat", "place", "date", ""]
 _SORTS: dict[Sort, re.Pattern[str]] = {
     "clock": re.compile(r"(sm|mem|gpu)?(clocks?|[sm]?clk|freq|frequency)|[mg]hz"),
     "heat": re.compile(r"temp|temperature|celsius|power|watts?|throttl\w*|pstate|fan|voltage"),
-    "place": re.compile(r"(node|host|machine|server|rack|job|gpu)(name|id)?|driver|cuda|session"),
+    "place": re.compile(
+        r"(node|host|machine|server|rack|job|gpu)(name|id)?|driver|cuda|session|index|slot"
+    ),
     "date": re.compile("date|day|timestamp"),
 }
 

@@ -224,6 +224,15 @@ def _to_hold(conditions: Conditions, names: Sequence[str]) -> str:
     return f"The other numbers are as measured; {_flag(every)} adjusts them."
 
 
+def how_to_hold(conditions: Conditions) -> str:
+    """If columns that are not held fixed explain much of the scatter."""
+    notable = (each for each in conditions.influences if _is_notable(each))
+    if not (names := [each.column.name for each in notable if each not in conditions.held]):
+        return ""
+    every = list(dict.fromkeys([*held_names(conditions), *names]))
+    return f"Much of the scatter goes with {_names(every)}: use {_flag(every)}."
+
+
 def qualifier(conditions: Conditions, effect: Any) -> str:
     """To follow a figure's title, which states one row of the alignment effects."""
     if names := [each.column.name for each in conditions.held if each.series == effect.series]:
@@ -353,10 +362,12 @@ def _of_all_rows(fit: Fit, conditions: Conditions, each: Influence) -> Finding:
     column, loss = each.column, _worst(each)
     values = column.values[each.lost.index]
     known = each.lost[values.notna()].round(9)
-    slow, fast = (values[(known - lost).abs().idxmin()] for lost in (-np.log1p(-loss), 0))
+    slow = values[known.idxmax()]
+    good = values[known.index[known.abs() <= max(known.abs().min(), settings.FINEST_SCALE)]]
+    fast = good.mode()[0] if column.has_levels else good.quantile(0.5, "higher")
     title = (
-        f"With {_is(column, slow)}, shapes{within(fit, each.series)} have {percent(loss)} less "
-        f"throughput than with {value_text(column, fast)}"
+        f"With {_is(column, slow)}, shapes{within(fit, each.series)} have up to {percent(loss)} "
+        f"less throughput than with {value_text(column, fast)}"
     )
     is_held = column.name in held_names(conditions)
     detail = sentences(

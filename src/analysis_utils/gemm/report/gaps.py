@@ -5,9 +5,8 @@ import pandas as pd
 
 from analysis_utils.all_clear import Unjudged, important
 from analysis_utils.gemm import kernel_names, settings
-from analysis_utils.gemm.implementations.names import of_unknown_type
+from analysis_utils.gemm.implementations.names import left_out
 from analysis_utils.gemm.model import blind_spots
-from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.read import assumed_order, uncompared_columns
 from analysis_utils.gemm.read.kernel_types import named_type
 from analysis_utils.gemm.report import alignment, conditions, unequal_rivals
@@ -70,9 +69,9 @@ def of(results: GemmResults) -> list[Unjudged]:
         *outrun_kernels(results.run.table),
         *conditions.not_held(results.model.internals, results.model.conditions),
         *unequal_rivals.gaps(results),
-        *_untyped_rivals(results),
+        *_uncompared(results),
         *_blind_spots(results),
-        *([] if has_a_loss(results) else _noise(results.model.internals)),
+        *([] if has_a_loss(results) and not _is_slowed(results) else _noise(results)),
     ]
 
 
@@ -84,6 +83,11 @@ def are_small(results: GemmResults) -> bool:
 def has_a_loss(results: GemmResults) -> bool:
     fit = results.model.internals
     return bool(results.rows.cause.notna().any() or alignment.costly(fit))
+
+
+def _is_slowed(results: GemmResults) -> bool:
+    """Dips that go with a column are found apart from the noise, which they may have inflated."""
+    return bool((results.rows.goes_with != "").any())
 
 
 def order_matters(results: GemmResults) -> bool:
@@ -103,11 +107,15 @@ def _skipped_files(results: GemmResults) -> list[Unjudged]:
     return [Unjudged(what, why, "Mend or remove each file that was skipped.")]
 
 
-def _untyped_rivals(results: GemmResults) -> list[Unjudged]:
-    if not (names := of_unknown_type(results.model.internals.rows.drop_duplicates("series"))):
+def _uncompared(results: GemmResults) -> list[Unjudged]:
+    compared = {name for field in results.fields for c in field.contests for name in c.series}
+    series = results.model.internals.rows.drop_duplicates("series")
+    if not (
+        names := left_out(series[["series", "op", "implementation", "setup", "dtype"]], compared)
+    ):
         return []
-    why = "The other names state their data types, and two data types are never rivals."
-    remedy = "Put the data type into each name, or into a column."
+    why = "Rivals must share shapes, and their names must state the same work and data type."
+    remedy = "Time the same shapes with each, and name them alike, as in torch_fp16 and ours_fp16."
     return [Unjudged(f"{listing(map(shorten, names), limit=3)} against the others", why, remedy)]
 
 
@@ -170,7 +178,8 @@ def _misaligned_names(shapes: pd.DataFrame) -> list[str]:
     return [name for name in DIMENSIONS if name in found]
 
 
-def _noise(fit: Fit) -> list[Unjudged]:
+def _noise(results: GemmResults) -> list[Unjudged]:
+    fit = results.model.internals
     least = {
         series: -np.expm1(-fit.noise_of(series).threshold(settings.DIP_SIGMAS))
         for series in fit.series.index
@@ -179,4 +188,5 @@ def _noise(fit: Fit) -> list[Unjudged]:
         return []
     what = f"dips of less than {percent(max(least.values()))}{within(fit, noisy)}"
     remedy = "Measure again on an idle GPU, with locked clocks and more calls for each timing."
+    remedy = conditions.how_to_hold(results.model.conditions) or remedy
     return [Unjudged(what, "The timings scatter too much to show them.", remedy)]

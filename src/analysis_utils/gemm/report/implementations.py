@@ -9,6 +9,7 @@ import pandas as pd
 from analysis_utils.all_clear import AllClear
 from analysis_utils.gemm.implementations.choices import Choice
 from analysis_utils.gemm.implementations.contest import Contest
+from analysis_utils.gemm.implementations.names import maker
 from analysis_utils.gemm.implementations.paired import Estimate
 from analysis_utils.gemm.report import unequal_rivals
 from analysis_utils.gemm.results import GemmResults
@@ -142,10 +143,13 @@ def _is_one_ratio(contest: Contest) -> bool:
     return bool(contest.winner and wins_throughout(contest) and not is_split)
 
 
+def _pair(contest: Contest) -> list[str]:
+    return [maker(name) or name for name in (contest.name, contest.against)]
+
+
 def _the_others(first: Contest, contests: list[Contest]) -> Finding:
     """Those that end the other way than the first lead, since they are the news."""
-    pair = (first.name, first.against)
-    reversals = [c for c in contests if (c.name, c.against) == pair and c.winner * first.winner < 0]
+    reversals = [c for c in contests if _pair(c) == _pair(first) and c.winner * first.winner < 0]
     contests = reversals + [each for each in contests if each not in reversals]
     stated = [
         f"{title(each)}: the ratio of {each.name} to {each.against} is {_interval(each.estimate)}."
@@ -156,9 +160,7 @@ def _the_others(first: Contest, contests: list[Contest]) -> Finding:
     rest = "The table of implementations has the rest." if contests[_MOST_STATED:] else ""
     heading = f"The run compares {count(len(contests), 'more pair')} of implementations"
     if reversals:
-        heading = (
-            f"In {listing((each.job for each in reversals), limit=4)}, it is the other way round"
-        )
+        heading = f"In {listing((each.job or each.name for each in reversals), limit=4)}, it is the other way round"
     return Finding("more_pairs", heading, sentences(*stated, rest), {"pairs": len(contests)})
 
 

@@ -26,10 +26,13 @@ def advice(results: GemmResults) -> list[str]:
     order, jobs = by_weight(results), dict[str, list[str]]()
     for field in sorted(results.fields, key=lambda field: min(map(order.index, field.contests))):
         jobs.setdefault(_not_yet(results, field) or _choice(field), []).append(field.job)
-    return [
+    texts = [
         f"In {listing(named, limit=_MOST_NAMED)}, {text}" if all(named) else capital(text)
         for text, named in jobs.items()
     ]
+    if texts and "dropped" in results.run.context:  # such as those where a kernel was wrong
+        texts[0] += " That does not hold for the shapes whose timings were dropped."
+    return texts
 
 
 def _not_yet(results: GemmResults, field: Field) -> str:
@@ -61,11 +64,8 @@ def _by_ranges(field: Field) -> str:
         shape = shape_text(next(worst.index.to_frame().itertuples()))
         more = f", and another at {count(len(behind) - 1, 'more shape')}" * (len(behind) > 1)
         rest = f"Still, {worst.iloc[0].idxmin()} is the fastest at {shape}{more}."
-    return sentences(
-        f"use {ranges}, and otherwise {choice.usual}." if ranges else f"use {choice.usual}.",
-        f"On the whole, {choice.usual} is not clearly faster than {close}." if close else "",
-        rest,
-    )
+    usual = f"{choice.usual} (or {close}, at about the same speed)" if close else choice.usual
+    return sentences(f"use {ranges}, and otherwise {usual}." if ranges else f"use {usual}.", rest)
 
 
 def _choice_of_two(contest: Contest) -> str:
