@@ -24,7 +24,9 @@ _OTHER_WORK = _any_word(
 """Names that differ in one of these did different work, or did it under other conditions."""
 _LAYOUT = _any_word(r"nn(?!\.) nt tn tt")
 _REFERENCES = [
-    _any_word("base(?:line)? ref(?:erence)? old before orig(?:inal)? main master stock default"),
+    _any_word(
+        "base(?:line)? (?<!cutlass.)ref(?:erence)? old before orig(?:inal)? main master stock default"
+    ),
     _any_word(r"(?:cu|roc|hip|open)blas\w* cudnn mkl onednn vendor library"),
     _any_word("(?:py)?torch aten eager native numpy jax xla"),
     _any_word("cutlass naive"),
@@ -37,6 +39,7 @@ _CHALLENGER = _any_word(
 _OTHER_MAKER = _any_word(
     r"triton cuda cute tilelang deep_?gemm flashinfer fbgemm tvm kernel(?!.only) impl tiled v\d+"
 )
+_SWITCHED_OFF = re.compile("=(?:false|0|no|off)$")
 _SETTING = re.compile(r"(?<!\S)(\S+)=(\S+)")
 _NAMES_A_MAKER = re.compile("method|algo|variant|impl|kernel|engine|commit|branch", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+")
@@ -124,6 +127,8 @@ def _reference_first(group: pd.DataFrame) -> pd.DataFrame:
     def rank(position: int) -> tuple[int, list[int]]:
         name = names[position]
         version = list(map(int, _NUMBER.findall(name))) if are_versions else []
+        if _SWITCHED_OFF.search(name):
+            return -1, version
         if _CHALLENGER.search(name):
             return len(_REFERENCES) + 1, version
         ranks = (i for i, pattern in enumerate(_REFERENCES) if pattern.search(name))

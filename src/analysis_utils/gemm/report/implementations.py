@@ -160,7 +160,8 @@ def _the_others(first: Contest, contests: list[Contest]) -> Finding:
     rest = "The table of implementations has the rest." if contests[_MOST_STATED:] else ""
     heading = f"The run compares {count(len(contests), 'more pair')} of implementations"
     if reversals:
-        heading = f"In {listing((each.job or each.name for each in reversals), limit=4)}, it is the other way round"
+        places = listing((each.job or each.name for each in reversals), limit=4)
+        heading = f"In {places}, it is the other way round"
     return Finding("more_pairs", heading, sentences(*stated, rest), {"pairs": len(contests)})
 
 
