@@ -1,5 +1,7 @@
 """What is a rival, what has failed, and what a comma means. The timings are invented."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -127,3 +129,105 @@ def test_markdown_breaks_and_headings(tmp_path):
 def test_other_types_get_their_ratio(load):
     run = load({"torch_bf16_us": US, "marlin_w4a16_us": US * 1.25})
     assert any("1.25" in note and "0.80" in note for note in run.notes)
+
+
+def test_a_time_and_its_throughput_fix_a_rivals_unit(load):
+    own = {"b-latency": FAST / 1e3, "b-tflops": 2 * M * 2048**2 / FAST / 1e6}
+    table = load({"a-latency": US / 1e3, "b-accuracy": (M < 4096) * 1} | own).table
+    assert table.seconds[table.op == "a"].tolist() == pytest.approx(US / 1e6)
+    assert table.op.value_counts().to_dict() == {"a": 9, "b": 8}
+
+
+def test_a_rival_without_a_unit_is_not_judged_until_it_is_stated(load, tmp_path):
+    run = load({"a_latency": US / 1e3, "b_tflops": 2 * M * 2048**2 / FAST / 1e6})
+    (gap,) = [part for part in au.analyse(run).unjudged if "a_latency" in part.what]
+    assert "--unit" in gap.remedy
+    assert set(au.load(tmp_path / "t.csv", unit="ms").table.op) == {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("times", "is_a_rival"), [(M * 40.0, True), (US + 30, False), (9e4 + M % 3, False)]
+)
+def test_a_time_on_the_cpu(load, times, is_a_rival):
+    run = load({"CPU time (us)": times, "GPU time (us)": US})
+    assert ("uncompared_columns" in run.context) == is_a_rival
+
+
+@pytest.mark.parametrize(
+    ("remark", "left"), [("(wrong result)", 0), ("[mismatch]", 0), ("(no mismatch)", 1)]
+)
+def test_a_failure_in_the_timings_cell(load, remark, left):
+    run = load({"a_us": US, "b_us": [*FAST[:-1], f"{FAST[-1]} {remark}"]})
+    assert run.table.op.value_counts().to_dict() == {"a": 9, "b": 8 + left}
+
+
+@pytest.mark.parametrize(
+    ("name", "last", "left"),
+    [
+        ("max_rel_err", "nan", 8),
+        ("Max abs diff", "inf", 8),
+        ("max_err", "", 9),
+        ("std_err", "nan", 9),
+    ],
+)
+def test_an_error_that_is_not_finite(load, name, last, left):
+    assert len(load({"us": US, name: ["0.01"] * 8 + [last]}).table) == left
+
+
+def test_the_reference_has_no_error(load):
+    both = [{"impl": name, "us": US, "max_err": "nan"} for name in ("cublas", "ours")]
+    assert set(load(*both).table.op) == {"cublas"}
+
+
+@pytest.mark.parametrize(
+    ("times", "lost"),
+    [
+        (np.where(M > 1000, 0.3, US), 3),
+        (np.where(M < 64, 9e4, US), 0),  # a warm-up
+        (np.where(M < 4096, US * 15, US), 0),  # a slow fallback
+    ],
+)
+def test_a_call_that_cannot_have_run(load, times, lost):
+    run = load({"us": times})
+    assert len(run.table) == 9 - lost
+    assert run.context.get("dropped", {}).get("rows", 0) == lost
+
+
+def test_a_wrong_unit_drops_nothing(load):
+    run = load({"ns": US})
+    assert len(run.table) == 9
+    assert au.analyse(run).conclusions[0].key == "impossible_speed"
+
+
+@pytest.mark.parametrize("gap", ["\n  ", ", "])
+def test_the_suggested_pattern_reads_every_rival(tmp_path, gap):
+    blocks = (
+        f"M={m}, N=64, K=64\n  torch.mm: {a} us{gap}my kernel: {b} us\n  gain: 1.4x\n"
+        for m, a, b in zip(M, US, FAST, strict=True)
+    )
+    (tmp_path / "t.log").write_text("".join(blocks))
+    with pytest.raises(au.InputError) as refusal:
+        au.load(tmp_path / "t.log")
+    (pattern,) = re.findall(r"--pattern '([^']+)'", str(refusal.value))
+    table = au.load(tmp_path / "t.log", pattern=pattern).table
+    assert table.op.value_counts().to_dict() == {"torch_mm": 9, "my_kernel": 9}
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "are_rivals"),
+    [
+        ("use_triton", [False, True], True),
+        ("torch_compile", [0, 1], True),
+        ("config", ["default", "tuned"], True),
+        ("use_bias", [False, True], False),
+    ],
+)
+def test_a_flag_that_switches_the_code(name, values, are_rivals):
+    run = au.load(pd.concat(frame({name: value, "us": US}) for value in values))
+    assert ("implementation" in run.table) == are_rivals
+
+
+def test_other_types_that_change_places(load):
+    run = load({"torch_bf16_us": US, "marlin_w4a16_us": US * np.where(M > 64, 1.5, 0.25)})
+    (note,) = [note for note in run.notes if "no rivals" in note]
+    assert all(part in note for part in ("0.25 to 1.50", "m = 64", "128"))

@@ -17,6 +17,7 @@ from analysis_utils.gemm.read import (
     kept,
     kernel_types,
     layouts,
+    left_out,
     log,
     plausibility,
     sizes,
@@ -147,7 +148,11 @@ def uncompared_columns(run: Run) -> list[Unjudged]:
     """For columns that may hold a rival's timings, or imply them, and are no series."""
     found = {each["column"]: each["why"] for each in run.context.get("uncompared_columns", [])}
     remedy = "Give each implementation a column with its name and unit, as in ours_ms and ref_ms."
-    return [Unjudged(f"the column {wording.shorten(n)}", why, remedy) for n, why in found.items()]
+    remedies = {left_out.NO_UNIT: "State its unit, as in --unit ms."}
+    return [
+        Unjudged(f"the column {wording.shorten(name)}", why, remedies.get(why, remedy))
+        for name, why in found.items()
+    ]
 
 
 def _read_one(
@@ -167,10 +172,10 @@ def _read_one(
     for size in (table[name] for name in SIZES):
         valid &= size.between(1, LARGEST_SIZE) & (size == np.floor(size))
     if not valid.all():
-        cause = "a size or a timing is missing, or is no positive, finite number"
+        cause = "a size or a timing is missing, has failed, or is no positive, finite number"
         is_kept = table.line.isin(table.line[valid])  # for another timing on that line
         notes += dropped(table.line[~is_kept], cause)
-        partly = "a timing is no positive, finite number; those beside it are kept"
+        partly = "a timing has failed, or is no positive, finite number; those beside it are kept"
         notes += dropped(table.line[is_kept & ~valid], partly)
         table = table[valid.to_numpy()]
     if table.empty:
@@ -187,6 +192,8 @@ def _read_one(
     table, typed = kernel_types.types_apart(table)
     notes += typed
     table["seconds"] = flops(table) / table.tflops / 1e12
+    table, impossible = plausibility.without_impossible(table)
+    notes += impossible
     table = table[[*TIDY_COLUMNS, *(name for name in table if name not in TIDY_COLUMNS)]]
     notes[1:1] = plausibility.misleading_names(table)  # after the note on how it was read
     notes += plausibility.pasted_again(table)

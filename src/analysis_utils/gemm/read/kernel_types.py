@@ -48,12 +48,32 @@ def no_rivals(table: pd.DataFrame) -> list[str]:
     jobs = table.assign(op=[op.replace(name, "").strip() for op, name in pairs])
     keys = [name for name in ["op", *SETUP, *SIZES] if name in table]
     times = jobs.pivot_table("seconds", keys, "implementation", "median")
-    ratios = times[unlike].div(times[first], axis=0).median().dropna()
+    ratios = times[unlike].div(times[first], axis=0).dropna(axis=1, how="all")
     return [
         f"{name} and {first} are no rivals, since their data types differ. On the same shapes, "
-        f"{name} typically takes {ratio:.2f} times as long, and {first} {1 / ratio:.2f} times."
+        f"{name} takes {ratio.min():.2f} to {ratio.max():.2f} times as long. "
+        + (_both_ways(ratio.dropna()) or _typical(ratio.median(), first))
         for name, ratio in ratios.items()
     ]
+
+
+def _typical(ratio: float, other: str) -> str:
+    return f"It typically takes {ratio:.2f} times as long, and {other} {1 / ratio:.2f} times."
+
+
+def _both_ways(ratios: pd.Series) -> str:
+    """Where each is clearly faster somewhere, no ratio is typical. Empty otherwise."""
+    faster, slower = (ratios[rows].index.to_frame() for rows in (ratios < 0.95, ratios > 1.05))
+    if faster.empty or slower.empty:
+        return ""
+    for size in SIZES:
+        for how, low, then, high in [
+            ("faster", faster, "slower", slower),
+            ("slower", slower, "faster", faster),
+        ]:
+            if (last := low[size].max()) < (first := high[size].min()):
+                return f"It is {how} up to {size} = {last:,}, and {then} from {first:,} on."
+    return f"It is faster at {wording.count(len(faster), 'shape')}, and slower at {len(slower):,}."
 
 
 def types_apart(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:

@@ -17,6 +17,8 @@ from analysis_utils.gemm.read.timings import Timing
 
 _PREPARES = re.compile(r"compile|\w*tun(?:e|ing)|build|jit")
 _A_RATIO = re.compile(r"%|(?<![a-z])(?:pct|percent|speed.?up|ratio|vs|rel|relative)(?![a-z])", re.I)
+_ON_THE_CPU = re.compile(r"(?<![a-z])(?:cpu|host)(?![a-z])", re.I)
+NO_UNIT = "It rises and falls with the timings that were analysed, but states no unit."
 _SECONDS = Timing("", "s", "")
 _FARTHEST = 20
 """No rival is typically this many times as slow, but tuning, which repeats the call, is."""
@@ -48,12 +50,36 @@ def possible_rivals(
     for timing in found:
         if key(timing.subject) in read or not side_by_side.may_be_another(timing):
             continue
-        timing = replace(timing, unit=timing.unit or measured[0].unit)
+        readings = [replace(timing, unit=unit) for unit in timings.possible_units(timing)]
         with suppress(InputError):  # an ambiguous comma, in a column that is not needed
-            if any(_tracks(timing, other, columns) for other in measured):
-                tracking.append(timing)
+            tracking += [t for t in readings if any(_tracks(t, m, columns) for m in measured)][:1]
     why = "It rises and falls with the timings that were analysed, so it may be a rival's."
-    return {t.column: why for t in side_by_side.unaccounted(tracking, measured, columns)}
+    return {
+        timing.column: why if timing in found else NO_UNIT
+        for timing in side_by_side.unaccounted(tracking, measured, columns)
+    }
+
+
+def cpu_rivals(names: list[str], measured: list[Timing], columns: Columns) -> dict[str, str]:
+    """Each time of the product on a CPU. The host's side of a GPU's call is not so much longer."""
+    found = {}
+    for name in filter(_ON_THE_CPU.search, names):
+        timing = timings.parse(_ON_THE_CPU.sub("other", name))
+        if not timing or not timing.unit or not side_by_side.may_be_another(timing):
+            continue
+        timing = replace(timing, column=name)
+        with suppress(InputError):
+            times = (columns.in_unit_of(t, _SECONDS) for t in [timing, *measured])
+            logs = _logs(next(times), np.fmin.reduce(list(times)))
+            if logs.empty or not _follows_the_work(timing, columns):
+                continue
+            longest = logs.loc[logs[0].idxmax()]
+            if (ratio := np.exp(longest[0] - longest[1])) > _FARTHEST:
+                found[name] = (
+                    f"It grows with the work, to {wording.number(ratio)} times the fastest timing, "
+                    "so it may be a rival's on the CPU."
+                )
+    return found
 
 
 def ratios_to_absent_rivals(names: list[str], series: str, columns: Columns) -> dict[str, str]:

@@ -5,9 +5,15 @@ import pandas as pd
 
 from analysis_utils import wording
 from analysis_utils.gemm.shapes import SETUP, SIZES, copies
+from analysis_utils.runs import dropped
 
 _OTHER_SETUP = 0.15
 _MOST_ROWS = 20_000
+_MANY_TIMES, _FAR_BEYOND = 4, 10
+_FEWEST_SMALLER = 3
+"""One or two slow shapes may have been the warm-up."""
+_BEYOND_A_CLIFF, _BEYOND_A_GPU = 100, 2500
+"""A factor that no aligned shape gains on its neighbours, and TFLOP/s."""
 
 
 def exchanged_operations(table: pd.DataFrame) -> dict[str, str]:
@@ -35,6 +41,30 @@ def misleading_names(table: pd.DataFrame) -> list[str]:
         f"The printed names mislead, because n and k changed places: {pairs}, and the reverse. "
         "Rows keep the printed name, with the shape that really ran."
     ]
+
+
+def without_impossible(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """Less the timings of calls that cannot have done their work, and a note."""
+    keys = [table[name] for name in ["op", *SETUP] if name in table]
+    series = table.groupby(keys, dropna=False).ngroup().to_numpy()
+    least = table.seconds.groupby([series, *(table[s] for s in SIZES)]).transform("min").to_numpy()
+    sizes, seconds, speed = (table[name].to_numpy() for name in (SIZES, "seconds", "tflops"))
+    # The rest's best is the fastest row that does not outrun smaller shapes of its series.
+    for row in np.argsort(-speed):
+        slower = sizes[(series == series[row]) & (least > _MANY_TIMES * seconds[row])]
+        smaller = slower[(slower <= sizes[row]).all(axis=1)]
+        if len(np.unique(smaller, axis=0)) < _FEWEST_SMALLER:
+            break
+    best = speed[row]
+    if speed.max() < min(_BEYOND_A_CLIFF * best, _BEYOND_A_GPU):
+        return table, []
+    is_impossible = speed > _FAR_BEYOND * best
+    cause = (
+        f"a timing is many times shorter than those of smaller shapes, and means up to "
+        f"{wording.number(speed.max())} TFLOP/s where the rest reach {wording.number(best)}, as "
+        "after a failed launch or in another unit"
+    )
+    return table[~is_impossible].reset_index(drop=True), dropped(table.line[is_impossible], cause)
 
 
 def beyond_the_peak(table: pd.DataFrame) -> list[str]:

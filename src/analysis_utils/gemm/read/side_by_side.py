@@ -20,9 +20,10 @@ def _any_word(choices: str) -> re.Pattern[str]:
 
 _REFERENCE = _any_word(
     r"base(?:line)? ref(?:erence)? old before prev(?:ious)? orig(?:inal)? vendor naive eager "
+    r"default stock untuned "
     r"(?:cu|roc|hip|open)?blas\w* cudnn mkl onednn (?:py)?torch aten native numpy jax xla cutlass"
 )
-_OWN = _any_word("my mine ours? custom new after optimi[sz]ed")
+_OWN = _any_word("my mine ours? custom new after optimi[sz]ed tuned patched")
 _OTHER_MAKER = _any_word(
     r"triton tilelang deep_?gemm flashinfer fbgemm tvm inductor compiled? autotuned? v\d+"
 )
@@ -113,6 +114,10 @@ def _names_a_maker(timing: Timing) -> bool:
 
 def names_a_maker(text: str) -> bool:
     return any(pattern.search(text) for pattern in (_REFERENCE, _OWN, _OTHER_MAKER))
+
+
+def names_a_challenger(text: str) -> bool:
+    return names_a_maker(text) and not _REFERENCE.search(text)
 
 
 def may_be_another(timing: Timing) -> bool:

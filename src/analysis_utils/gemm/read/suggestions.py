@@ -1,6 +1,7 @@
 """For a file that is not recognised: the option that would read it as GEMM timings."""
 
 import re
+from itertools import takewhile
 
 import pandas as pd
 
@@ -8,8 +9,8 @@ from analysis_utils import wording
 from analysis_utils.errors import Hint
 from analysis_utils.files import records, scanner
 from analysis_utils.files.sources import Source
-from analysis_utils.files.tables import Table, key, labels
-from analysis_utils.gemm.read import timings
+from analysis_utils.files.tables import Table, key, labels, words
+from analysis_utils.gemm.read import side_by_side, timings
 from analysis_utils.gemm.shapes import DIMENSIONS
 
 _PRODUCT = r"(?P<m>\d+) *[x×] *(?P<n>\d+) *[x×] *(?P<k>\d+)\b"
@@ -18,7 +19,10 @@ _TIMING = re.compile(r"\d *([A-Za-zµμ/]{1,10})(?![\w/])")
 _NAMES_THEN_SIZES = re.compile(r"(?i)\b([mnk])[, x]+([mnk])[, x]+([mnk])\W+\d+[, x]+\d+[, x]+\d+")
 _NAME_THEN_NUMBER = re.compile(r"(?<![\w/])([A-Za-z][\w/]{0,30})[ =:]+\d")
 _NUMBER = r"\d[\d.eE+-]*"
-_LINES_APART = 3
+_LABELLED = re.compile(
+    rf"\b([A-Za-z][\w.()-]*+(?: [A-Za-z(][\w.()-]*+){{0,3}})[ =:]+{_NUMBER} *([A-Za-zµμ/]{{1,10}})"
+)
+_LINES_APART, _LONGEST_BLOCK = 3, 20
 _NO_SIZE = re.compile(r"param|byte|flop|count|iter|seed|rank")
 
 
@@ -28,10 +32,10 @@ def patterns(source: Source) -> tuple[str, list[Hint]] | None:
     for i, text in enumerate(lines):
         if not (sizes := _sizes(text)) or not (found := re.search(sizes, text)):
             continue
-        rests = [text[found.end() :], *lines[i + 1 : i + _LINES_APART]]
-        expressions = [
+        rests = [text[found.end() :], *lines[i + 1 : i + _LONGEST_BLOCK]]
+        expressions = _all_rivals(sizes, rests) or [
             sizes + r".*\n" * apart + ".*?" + timing
-            for apart, rest in enumerate(rests)
+            for apart, rest in enumerate(rests[:_LINES_APART])
             for timing in _timings(rest)
         ]
         if expressions:
@@ -39,6 +43,23 @@ def patterns(source: Source) -> tuple[str, list[Hint]] | None:
             hints = [Hint(before, {"pattern": each}, " added.") for each in expressions[:8]]
             return f"Line {i + 1} has three sizes, and a timing follows.", hints
     return None
+
+
+def _all_rivals(sizes: str, rests: list[str]) -> list[str]:
+    """One pattern for all, if several named timings come before the next sizes. Else none."""
+    expression, names, last = sizes, list[str](), 0
+    subjects: set[str] = set()
+    for apart, rest in enumerate(takewhile(lambda text: not re.search(sizes, text), rests)):
+        for label, unit in _LABELLED.findall(rest):
+            name = "_".join([*words(label), timings.usual_name(timings.unit_of(unit) or "")])
+            timing = timings.parse(name)
+            if not timing or not timing.unit or not name.isidentifier():
+                continue
+            if timing.subject not in subjects:
+                expression += r".*\n" * (apart - last) + rf".*?\b{re.escape(label)}[ =:]+"
+                expression += f"(?P<{name}>{_NUMBER}) *{unit}"
+                names, subjects, last = [*names, name], subjects | {timing.subject}, apart
+    return [expression] if len(names) > 1 and side_by_side.may_be_rivals(names) else []
 
 
 def _sizes(text: str) -> str | None:

@@ -146,7 +146,8 @@ def _read_one(
     if not named and not was_tidy:
         series = " ".join([*table.op.unique(), *(timing.column for timing in measured)])
         rivals |= left_out.ratios_to_absent_rivals(spare, series, side)
-    failed = [failures.marked(found.cells[spare], timing) for timing in measured]
+        rivals |= left_out.cpu_rivals(spare, measured, side)
+    failed = [failures.marked(found.cells[spare], timing, table.op) for timing in measured]
     spare = [name for name in spare if not any(name in marks for marks in failed)]
     if len(measured) == 1:
         notes += _per_call(found, measured[0])
@@ -209,6 +210,8 @@ def _timings(
     names, notes = mapped or spare, list[str]()
     if not mapped and not unit:
         unit, notes = unstated_units.of_triton(found, spare, flops(shapes), source)
+    if not mapped and not unit:
+        unit, notes = unstated_units.of_rival_times(found, spare, flops(shapes), source)
     if not unit and (rates := unstated_units.plain_flops(found, spare, flops(shapes), source)):
         return found, rates, notes, {}
     if not unit and not row_rates.find(found, names, None, source):

@@ -22,8 +22,10 @@ _CELL = re.compile(
     rf"(?:\s?(?:±|\+/?-)\s?{_NUMBER}\s?(?:%|(?P<last_unit>{_WORD}))?)?"
     rf"(?P<rest>(?:{_MARK}|{_REMARK})*+)"
 )
-_NOT_FINISHED = re.compile(
-    r"time[d ]*out|\boom\b|out of mem|fail|abort|kill|crash|bound\)|at (?:least|most)|or more", re.I
+_NO_RESULT = re.compile(
+    r"time[d ]*out|\boom\b|out of mem|fail|abort|kill|crash|bound\)|at (?:least|most)|or more"
+    r"|(?<!no )(?<!\b0 )\b(?:wrong|incorrect|invalid|mismatch|garbage|not correct)",
+    re.IGNORECASE,
 )
 _OTHER_MEASURE = re.compile(r"\w{1,4}|.*/.*|minutes?|hours?|cycles|percent|times", re.IGNORECASE)
 """A longer word after a number is a remark."""
@@ -102,7 +104,7 @@ def _mostly(texts: pd.Series, pattern: re.Pattern[str]) -> bool:
 def _bare(text: str, name: str) -> str:
     """From "~2.47 ms (fallback)", "2.47 ms"; from "812k", "812e3"."""
     cell = _CELL.fullmatch(text) if len(text) < _LONGEST else None
-    if not cell or _NOT_FINISHED.search(text):
+    if not cell or _NO_RESULT.search(text):
         return _unread(text) if cell else text
     in_brackets = cell["rest"].strip(" ()[]")
     unit = cell["unit"] or cell["last_unit"] or (in_brackets if _is_a_unit(in_brackets) else "")

@@ -26,6 +26,7 @@ _ROW_RATE = re.compile(
 )
 _SPELT_OUT = re.compile(r"\b(?=peta|tera|giga|mega)(\w)\w{3}(?= ?flop)")
 _BEYOND_ANY_GPU = 1e6  # TFLOP/s
+TIME_UNITS = ["s", "ms", "us", "ns"]
 _TIME = {
     "time",
     "latency",
@@ -133,6 +134,13 @@ def _as_spelt(name: str, wanted: list[str]) -> str:
     return " ".join(wanted) if left else spelt.strip()
 
 
+def possible_units(timing: Timing) -> list[str]:
+    """The one that it states, or else the usual ones for its name."""
+    if timing.unit:
+        return [timing.unit]
+    return ["tflops", "gflops"] if _SPEED & set(words(timing.column)) else TIME_UNITS
+
+
 def is_plain(name: str) -> bool:
     return (timing := parse(name) or parse_row_rate(name)) is not None and not timing.subject
 
@@ -200,7 +208,8 @@ def choose(table: Table, names: list[str], unit: str | None, source: Source) -> 
             hint = picking(replace(timing, unit="flops"), "If it is in plain FLOP/s, add")
             cause = f"no GPU reaches the values of {timing.column}, read as {timing.unit}."
             raise source.error(cause, table.header_line, [hint])
-    if unit and not any(_scale(timing.unit) == _scale(unit) for timing in chosen):
+    is_a_rivals = any(timing.subject and not timing.unit for timing in named(table, names))
+    if unit and not is_a_rivals and not any(_scale(t.unit) == _scale(unit) for t in chosen):
         cause = f"the column {chosen[0].column} states its unit, and that is not {unit}."
         raise source.error(cause, table.header_line)
     return chosen

@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pandas as pd
 
+from analysis_utils import wording
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import Table, key, numbers, words
 from analysis_utils.gemm.read import timings
@@ -40,6 +42,31 @@ def of_triton(
         "The columns state no unit. Took them for TFLOP/s, as in Triton's tutorial, since they "
         "level off as the work grows. To override that, set unit (--unit)."
     ]
+
+
+def of_rival_times(
+    table: Table, names: list[str], work: pd.Series, source: Source
+) -> tuple[str | None, list[str]]:
+    """Where one implementation has a time and a throughput, they fix the unit of the others."""
+    found = timings.named(table, names)
+    rates = {key(timing.subject): timing for timing in found if timing.is_rate}
+    bare = [timing for timing in found if not timing.unit]
+    rivals = [t.column for t in bare if key(t.subject) not in rates]
+    if not rivals or any(timings.possible_units(t) != timings.TIME_UNITS for t in bare):
+        return None, []
+    for time, unit in product(bare, timings.TIME_UNITS):
+        if not (rate := rates.get(key(time.subject))):
+            continue
+        worded = set(words(time.column)) - set(words(time.subject))
+        if not all(worded <= set(words(name)) for name in rivals):  # then another unit is likely
+            continue
+        implied = timings.tflops(table, replace(time, unit=unit), work, source)
+        if abs((implied / timings.tflops(table, rate, work, source)).median() - 1) < 0.25:
+            return unit, [
+                f"{time.column} agrees with {rate.column} in {unit}, so took that unit for "
+                f"{wording.listing(rivals)} too. To override that, set unit (--unit)."
+            ]
+    return None, []
 
 
 def _slope(work: pd.Series, values: pd.Series) -> float:

@@ -16,6 +16,9 @@ _A_MAKER = re.compile(
     r"|implementation|provider|library|lib|framework"
 )
 _DOTTED = re.compile(r"\d+(?:\.\d+)+\S*")
+_ON_AND_OFF = [{"true", "false"}, {"1", "0"}, {"yes", "no"}, {"on", "off"}]
+_A_SWITCH = re.compile("use[sd]?|using|enabled?|with|is|kernel|gemm|matmul|op")
+_A_TECHNIQUE = re.compile("tma|splitk|streamk|persistent|(?:cuda)?graphs?|tunable|swizzled?")
 _MOST = 10
 
 
@@ -29,20 +32,32 @@ def is_a_version(name: str) -> bool:
 def from_a_column(table: pd.DataFrame, cells: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     """With the implementation that one of these columns names, if any, and that column."""
     for name in cells if "implementation" not in table else ():
-        if cells[name].dtype.kind == "b" or not 1 < labels(cells[name]).nunique() <= _MOST:
+        if not 1 < labels(cells[name]).nunique() <= _MOST:
             continue
         values = one_spelling(labels(cells[name]))
         distinct = values.unique()
         is_named = any(_A_VERSION.fullmatch(w) or _A_MAKER.fullmatch(w) for w in words(name))
         is_named |= is_a_version(name) and all(map(_DOTTED.fullmatch, distinct))
+        if {text.lower() for text in distinct} in _ON_AND_OFF and _switches_the_code(name):
+            values, is_named = f"{name}=" + values, True
+        elif cells[name].dtype.kind == "b":
+            continue
         if is_blank(values).any() or not (is_named or sum(map(names_a_maker, distinct)) > 1):
             continue
-        if all(_DOTTED.fullmatch(text) or text.isdecimal() for text in distinct):
+        if all(_DOTTED.fullmatch(text) or text.isdecimal() for text in values.unique()):
             whose = [word for word in words(name) if not _A_VERSION.fullmatch(word)]
             values = " ".join(whose or words(name)) + " " + values
         if _ran_the_same_shapes(table, values):
             return _named(table, values), [name]
     return table, []
+
+
+def _switches_the_code(name: str) -> bool:
+    """As use_triton does. use_bias changes the work, and triton_correct is a verdict."""
+    what = [word for word in words(name) if not _A_SWITCH.fullmatch(word)]
+    return bool(what) and bool(
+        all(map(names_a_maker, what)) or _A_TECHNIQUE.fullmatch("".join(what))
+    )
 
 
 def from_files(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
