@@ -231,3 +231,12 @@ def test_other_types_that_change_places(load):
     run = load({"torch_bf16_us": US, "marlin_w4a16_us": US * np.where(M > 64, 1.5, 0.25)})
     (note,) = [note for note in run.notes if "no rivals" in note]
     assert all(part in note for part in ("0.25 to 1.50", "m = 64", "128"))
+
+
+@pytest.mark.parametrize("name", ["Size (M=N=K)", "m = n = k"])
+def test_equal_sizes_in_a_header_beside_thousands(tmp_path, name):
+    rows = (f"| {n} | {2 * n**3 / 1500e6:.3f} | 1,500 |\n" for n in (512, 1024, 2048))
+    (tmp_path / "t.md").write_text(f"| {name} | ms | GFLOPS |\n|-|-|-|\n" + "".join(rows))
+    table = au.load(tmp_path / "t.md").table
+    assert table.k.tolist() == [512, 1024, 2048]
+    assert table.tflops.tolist() == pytest.approx([1.5] * 3)

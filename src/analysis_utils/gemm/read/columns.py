@@ -47,6 +47,8 @@ _A_SIZE = "batch|[mnkbgle]"
 _A_LIST = re.compile(
     f"(?:{_AROUND_A_LIST})*((?:{_A_SIZE})(?:x?(?:{_A_SIZE})){{2,3}})(?:{_AROUND_A_LIST})*"
 )
+ALL_EQUAL = re.compile(r"\b[mnk] ?= ?[mnk] ?= ?[mnk]\b(?! ?=)", re.IGNORECASE)
+"""As in "Size (M=N=K)", which holds the side of squares."""
 _A_SENSOR = re.compile(r"\s*(temperature|utilization|clocks|power|memory)\.", re.IGNORECASE)
 """nvidia-smi's temperature.gpu names no GPU, as env.gpu does."""
 _AROUND_A_PAIR = f"(?:{_AROUND_A_LIST}|weights?|layer|output)*"
@@ -62,7 +64,8 @@ def by_role(names: Iterable[str]) -> dict[str, list[str]]:
     by_key: dict[str, list[str]] = {}
     for name in names:
         last = "" if _A_SENSOR.match(name) else name.rpartition(".")[2]
-        by_key.setdefault(key(last) or key(name), []).append(name)
+        short = "size" if ALL_EQUAL.search(name) else key(last) or key(name)
+        by_key.setdefault(short, []).append(name)
     found = {
         role: [name for alias in aliases for name in by_key.get(alias, [])]
         for role, aliases in _ALIASES.items()

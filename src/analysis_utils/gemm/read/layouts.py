@@ -132,7 +132,7 @@ def _by_header(source: Source, is_header: IsHeader) -> Reader | None:
 
 def _are_values(names: list[str]) -> bool:
     """As when a line of JSON is cut at its commas."""
-    return any(re.search(r"[\"'] ?:|=|: +\d", name) for name in names)
+    return any(re.search(r"[\"'] ?:|=|: +\d", columns.ALL_EQUAL.sub("", n)) for n in names)
 
 
 def _whole_header(source: Source, own_names: list[str]) -> IsHeader:

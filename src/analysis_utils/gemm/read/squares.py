@@ -45,7 +45,7 @@ def are_shown(table: Table, name: str, unit: str | None, source: Source) -> bool
     side = numbers(sides(table.cells[name]), source, whole=True)
     if side.nunique() < 2 or not (times := _times(table, name, unit, source)):
         return False
-    if re.search("^mat|nx?n$", key(name)):
+    if re.search("^mat|nx?n$", key(name)) or columns.ALL_EQUAL.search(name):
         return True
     return any(_is_cubic(seconds.groupby(side.to_numpy()).median()) for seconds in times)
 
