@@ -25,7 +25,8 @@ _OTHER_WORK = _any_word(
 _LAYOUT = _any_word(r"nn(?!\.) nt tn tt")
 _REFERENCES = [
     _any_word(
-        "base(?:line)? (?<!cutlass.)ref(?:erence)? old before orig(?:inal)? main master stock default"
+        "base(?:line)? (?<!cutlass.)ref(?:erence)? old before orig(?:inal)? "
+        "main master stock default"
     ),
     _any_word(r"(?:cu|roc|hip|open)blas\w* cudnn mkl onednn vendor library"),
     _any_word("(?:py)?torch aten eager native numpy jax xla"),
