@@ -137,7 +137,7 @@ def test_the_regression_on_each_ranks_work(notebook):
 
 
 def test_the_report_fits_the_regression_behind_its_findings():
-    names = run_cells("report.ipynb", until="smf.wls", run="h200-vocabulary")
+    names = run_cells("report.ipynb", until="analysis.main_regression):", run="h200-vocabulary")
     assert_same_fit(names["fit"], names["analysis"].regressions["gemm"])
     worst = alignment.effects(names["fit"]).effect.min()
     assert names["analysis"].conclusions[0].numbers["effect"] == pytest.approx(worst)

@@ -153,7 +153,7 @@ def test_one_stray_of_little_weight_passes():
     assert keys(found)[0] == "no_regression"
 
 
-@pytest.mark.parametrize(("column", "name"), [("kernel", "gemm b"), ("method", "gemm method=b")])
+@pytest.mark.parametrize(("column", "name"), [("kernel", "gemm b"), ("method", "b")])
 def test_the_slower_of_two_rivals_is_compared_too(column, name):
     def rivals(seed, factor):
         a, b = timed(SQUARES, seed), timed(SQUARES, seed + 1, factor)

@@ -175,7 +175,7 @@ def test_a_low_clock_keeps_throttling_in_play():
     rows = shuffled_sweep(lambda rows: rows.k.between(2048, 3500), 2)
     analysis = au.analyse(au.load(rows.assign(clock_mhz=np.where(rows.tflops < 550, 1500, 1980))))
     assert analysis.dips.throttling.all()
-    assert_finding(analysis, "low_clock", at=1, clock_mhz=1500)
+    assert_finding(analysis, "low_clock", at=0, clock_mhz=1500)
 
 
 @needs_torch
