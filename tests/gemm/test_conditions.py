@@ -388,3 +388,15 @@ def test_a_label_of_the_size_is_no_cause():
     table["seconds"] *= np.where(is_large, 1.3, 1)
     labelled = table.assign(size_class=np.where(is_large, "large", "small"))
     assert analysed(labelled).findings == analysed(table).findings
+
+
+def test_a_reading_that_changes_once_is_tried_whatever_its_name():
+    table = simulate.sweep(np.random.default_rng(0), loss=0)
+    reading = np.where(table.k >= table.k.median(), 1100, 1410)
+    analysis = analysed(table.assign(seconds=table.seconds * 1410 / reading, c7=reading))
+    assert_finding(analysis, "condition", at=0, column="c7")
+
+
+def test_a_clock_that_explains_all_is_not_taken_for_a_formula():
+    table = confounded(loss=0, shares=(0.5, 0.5)).rename(columns={"sm_clock": "c7"})
+    assert uses(analysed(table, controls="c7"))["c7"]["use"] == "held"

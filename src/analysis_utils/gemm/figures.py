@@ -15,12 +15,12 @@ from analysis_utils.gemm import plots
 from analysis_utils.gemm.model.fitting import Device, Fit
 from analysis_utils.gemm.report import (
     alignment,
-    conditions,
     findings,
     gaps,
     hardware,
     slowdowns,
     tiles,
+    two_estimates,
 )
 from analysis_utils.gemm.report.phrases import rival_names, rivals_among, within
 from analysis_utils.gemm.results import GemmResults, of_a_sweep
@@ -114,7 +114,9 @@ def headline(analysis: GemmResults) -> ReportFigure:
         of_series = [frame for frame in frames if (frame.series == worst.series).any()]
         frame = max(of_series, key=lambda f: (f.along.iloc[0] in [*worst.dimensions], len(f)))
         title = alignment.headline_title(fit, worst)
-        return by_alignment(title + conditions.qualifier(analysis.model.conditions, worst), [frame])
+        return by_alignment(
+            title + two_estimates.qualifier(analysis.model.conditions, worst), [frame]
+        )
     if name == "tile steps":
         return _tile_steps(fit)
     if cause is None:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from analysis_utils import wording
-from analysis_utils.errors import Hint, InputError
+from analysis_utils.errors import InputError
 from analysis_utils.files import cell_types
 from analysis_utils.files.sources import Source
 from analysis_utils.files.tables import (
@@ -17,7 +17,6 @@ from analysis_utils.files.tables import (
     key,
     labels,
     numbers,
-    one_line,
     one_spelling,
 )
 from analysis_utils.gemm.read import (
@@ -39,12 +38,11 @@ from analysis_utils.gemm.read import (
 from analysis_utils.gemm.read.condition_names import sort_of
 from analysis_utils.gemm.read.layouts import TableOptions, find_tables
 from analysis_utils.gemm.read.plausibility import speed_offsets
+from analysis_utils.gemm.read.shape_columns import LABELS, shapes_of
 from analysis_utils.gemm.read.timings import Timing
 from analysis_utils.gemm.shapes import (
-    CONTIGUOUS,
     DIMENSIONS,
     MEASURE_COLUMNS,
-    SETUP,
     SIZES,
     TFLOPS_RANGE,
     flops,
@@ -56,7 +54,6 @@ _OTHER_SPEED = 0.1
 _LISTS_SIZES = re.compile("shape|size|dim|mnk|mkn|grid|tile|block|stride|cluster")
 _ROW = "row"
 """While a table is read: the place of each row among the file's, since lines may repeat."""
-_LABELS = ["op", "library", "dtype", "layout", "contiguous", "device", "sms", "kernel", "grid"]
 
 
 def read(source: Source, options: TableOptions) -> tuple[pd.DataFrame, list[str], dict[str, str]]:
@@ -70,7 +67,7 @@ def read(source: Source, options: TableOptions) -> tuple[pd.DataFrame, list[str]
         strict=True,
     )
     table = pd.concat(tables).sort_values("line", kind="stable")
-    table = table.fillna({name: "" for name in [*_LABELS, "implementation"] if name in table})
+    table = table.fillna({name: "" for name in [*LABELS, "implementation"] if name in table})
     table, apart = headings.kept_apart(table, filled)
     distinct = dict.fromkeys(note for of_table in (*notes, apart) for note in of_table)
     return table, list(distinct), {name: why for each in rivals for name, why in each.items()}
@@ -114,7 +111,7 @@ def _read_one(
             replace(found, cells=found.cells.drop(columns=counts)), roles, source
         )
         found = replace(found, notes=timed.notes)
-    table, used, notes = _shapes(found, roles, source)
+    table, used, notes = shapes_of(found, roles, source)
     used += roles.get(columns.LISTED, [])[:1]
     if not was_tidy:
         table, origin = versions.from_a_column(table, found.cells.filter(unknown))
@@ -245,7 +242,7 @@ def _timings(
 
 
 def _shown(table: pd.DataFrame, found: Table, roles: sizes.Roles, used: list[str]) -> set[str]:
-    """Of the columns that `_shapes` looked at, those whose values can be read off its table."""
+    """Of the columns that `shapes_of` looked at, those whose values can be read off its table."""
     lost = [name for name in roles.get("library", []) if name not in table]
     for name in roles.get("op", [])[:1]:
         if one_spelling(labels(found.cells[name])).nunique() > table.op.nunique():
@@ -270,82 +267,6 @@ def _lacking(found: Table, options: TableOptions) -> set[str]:
     stated = [*timings.named(found, list(found.cells)), *map(timings.parse, options.mapping)]
     has_unit = options.unit or "unit" in names or any(timing and timing.unit for timing in stated)
     return lacking if has_unit else lacking | {"unit"}
-
-
-def _shapes(
-    found: Table, roles: dict[str, list[str]], source: Source
-) -> tuple[pd.DataFrame, list[str], list[str]]:
-    """Everything but the timing, the columns that it came from, and notes."""
-    cells = found.cells
-    table = pd.DataFrame({"op": "", "batch": 1.0, "line": cells.index}, index=cells.index)
-    used, notes = [], []
-    for role in filter(roles.get, SIZES):
-        first, *rivals = roles[role]
-        if namesakes := [name for name in rivals if key(name) == key(first)]:
-            hints = [Hint("Pick one, as in", {"columns": f"{role}={first}"})]
-            cause = f"{first} and {namesakes[0]} could each be {role}."
-            raise source.error(cause, found.header_line, hints)
-        values = numbers(cells[first], source, whole=True)
-        table[role] = values.mask(labels(cells[first]) == "", 1) if role == "batch" else values
-        used.append(first)
-    if "batch" in roles:
-        table["batch"], note = _batch(table, found, roles["batch"][0], used, source)
-        notes += note
-    if "contiguous" in roles and not _names_sizes(cells[roles["contiguous"][0]], source):
-        del roles["contiguous"]
-    for role in filter(roles.get, _LABELS):
-        table[role], origins = _label(cells, roles[role], role)
-        used += origins
-        is_unsaid = table[role] == ""
-        if role in SETUP and 0 < is_unsaid.sum() < len(table):
-            notes.append(
-                f"No {role} is given on {wording.lines(table.line[is_unsaid])}: kept apart."
-            )
-    if table.op.nunique() > max(30, 0.9 * len(table.drop_duplicates(SIZES))):
-        notes.append(f"Ignored {roles['op'][0]}: it names single shapes, and no operations.")
-        table["op"] = ""
-    if "device" in table:
-        table["device"] = table.device.mask(table.device.str.isdecimal(), "GPU " + table.device)
-    if "library" in table and (library := table.pop("library")).nunique() > 1:
-        # A table that we saved has its implementation in `op` already.
-        named = zip(table.op, library, strict=True)
-        if not all(f" {name} " in f" {op} " for op, name in named if name):
-            table["op"] = (table.op + " " + library).str.strip()
-        if key(roles["library"][0]) != "section":
-            table["implementation"] = library
-    return table, used, notes
-
-
-def _names_sizes(column: pd.Series, source: Source) -> bool:
-    """Whether a column called contiguous is ours, and no yes or no."""
-    texts = labels(column).astype(str).str.lower()
-    if not texts.str.fullmatch("[mnk]+").any():
-        return False
-    if len(wrong := texts[~texts.str.fullmatch(f"({CONTIGUOUS})?")]):
-        raise source.error(
-            "contiguous names a size of A, of B and of C, as in kkn for a linear layer, not "
-            f"{wording.shorten(wrong.iloc[0])}.",
-            wrong.index[0],
-        )
-    return True
-
-
-def _batch(
-    table: pd.DataFrame, found: Table, name: str, used: list[str], source: Source
-) -> tuple[pd.Series | float, list[str]]:
-    """How many matrices a call multiplies. A model's batch size is part of m instead."""
-    if table.batch.isna().all() or (table.batch == 1).all():  # B may also be the second matrix
-        return 1.0, []
-    if name in ("batch", "batch_count") or sizes.time_and_rate(found):  # which confirm it
-        return table.batch, []
-    lengths = [n for n in found.cells if n not in used and re.search("seq|^s$|len", key(n))]
-    for length in [1, *(numbers(found.cells[column], source, whole=True) for column in lengths)]:
-        if (table.batch * length == table.m).all():
-            return 1.0, [f"Took {name} for part of m already, and for no count of matrices."]
-    return table.batch, [
-        f"Took {name} for the number of matrices in a call. If m includes it already, use "
-        "--columns batch=1."
-    ]
 
 
 def _a_row_per_sample(found: Table) -> Table:
@@ -375,7 +296,7 @@ def _counts_the_work(found: Table, name: str, roles: sizes.Roles, source: Source
     """Whether a column called gflops or the like holds the FLOPs of a call, and no rate."""
     if not (timing := timings.parse(name)) or not timing.is_rate:
         return False
-    table = _shapes(found, {size: roles[size] for size in SIZES if size in roles}, source)[0]
+    table = shapes_of(found, {size: roles[size] for size in SIZES if size in roles}, source)[0]
     values = timings.tflops(found, timing, flops(table), source)
     is_the_work = ((values * 1e12 / flops(table) - 1).abs() < 0.01).all()
     return bool(is_the_work) and len(table.drop_duplicates(SIZES)) >= 3
@@ -392,24 +313,6 @@ def _per_call(found: Table, timing: Timing) -> list[str]:
         f"Took {timing.column} for the time of one call. If it is summed over {count}, use "
         f"--columns total_time_{timing.unit}={timing.column}."
     ]
-
-
-def _label(cells: pd.DataFrame, names: list[str], role: str) -> tuple[pd.Series, list[str]]:
-    """The first column's text. Any other is added only if it tells rows apart that share that."""
-    label, used = one_spelling(labels(cells[names[0]])), names[:1]
-    label = label.map({text: one_line(text) for text in label.unique()})
-    if role == "layout" and len(names) == 2 and all("trans" in key(name) for name in names):
-        letters = {"false": "N", "0": "N", "true": "T", "1": "T"}
-        first, second = (labels(cells[name]).str.lower().replace(letters) for name in names)
-        return (first + second).str.upper(), names
-    for name in names[1:] if role not in ("op", "kernel") else ():
-        other = one_spelling(labels(cells[name]))
-        if "quant" in key(names[0]):  # the rows that are not quantized keep their plain type
-            label = label.mask(is_blank(label), other)
-        if other.groupby(label.to_numpy()).nunique().max() > 1:
-            label = (label + "/" + other).str.strip("/")
-            used.append(name)
-    return label, used
 
 
 def _timed(

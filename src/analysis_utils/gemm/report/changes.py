@@ -9,7 +9,15 @@ from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.cost import sufficient_alignment
 from analysis_utils.gemm.model.fitting import Fit
 from analysis_utils.gemm.plots import REGIME, cause_of, is_of_a_regime
-from analysis_utils.gemm.report import alignment, conditions, findings, gaps, hardware, slowdowns
+from analysis_utils.gemm.report import (
+    alignment,
+    conditions,
+    findings,
+    gaps,
+    hardware,
+    slowdowns,
+    two_estimates,
+)
 from analysis_utils.gemm.report.phrases import main_part, regime_cause, rival_names, within
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.gemm.shapes import DIMENSIONS, RIVALS, SIZES, flops
@@ -25,8 +33,8 @@ _ALIKE = 0.1
 
 def next_steps(results: GemmResults) -> list[str]:
     fit, dips = results.model.internals, results.dips
-    texts = list(filter(None, [conditions.before_padding(fit, results.model.conditions)]))
-    texts += conditions.padding_rules(fit, results.model.conditions)
+    texts = list(filter(None, [two_estimates.before_padding(fit, results.model.conditions)]))
+    texts += two_estimates.padding_rules(fit, results.model.conditions)
     others = [cause for cause in findings.ACTIONABLE.values() if cause is not alignment.ALIGNMENT]
     texts += [text for cause in others for text in cause.advice(fit, dips)]
     texts += conditions.advice(results.model.conditions, results.rows)
@@ -108,10 +116,10 @@ def _as_the_rule_says(fit: Fit, dips: pd.DataFrame) -> pd.DataFrame:
 def _under_other_conditions(results: GemmResults, first: Finding) -> Change | None:
     """Where one of the user's columns leads the findings, no measured gain is the shape's own."""
     fit, found = results.model.internals, results.model.conditions
-    if again := conditions.before_padding(fit, found):
+    if again := two_estimates.before_padding(fit, found):
         return Change(again, "What to do:")
-    if gain := conditions.gain_of_padding(fit, found):
-        return Change(sentences(*conditions.padding_rules(fit, found)[:1], gain))
+    if gain := two_estimates.gain_of_padding(fit, found):
+        return Change(sentences(*two_estimates.padding_rules(fit, found)[:1], gain))
     if first.key in ("low_clock", "condition") and (
         texts := conditions.advice(found, results.rows)
     ):

@@ -10,7 +10,14 @@ from analysis_utils.gemm import settings
 from analysis_utils.gemm.model.blind_spots import possible_loss
 from analysis_utils.gemm.model.conditions import Conditions
 from analysis_utils.gemm.model.fitting import Fit
-from analysis_utils.gemm.report import alignment, conditions, hardware, slowdowns, tiles
+from analysis_utils.gemm.report import (
+    alignment,
+    conditions,
+    hardware,
+    slowdowns,
+    tiles,
+    two_estimates,
+)
 from analysis_utils.gemm.report.phrases import not_ruled_out, within
 from analysis_utils.gemm.shapes import elements, flops, shape_text
 from analysis_utils.runs import Finding
@@ -66,7 +73,7 @@ def in_order(
     findings += [each for each in of_columns if each not in findings] + bound_findings(fit, rows)
     if not (by_cause["alignment"] or unconfirmed):
         findings += tiles.steps_inside(fit) or [alignment.no_loss(fit, dips)]
-    findings = conditions.with_both_estimates(fit, found, findings)
+    findings = two_estimates.with_both_estimates(fit, found, findings)
     return [
         *(each for each in _impossible(fit) if each not in findings),
         *findings,

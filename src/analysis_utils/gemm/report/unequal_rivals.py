@@ -9,7 +9,7 @@ from analysis_utils.all_clear import Unjudged
 from analysis_utils.gemm import settings
 from analysis_utils.gemm.given import Column
 from analysis_utils.gemm.implementations.contest import Contest
-from analysis_utils.gemm.report.conditions import value_text
+from analysis_utils.gemm.report.column_words import value_text
 from analysis_utils.gemm.results import GemmResults
 from analysis_utils.wording import listing, shorten
 
