@@ -29,6 +29,7 @@ class TraceAnalysis(TraceResults, Analysis):
         calls, ranks = count(len(self.run.table), "matmul call"), self.trace["files"]
         what = f"Traces of {ranks:,} ranks" if ranks > 1 else "A trace"
         if not self.is_measured:
+            calls = calls if len(self.run.table) else "no matmul"
             ran = f"{what} from the CPU or the meta device, with {calls}."
         else:
             device, whole = self.trace["device"] or "an unnamed GPU", whole_of(self)

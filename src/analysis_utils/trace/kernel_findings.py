@@ -191,8 +191,8 @@ def _harm(job: TraceResults, size: Any) -> str:
         return f"puts {whole.share(shapes.seconds.sum())} into fallback kernels ({names}){left}"
     if not job.is_measured:
         return ""
-    time = f"They take {whole.share(size.seconds)}"
-    return f"{sizes.usual_harm(size)}, though no kernel's name shows a loss. {time}"
+    time = f"Those calls take {whole.share(size.seconds)}"
+    return f"{sizes.usual_harm(size)}. No kernel's name shows a loss here. {time}"
 
 
 def views(job: TraceResults) -> list[Finding]:

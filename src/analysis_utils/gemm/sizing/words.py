@@ -52,11 +52,11 @@ def finding(size: Any, whole: Whole, harm: str = "", in_modules: bool = False) -
     """
     place = modules_text(size.modules)
     is_placed = bool(place) and in_modules
-    where = f"{count(size.shapes, 'shape')} and {count(size.calls, 'call')}"
+    where = count(size.calls, "call")
     if size.module and not is_placed:
         where += f" of {place or size.module}"
     detail = sentences(
-        f"The size {size.size:,}, in {where}, {harm or usual_harm(size)}.",
+        f"In {where}, the size {size.size:,} {harm or usual_harm(size)}.",
         f"It is {size.name}." if size.name and is_placed else "",
         _recipe(size) if size.exact else "",
         _partners(size),
@@ -109,12 +109,12 @@ def is_sure(size: Any) -> bool:
 def usual_harm(size: Any) -> str:
     if size.evidence == "profile":
         return "is aligned, but less round than the fastest kernels prefer"
-    return f"makes rows that are no multiple of {VECTOR_BYTES} bytes"
+    return f"usually rules out the fast kernels, which load {VECTOR_BYTES} bytes at a time"
 
 
 def _partners(size: Any) -> str:
     partners = listing((f"{partner:,}" for partner in size.partners), limit=4)
-    return f"Some of those shapes need {partners} to change too." if partners else ""
+    return f"Some of those calls need {partners} to change too." if partners else ""
 
 
 def _interval(size: Any) -> str:
