@@ -400,3 +400,15 @@ def test_a_reading_that_changes_once_is_tried_whatever_its_name():
 def test_a_clock_that_explains_all_is_not_taken_for_a_formula():
     table = confounded(loss=0, shares=(0.5, 0.5)).rename(columns={"sm_clock": "c7"})
     assert uses(analysed(table, controls="c7"))["c7"]["use"] == "held"
+
+
+def test_a_clock_beside_the_worse_of_two_sizes():
+    rng = np.random.default_rng(0)
+    sizes = 4096 + 2 * rng.integers(0, 64, (2, 400))
+    table = pd.DataFrame({"m": 4096, "n": sizes[0], "k": sizes[1]})
+    is_off = (table.n % 8 > 0) | (table.k % 8 > 0)
+    clock = np.where(rng.random(400) < np.where(is_off, 0.8, 0.2), 1250, 1750)
+    seconds = table.n * table.k / 3e10 * np.where(is_off, 1.25, 1) * 1750 / clock
+    analysis = analysed(table.assign(seconds=seconds * rng.normal(1, 0.01, 400), sm_clock=clock))
+    assert analysis.conclusions[0].numbers["held"]["effect"] == TRUTH
+    assert report_parts(analysis)

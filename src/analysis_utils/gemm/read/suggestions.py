@@ -51,7 +51,9 @@ def _all_rivals(sizes: str, rests: list[str]) -> list[str]:
     subjects: set[str] = set()
     for apart, rest in enumerate(takewhile(lambda text: not re.search(sizes, text), rests)):
         for label, unit in _LABELLED.findall(rest):
-            name = "_".join([*words(label), timings.usual_name(timings.unit_of(unit) or "")])
+            if not (stated := timings.unit_of(unit)):  # such as the E of 5.08E-06
+                continue
+            name = "_".join([*words(label), timings.usual_name(stated)])
             timing = timings.parse(name)
             if not timing or not timing.unit or not name.isidentifier():
                 continue

@@ -104,7 +104,7 @@ def _as_the_rule_says(fit: Fit, dips: pd.DataFrame) -> pd.DataFrame:
     """After "make k a multiple of 8", the examples are of sizes that are none, padded to one."""
     effects = alignment.costly(fit)[0]
     multiple = sufficient_alignment(effects)
-    classes = dips[[f"align_{name}" for name in effects.dimensions.iloc[0]]]
+    classes = dips[[f"align_{name}" for name in "".join(effects.dimensions.iloc[0])]]
     if (breaks_it := classes.min(axis=1) < multiple).any():
         dips = dips[breaks_it]
     padded = remedies.by_the_rule(fit, dips.index.to_numpy(), multiple)

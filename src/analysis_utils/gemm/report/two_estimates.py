@@ -144,7 +144,7 @@ def _loss(effect: float, low: float, high: float) -> str:
 
 def _between_the_classes(fit: Fit, row: Any, column: Column) -> str:
     rows = fit.rows[fit.rows.series == row.series]
-    level = rows[[f"align_{name}" for name in row.dimensions]].min(axis=1)
+    level = rows[[f"align_{name}" for name in "".join(row.dimensions)]].min(axis=1)
     enough = max(min(int(full_speed(rows)), row.reference), 2 * row.alignment)
     slow, fast = (
         column.values[rows.index[part]] for part in (level == row.alignment, level >= enough)
