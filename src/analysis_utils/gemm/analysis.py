@@ -77,10 +77,11 @@ class GemmAnalysis(GemmResults, Analysis):
     @property
     def paired_regression(self) -> tuple[str, Any] | None:
         """What the first comparison of implementations is of, and its statsmodels result."""
-        for contest in implementations.by_weight(self)[:1]:
-            if contest.estimate.regression:
-                return f"{contest.name} against {contest.against}", contest.estimate.regression
-        return None
+        contests = implementations.by_weight(self)
+        if not contests or not contests[0].estimate.regression:
+            return None
+        first = contests[0]
+        return f"{first.name} against {first.against}", first.estimate.regression
 
     def _next_steps(self) -> list[str]:
         from analysis_utils.gemm.report import changes

@@ -118,8 +118,8 @@ class GemmResults(Results):
     @cached_property
     def instead(self) -> pd.DataFrame:
         """By position among the shapes: for a dip, the faster sizes and their `speedup`."""
-        of_the_shape = self.dips[self.dips.goes_with == ""]
-        found = remedies.instead(self._fit, np.unique(of_the_shape["shape"]))
+        is_the_shapes_own = self.rows.cause.notna() & (self.rows.goes_with == "")
+        found = remedies.instead(self._fit, np.unique(self.rows["shape"][is_the_shapes_own]))
         # A column that slows every class alike is no part of what padding gains.
         is_open = self.rows.series.isin(self.model.conditions.compared.series)
         lost = self._lost_to_columns.mask(is_open, 0).groupby(self.rows["shape"]).min()

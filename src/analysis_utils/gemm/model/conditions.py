@@ -154,19 +154,18 @@ def with_their_dips(conditions: Conditions, fit: Fit, rows: pd.DataFrame) -> pd.
 def _goes_with(conditions: Conditions, fit: Fit, rows: pd.DataFrame) -> pd.Series:
     """For the fit's explained rows: the column that is a dip's likely cause; else empty."""
     found = pd.Series("", rows.index, object)
-    is_estimated = rows.series.isin(fit.alignment.effects.series) & (rows.cause == "alignment")
-    is_open = rows.cause.notna() & ~is_estimated
+    has_effects = rows.series.isin(fit.alignment.effects.series)
+    is_open = rows.cause.notna() & ~(has_effects & (rows.cause == "alignment"))
     excess = -np.log1p(-rows.loss.clip(upper=0.999))
     # What the regression gave to alignment is no part of what a column has to explain.
-    excess += np.log1p(-rows.alignment.clip(upper=0.999)).where(
-        rows.series.isin(fit.alignment.effects.series), 0
-    )
+    excess += np.log1p(-rows.alignment.clip(upper=0.999)).where(has_effects, 0)
     most = pd.Series(0.0, rows.index)
     for each in conditions.influences:
+        if each in conditions.held:
+            continue
         lost = each.lost.reindex(rows.index, fill_value=0)
         is_its = is_open & (lost >= np.maximum(excess / 2, settings.CHANGED)) & (lost > most)
-        if each not in conditions.held:
-            found[is_its], most[is_its] = each.column.name, lost[is_its]
+        found[is_its], most[is_its] = each.column.name, lost[is_its]
     # That a clock sets the speed needs no proof, so here two rows will do.
     held = {each.column for each in conditions.held}
     for clock in (c for c in conditions.columns if c.is_a_clock):

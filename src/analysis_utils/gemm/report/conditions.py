@@ -84,17 +84,23 @@ def doubts(fit: Fit, conditions: Conditions) -> list[Unjudged]:
 def findings(fit: Fit, conditions: Conditions, rows: pd.DataFrame) -> list[Finding]:
     """For each column, the dips that go with it, or else the time that it costs."""
     dips = rows[rows.goes_with != ""]
-    lost = dips.groupby("goes_with").loss.sum().sort_values(ascending=False, kind="stable")
+    names = _costliest_first(rows)
     found = [
         _of_dips(fit, column_named(conditions, name), dips[dips.goes_with == name], rows)
-        for name in lost.index
+        for name in names
     ]
-    told = {*lost.index, *(name for names in conditions.compared["columns"] for name in names)}
+    told = {*names, *(name for held in conditions.compared["columns"] for name in held)}
     for each in sorted(conditions.influences, key=lambda each: -each.lost.max()):
         if each.column.name not in told and _is_notable(each):
             told.add(each.column.name)
             found.append(_of_all_rows(fit, conditions, each))
     return found[:_MOST_FINDINGS]
+
+
+def _costliest_first(rows: pd.DataFrame) -> list[str]:
+    """The columns that dips go with, by the loss of those dips."""
+    lost = rows[rows.goes_with != ""].groupby("goes_with").loss.sum()
+    return lost.sort_values(ascending=False, kind="stable").index.tolist()
 
 
 def _of_dips(fit: Fit, column: Column, dips: pd.DataFrame, rows: pd.DataFrame) -> Finding:
@@ -170,8 +176,7 @@ def _of_all_rows(fit: Fit, conditions: Conditions, each: Influence) -> Finding:
 
 def advice(conditions: Conditions, rows: pd.DataFrame) -> list[str]:
     """For the dips that go with a column, and for columns that slow many rows."""
-    lost = rows[rows.goes_with != ""].groupby("goes_with").loss.sum()
-    names = lost.sort_values(ascending=False, kind="stable").index.tolist()
+    names = _costliest_first(rows)
     names += [each.column.name for each in conditions.influences if _is_notable(each)]
     names = [name for name in dict.fromkeys(names) if name not in held_names(conditions)]
     return [

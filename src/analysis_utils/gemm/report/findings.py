@@ -61,11 +61,9 @@ def in_order(
     findings = [finding for item in by_cause.values() for finding in item]
     findings += (unconfirmed := alignment.unconfirmed(fit))
     findings += slowdowns.regime_findings(fit, slow_regimes, dips)
-    findings += (periods := slowdowns.clock_findings(rows))
-    unheard = (
-        rows.assign(goes_with=rows.goes_with.mask(rows.period_loss > 0, "")) if periods else rows
-    )
-    of_columns = conditions.findings(fit, found, unheard)
+    findings += slowdowns.clock_findings(rows)
+    outside_periods = rows.goes_with.mask(rows.period_loss > 0, "")
+    of_columns = conditions.findings(fit, found, rows.assign(goes_with=outside_periods))
     findings += [each for each in of_columns if not each.numbers.get("is_held")]
     calm = dips[dips.period_loss == 0]
     findings += [item for cause in UNKNOWN.values() for item in cause.findings(fit, calm)]

@@ -64,8 +64,8 @@ def title(contest: Contest) -> str:
     """It starts with a name, which keeps its letter case."""
     name, against, place = contest.name, contest.against, _within(contest)
     aligned = " at aligned sizes" if contest.is_set_apart.any() else ""
-    if contest.choice and not (contest.lead_changes and regions_of(contest)):
-        return f"{_by_ranges(contest.choice)}{aligned}{place}"
+    if choice := needed_ranges(contest):
+        return f"{_by_ranges(choice)}{aligned}{place}"
     if contest.lead_changes:
         if not (regions := regions_of(contest)):
             return f"{name} is faster than {against} at some shapes and slower at others{place}"
@@ -96,6 +96,11 @@ def title(contest: Contest) -> str:
             "on the whole"
         )
     return f"These timings cannot tell whether {name} or {against} is clearly faster{place}"
+
+
+def needed_ranges(contest: Contest) -> Choice | None:
+    """Its ranges of sizes, unless its changes of the lead say the same more plainly."""
+    return None if contest.lead_changes and regions_of(contest) else contest.choice
 
 
 def _by_ranges(choice: Choice) -> str:

@@ -8,6 +8,7 @@ from analysis_utils.gemm.report import unequal_rivals
 from analysis_utils.gemm.report.implementations import (
     EVERYWHERE,
     by_weight,
+    needed_ranges,
     regions_of,
     where_it_leads,
     wins_throughout,
@@ -45,8 +46,7 @@ def _not_yet(results: GemmResults, field: Field) -> str:
 def _choice(field: Field) -> str:
     """Two rivals get the words of their finding, unless it takes ranges of sizes to part them."""
     first, *others = field.contests
-    is_parted = first.choice and not (first.lead_changes and regions_of(first))
-    if others or is_parted or (any(first.unpaired.values()) and field.choice.ranges):
+    if others or needed_ranges(first) or (any(first.unpaired.values()) and field.choice.ranges):
         return _by_ranges(field)
     return _choice_of_two(first)
 
